@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export NO_GCE_CHECK := true
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/shardline demo
+
+test: install
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder --durations 8
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	@echo "Installing into .venv. PyTorch is large, so the first time takes a few minutes."
+	@$(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet --upgrade pip
+	@PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
+	@touch $@
+
+# Checks and benchmarks that are too slow or too large for `make test`.
+include make/*.mk

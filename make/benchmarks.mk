@@ -1,0 +1,47 @@
+# docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
+BENCHMARKS := loaders prepare bucket steps checkpoint incremental serve accuracy full-size many-entries
+.PHONY: bench faults gpu $(BENCHMARKS:%=benchmark-%)
+
+NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
+
+bench: benchmark-loaders benchmark-prepare benchmark-bucket benchmark-steps benchmark-checkpoint
+
+benchmark-loaders: install .envs/tensorflow/installed .envs/dali/installed .envs/webdataset/installed
+	$(BIN)/python -m benchmarks.loaders $(NEED_PHOTOS)
+
+benchmark-prepare: install .envs/tensorflow/installed
+	$(BIN)/python -m benchmarks.prepare_speed $(NEED_PHOTOS) --tensorflow-python .envs/tensorflow/bin/python
+
+benchmark-bucket: install
+	$(BIN)/python -m benchmarks.bucket_epoch $(NEED_PHOTOS)
+
+benchmark-steps: install
+	$(BIN)/python -m benchmarks.step_rate $(if $(PHOTOS),"$(PHOTOS)")
+
+benchmark-checkpoint: install
+	$(BIN)/python -m benchmarks.checkpoint_stall
+
+benchmark-incremental: install
+	$(BIN)/python -m benchmarks.incremental_prepare $(NEED_PHOTOS)
+
+benchmark-serve: install
+	$(BIN)/python -m benchmarks.serve_load $(NEED_PHOTOS)
+
+# Here PHOTOS must be class folders.
+benchmark-accuracy: install
+	$(BIN)/python -m benchmarks.accuracy $(NEED_PHOTOS) $(OPTIONS)
+
+benchmark-full-size: install
+	$(BIN)/python -m benchmarks.full_size $(NEED_PHOTOS)
+
+benchmark-many-entries: install
+	$(BIN)/python -m benchmarks.many_entries
+
+faults: install
+	$(BIN)/python -m benchmarks.faults
+
+# Installs nothing, so that it runs with no network. BIN may name another environment's folder of programs.
+gpu:
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
+	$(BIN)/python -m pytest -q tests/test_gpu.py
+	$(BIN)/python -m benchmarks.step_rate $(if $(PHOTOS),"$(PHOTOS)")

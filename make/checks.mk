@@ -1,0 +1,30 @@
+.PHONY: check-install check-tensorflow check-xla check-cluster check-package check-images
+
+# The demo from the built wheel, then from a git URL, in a new environment outside the checkout.
+check-install: install
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	$(BIN)/python -m build --outdir "$$folder" . >/dev/null; cd "$$folder"; $(PYTHON) -m venv env; \
+	env/bin/pip install --quiet shardline-*.whl; env/bin/shardline demo --out wheel; \
+	env/bin/pip uninstall --quiet --yes shardline; \
+	env/bin/pip install --quiet "git+file://$(CURDIR)"; env/bin/shardline demo --out git
+
+check-tensorflow: install .envs/tensorflow/installed
+	$(BIN)/python -m tests.slow.tensorflow_reads .envs/tensorflow/bin/python
+
+check-xla: install .envs/xla/installed
+	$(BIN)/python -m tests.slow.xla .envs/xla/bin/python
+
+# Needs root, iproute2 and socat.
+check-cluster: install
+	$(BIN)/python -m tests.slow.cluster
+
+# The trainer's package in an environment like Google's last pre-built PyTorch container.
+check-package: install .envs/prebuilt/installed
+	$(BIN)/python -m tests.slow.prebuilt_package .envs/prebuilt/bin/python
+
+# Builds the images with buildah, as root, and runs the template's steps in them.
+# BUILD_FLAGS go to `buildah bud`, such as --build-arg BASE=... where the default cannot be pulled.
+TARGETS ?= cpu gpu tpu
+
+check-images: install
+	$(BIN)/python -m tests.slow.images $(TARGETS) -- $(BUILD_FLAGS)
