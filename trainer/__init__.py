@@ -1,0 +1,1 @@
+"""What a training or serving machine runs."""

@@ -1,0 +1,1 @@
+"""The record format, datasets and the loader."""

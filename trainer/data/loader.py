@@ -1,0 +1,239 @@
+"""Batches of uint8 images from a prepared dataset, made by worker processes in reused shared memory."""
+
+import contextlib
+import itertools
+import math
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainer.data import cache as decoded_cache
+from trainer.data import transforms
+from trainer.data.dataset import Dataset, local_copies
+from trainer.data.order import SampleOrder, Samples
+from trainer.data.worker import Filler, Setup
+from trainer.errors import InputError
+from trainer.settings import CENTRE_CROP_FRACTION, Settings
+
+PREFETCH_PER_WORKER = 2
+# A for loop holds the last batch while it asks for the next. Whoever holds more gets copies.
+LENT_SLOTS = 2
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+class Request(NamedTuple):
+    rows: np.ndarray  # of Loader.index
+    crops: np.ndarray
+
+
+def batches(
+    dataset: "str | os.PathLike[str] | Dataset",
+    split: str,
+    *,
+    batch_size: int,
+    image_size: int,
+    workers: int,
+    epochs: int = 1,
+    cache: bool = False,
+    seed: int = 0,
+    min_crop_area: float = Settings().min_crop_area,
+    flip: bool = True,
+    crop_fraction: float = CENTRE_CROP_FRACTION,
+) -> Iterator[Batch]:
+    """Yields (uint8 images N x 3 x H x W, int64 labels): every image once an epoch, so a last batch may be short.
+
+    `train` is shuffled and augmented; the other splits come in index order, centre-cropped.
+    """
+    if batch_size < 1 or image_size < 1 or workers < 0:
+        raise InputError("batch_size and image_size must be at least 1, and workers at least 0.")
+    if not isinstance(dataset, Dataset):
+        dataset = Dataset.open(dataset)
+    with Loader(dataset, [split], batch_size, image_size, workers, cache) as loader:
+        if split == "train":
+            order = SampleOrder(dataset.count(split), batch_size, seed, drop_last=False)
+            steps = order.steps(0, epochs * order.steps_per_epoch)
+            yield from loader.read(loader.augmented(samples, min_crop_area, flip) for samples in steps)
+        else:
+            rows = loader.rows(split)
+            passes = (loader.centred(rows, crop_fraction) for _ in range(epochs))
+            yield from loader.read(itertools.chain.from_iterable(passes))
+
+
+class Loader(contextlib.ExitStack):
+    """Reads any rows of the given splits. `cache` may be the path of a cache that other ranks share."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        splits: Sequence[str],
+        batch_size: int,
+        image_size: int,
+        workers: int,
+        cache: bool | str,
+    ) -> None:
+        super().__init__()
+        self._batch_size = batch_size
+        self._spans: dict[str, range] = {}
+        locations: list[str] = []
+        self.index = np.concatenate([dataset.index(split) for split in splits])
+        start = 0
+        for split in splits:
+            self._spans[split] = span = range(start, start + dataset.count(split))
+            self.index["shard"][span.start : span.stop] += len(locations)
+            locations += dataset.shard_locations(split)
+            start = span.stop
+
+        with contextlib.ExitStack() as cleanup:
+            files = cleanup.enter_context(local_copies(locations))
+            self._depth = max(1, workers * PREFETCH_PER_WORKER)
+            shape = (self._depth + LENT_SLOTS, batch_size, image_size, image_size, 3)
+            descriptors = [decoded_cache.shared_memory(math.prod(shape))]
+            self._cache_offsets: np.ndarray | None = None
+            if cache and len(self.index):
+                descriptors.append(self._open_cache(cache))
+            for descriptor in descriptors:
+                cleanup.callback(os.close, descriptor)
+            setup = Setup(
+                files, locations, descriptors[0], shape, descriptors[1] if descriptors[1:] else None
+            )
+            self._slots = setup.map_slots()
+            self._workers: Sequence[_Process | _Inline] = [
+                cleanup.enter_context(_started(descriptors)) for _ in range(workers)
+            ] or [_Inline()]
+            for worker in self._workers:
+                worker.start(setup)
+            self.push(cleanup.pop_all())
+
+    def rows(self, split: str) -> np.ndarray:
+        return np.arange(self._spans[split].start, self._spans[split].stop)
+
+    def augmented(self, samples: Samples, min_area: float, flip: bool) -> Request:
+        rows = samples.indices + self._spans["train"].start
+        images = self.index[rows]
+        return Request(
+            rows, transforms.random_crops(images["height"], images["width"], samples.keys, min_area, flip)
+        )
+
+    def centred(self, rows: np.ndarray, fraction: float = CENTRE_CROP_FRACTION) -> Iterator[Request]:
+        for start in range(0, len(rows), self._batch_size):
+            batch = rows[start : start + self._batch_size]
+            images = self.index[batch]
+            yield Request(batch, transforms.centre_crops(images["height"], images["width"], fraction))
+
+    def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
+        """One batch for each request, in order. A loader serves one such stream."""
+        free = deque(range(len(self._slots)))
+        pending: deque[tuple[_Process | _Inline, int, np.ndarray]] = deque()
+        lent: set[int] = set()
+        assignments = zip(requests, itertools.cycle(self._workers), strict=False)
+
+        def give_back(slot: int) -> None:
+            free.append(slot)
+            lent.remove(slot)
+
+        def send_more() -> None:
+            for request, worker in itertools.islice(assignments, self._depth - len(pending)):
+                slot = free.popleft()
+                worker.send((slot, self._samples(request)))
+                pending.append((worker, slot, request.rows))
+
+        def receive() -> Batch:
+            worker, slot, rows = pending.popleft()
+            worker.wait()
+            pixels = self._slots[slot, : len(rows)]
+            if len(lent) < LENT_SLOTS:
+                lent.add(slot)
+                weakref.finalize(pixels, give_back, slot)
+            else:
+                pixels = pixels.copy()
+                free.append(slot)
+            send_more()
+            labels = self.index["label"][rows].astype(np.int64)
+            return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.from_numpy(labels)
+
+        send_more()
+        while pending:
+            yield receive()
+
+    def _samples(self, request: Request) -> np.ndarray:
+        images = self.index[request.rows]
+        columns = [images[name].astype(np.int64) for name in ("shard", "offset", "length", "height", "width")]
+        if self._cache_offsets is None:
+            starts = np.full(len(images), decoded_cache.UNCACHED)
+        else:
+            starts = self._cache_offsets[request.rows]
+        return np.column_stack([*columns, request.rows, starts, request.crops])
+
+    def _open_cache(self, cache: bool | str) -> int:
+        if isinstance(cache, str):
+            descriptor = os.open(cache, os.O_RDWR)
+        else:
+            size = min(decoded_cache.needed_bytes(self.index), decoded_cache.affordable_bytes())
+            descriptor = decoded_cache.shared_memory(size)
+        self._cache_offsets = decoded_cache.pixel_offsets(self.index, os.fstat(descriptor).st_size)
+        return descriptor
+
+
+class _Process:
+    def __init__(self, process: Any) -> None:
+        self._process = process
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `wait` reports it
+            pickle.dump(message, self._process.stdin)
+            self._process.stdin.flush()
+
+    start = send
+
+    def wait(self) -> None:
+        try:
+            error = pickle.load(self._process.stdout)
+        except EOFError:
+            raise RuntimeError(f"A loader process died with status {self._process.wait()}.") from None
+        if error:
+            raise error
+
+
+class _Inline:
+    """No process at all, so that a debugger sees the work."""
+
+    def start(self, setup: Setup) -> None:
+        self._filler = Filler(setup)
+
+    def send(self, message: tuple[int, np.ndarray]) -> None:
+        self._message = message
+
+    def wait(self) -> None:
+        self._filler.fill(*self._message)
+
+
+@contextlib.contextmanager
+def _started(descriptors: list[int]) -> Iterator[_Process]:
+    # A fresh interpreter: it imports neither torch nor the caller's script, and forks no CUDA state.
+    process = subprocess.Popen(
+        [
+            sys.executable,
+            "-c",
+            "import sys; sys.path[:] = sys.argv[1:]; from trainer.data.worker import main; main()",
+            *sys.path,
+        ],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        pass_fds=descriptors,
+        env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+    )
+    try:
+        yield _Process(process)
+    finally:
+        process.kill()
+        with contextlib.suppress(BrokenPipeError):
+            process.communicate()

@@ -1,0 +1,96 @@
+"""Anyone's TFRecord files of tf.train.Example, readable at random and with checksums."""
+
+import contextlib
+import os
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from trainer import storage
+from trainer.data import records
+from trainer.data.dataset import DOWNLOADS_VARIABLE, local_copies
+from trainer.errors import InputError
+from trainer.settings import digest
+
+GZIP_MAGIC = b"\x1f\x8b\x08"
+
+
+class RecordSet(contextlib.ExitStack):
+    """The records of every file under `location/folder` with .tfrec in its name, in the order of the names."""
+
+    def __init__(
+        self, location: str, folder: str = "", on_progress: Callable[[], object] = lambda: None
+    ) -> None:
+        super().__init__()
+        location = storage.join(location, folder) if folder else location
+        self._locations = [storage.join(location, entry.path) for entry in record_files(location)]
+        downloads = os.environ.get(DOWNLOADS_VARIABLE)
+        # The machine's first rank to get here downloads for all.
+        with FileLock(os.path.join(downloads, ".lock")) if downloads else contextlib.nullcontext():
+            self._files = self.enter_context(local_copies(self._locations, on_progress))
+        self._offsets = []
+        for file, shown in zip(self._files, self._locations, strict=True):
+            self._offsets.append(_record_offsets(file, shown))
+            on_progress()
+        self._firsts = np.cumsum([0] + [len(offsets) - 1 for offsets in self._offsets])
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, list[Any]]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        file = int(np.searchsorted(self._firsts, index, side="right")) - 1
+        position = index - self._firsts[file]
+        start, end = self._offsets[file][position : position + 2]
+        with open(self._files[file], "rb", buffering=0) as stream:
+            record = os.pread(stream.fileno(), end - start, start)
+        try:
+            return records.parse_example(records.unframe(record, self._locations[file], start))
+        except ValueError:
+            raise InputError(f"{self._locations[file]} holds a record that is no tf.train.Example.") from None
+
+    def columns(self, indices: Iterable[int]) -> dict[str, np.ndarray]:
+        """Each feature of those records as an array of records x values. Features must have fixed lengths."""
+        examples = [self[index] for index in indices]
+        return {
+            # NumPy's own bytes type drops trailing zero bytes.
+            name: np.array(
+                [example[name] for example in examples],
+                object if values and isinstance(values[0], bytes) else None,
+            )
+            for name, values in (examples[0] if examples else {}).items()
+        }
+
+
+def record_files(location: str) -> list[storage.Entry]:
+    named = ((storage.name(entry.path).lower(), entry) for entry in storage.list_files(location))
+    entries = sorted(entry for name, entry in named if ".tfrec" in name and not name.startswith("."))
+    if not entries:
+        raise InputError(f"{location} is no folder of TFRecord files. Their names must contain .tfrec.")
+    return entries
+
+
+def fingerprint(entries: list[storage.Entry]) -> str:
+    return digest([(entry.path, entry.size, entry.stamp) for entry in entries])
+
+
+def refuse_compressed(start: bytes, location: str) -> None:
+    if start.startswith(GZIP_MAGIC):
+        raise InputError(f"{location} is compressed, so it cannot be read at random. Unpack it with gunzip.")
+
+
+def _record_offsets(file: str, location: str) -> array:
+    """Where each record starts, and where the last one ends."""
+    offsets = array("q", [0])
+    with open(file, "rb") as stream:
+        refuse_compressed(stream.read(len(GZIP_MAGIC)), location)
+        stream.seek(0)
+        while header := stream.read(records.HEADER_BYTES):
+            offsets.append(
+                stream.seek(records.payload_length(header, location, offsets[-1]) + 4, os.SEEK_CUR)
+            )
+    return offsets

@@ -1,0 +1,84 @@
+"""From a stored JPEG to the square that a model sees."""
+
+import cv2
+import numpy as np
+import simplejpeg
+
+from trainer.data.order import uniform
+from trainer.settings import CENTRE_CROP_FRACTION
+
+ASPECT_RANGE = (3 / 4, 4 / 3)
+CROP_ATTEMPTS = 10
+# Past this factor, linear interpolation skips source pixels and aliases.
+LINEAR_SHRINK_LIMIT = 1.5
+BASELINE_FRAME = b"\xff\xc0"
+
+
+def decode(jpeg: bytes) -> np.ndarray:
+    return simplejpeg.decode_jpeg(jpeg, fastdct=True, fastupsample=True)
+
+
+def decode_top(jpeg: bytes, rows: int, buffer: np.ndarray) -> np.ndarray:
+    """The first rows of `decode`, for a JPEG of our own making: the decoder is told that it has no more."""
+    shortened = bytearray(jpeg)
+    height_at = jpeg.index(BASELINE_FRAME) + 5
+    shortened[height_at : height_at + 2] = rows.to_bytes(2, "big")
+    # Not strict, since the rows left over draw a warning. The record's checksum vouches for the bytes.
+    return simplejpeg.decode_jpeg(shortened, fastdct=True, fastupsample=True, buffer=buffer, strict=False)
+
+
+def centre_crops(
+    heights: np.ndarray, widths: np.ndarray, fraction: float = CENTRE_CROP_FRACTION
+) -> np.ndarray:
+    """N x 5: top, left, height, width, mirrored."""
+    heights, widths = heights.astype(np.int64), widths.astype(np.int64)
+    side = np.maximum(1, np.rint(np.minimum(heights, widths) * fraction)).astype(np.int64)
+    return np.stack([(heights - side) // 2, (widths - side) // 2, side, side, np.zeros_like(side)], axis=1)
+
+
+def random_crops(
+    heights: np.ndarray, widths: np.ndarray, keys: np.ndarray, min_area: float, flip: bool
+) -> np.ndarray:
+    """Crops with the distribution of torchvision's RandomResizedCrop, each a pure function of its key."""
+    draws = uniform(keys, 2 * CROP_ATTEMPTS + 3)  # N x 23
+    full_height, full_width = heights.astype(np.int64)[:, None], widths.astype(np.int64)[:, None]
+    area = full_height * full_width * (min_area + (1 - min_area) * draws[:, :CROP_ATTEMPTS])
+    narrowest, widest = ASPECT_RANGE
+    aspect = narrowest * (widest / narrowest) ** draws[:, CROP_ATTEMPTS:-3]
+    # The last column is the fallback, which always fits: as much of the image as the aspect range allows.
+    height = np.rint(np.hstack([np.sqrt(area / aspect), np.minimum(full_height, full_width / narrowest)]))
+    width = np.rint(np.hstack([np.sqrt(area * aspect), np.minimum(full_width, full_height * widest)]))
+    fits = (height >= 1) & (height <= full_height) & (width >= 1) & (width <= full_width)
+    first_fit = np.arange(len(keys)), fits.argmax(axis=1)
+    height, width = height[first_fit], width[first_fit]
+    top = draws[:, -3] * (full_height[:, 0] - height + 1)
+    left = draws[:, -2] * (full_width[:, 0] - width + 1)
+    return np.stack([top, left, height, width, flip & (draws[:, -1] < 0.5)], axis=1).astype(np.int64)
+
+
+def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
+    top, left, height, width, mirrored = crop
+    size = len(square)
+    region = image[top : top + height, left : left + width]
+    # Halving averages four pixels on OpenCV's fast path, far quicker than INTER_AREA at an odd ratio.
+    while max(region.shape[:2]) > LINEAR_SHRINK_LIMIT * size and min(region.shape[:2]) >= 2 * size:
+        half_height, half_width = region.shape[0] // 2, region.shape[1] // 2
+        region = cv2.resize(region[: 2 * half_height, : 2 * half_width], (half_width, half_height))
+    aliases = max(region.shape[:2]) > LINEAR_SHRINK_LIMIT * size
+    cv2.resize(
+        region, (size, size), dst=square, interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR
+    )
+    if mirrored:
+        cv2.flip(square, 1, dst=square)
+
+
+def centre_square(jpeg: bytes, size: int, fraction: float = CENTRE_CROP_FRACTION) -> np.ndarray:
+    """What evaluation sees of a stored image, as uint8 H x W x 3."""
+    image = decode(jpeg)
+    square = np.empty((size, size, 3), np.uint8)
+    crop_into(
+        square,
+        image,
+        centre_crops(np.array(image.shape[:1]), np.array(image.shape[1:2]), fraction)[0].tolist(),
+    )
+    return square

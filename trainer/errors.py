@@ -1,0 +1,40 @@
+"""Faults that no retry can mend. Each is shown as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PermanentError(Exception):
+    """The message says what went wrong and what to do."""
+
+    kind = "permanent"
+    exit_status = 1
+
+
+class InputError(PermanentError):
+    """A setting, file or permission that the user has to correct."""
+
+    kind = "input"
+    exit_status = 2
+
+
+class CorruptDataError(InputError):
+    kind = "corrupt_data"
+
+
+class DivergedError(PermanentError):
+    kind = "diverged"
+
+
+class OutOfMemoryError(PermanentError):
+    kind = "out_of_memory"
+
+
+class BudgetError(PermanentError):
+    kind = "budget"
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no choice is close."""
+    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

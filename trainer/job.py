@@ -1,0 +1,39 @@
+"""The one JSON that the trainer takes."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from trainer.settings import Settings
+from trainer.workspace import Workspace
+
+Accelerator = Literal["cpu", "gpu", "tpu"]
+
+
+class Job(BaseModel):
+    settings: Settings
+    data: str  # a prepared dataset; for an entry point, whatever the user named
+    data_fingerprint: str = ""  # for an entry point: of the files that the run began with
+    output: str  # the workspace
+    run: str  # the run's folder, for failure.json and the hours used
+    key: str  # what is being trained: the same key resumes, another starts anew
+    accelerator: Accelerator = "cpu"
+    weights: str = ""  # a safetensors file to start from
+    champion: str = ""  # a model folder to start from
+    code: str = ""  # a zip of the user's package
+
+    @property
+    def checkpoints(self) -> str:
+        return Workspace(self.output).checkpoints(self.key)
+
+    @property
+    def logs(self) -> str:
+        return Workspace(self.output).logs(self.key)
+
+    @property
+    def model(self) -> str:
+        return Workspace(self.output).model(self.key)
+
+    def arguments(self) -> list[str]:
+        """For `python -m trainer.task`. Vertex expands $(NAME) and {{$...}}, so no $ is left in it."""
+        return ["--job", self.model_dump_json().replace("$", "\\u0024")]

@@ -1,0 +1,1 @@
+"""Starts and watches the training processes of one machine."""

@@ -1,0 +1,43 @@
+"""Ending processes, and noticing that the one we work for has ended."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+
+import psutil
+
+# Set on a laptop: the command that the user started. Nothing outlives it, even when it is killed outright.
+OWNER_VARIABLE = "SHARDLINE_OWNER"
+
+
+def send(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def descendants(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return process.children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+
+
+def kill_trees(roots: Iterable[psutil.Process]) -> None:
+    send([member for root in roots for member in (root, *descendants(root))], signal.SIGKILL)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def owner_has_gone() -> bool:
+    owner = os.environ.get(OWNER_VARIABLE)
+    try:
+        return owner is not None and not is_alive(psutil.Process(int(owner)))
+    except psutil.NoSuchProcess:
+        return True

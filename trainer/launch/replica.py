@@ -1,0 +1,141 @@
+"""Readies one machine, then runs its workers under torch's elastic launcher."""
+
+import multiprocessing.forkserver
+import os
+import shutil
+import signal
+import time
+import types
+
+import numpy as np
+
+from trainer import machine, progress
+from trainer.data import cache
+from trainer.data.dataset import TRAINING_SPLITS, Dataset, local_copies
+from trainer.errors import InputError
+from trainer.job import Job
+from trainer.launch import processes
+from trainer.launch.cluster import Cluster
+from trainer.launch.watchdog import Watchdog
+
+MAX_RESTARTS = 5
+SMALL_SHM_BYTES = 1 << 30
+
+
+def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
+    if job.accelerator == "tpu":
+        _ready_data(job)
+        _run_on_tpu(job, watchdog)
+        return
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a shared store makes restarts unreliable
+    if interface := cluster.interface():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    avoid_small_shm(shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else SMALL_SHM_BYTES)
+    _ready_data(job)
+    # Workers fork from a server that has imported torch, so restarts are instant and ranks share its pages.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    multiprocessing.set_forkserver_preload(["trainer.worker", "trainer.training.loop"])
+    multiprocessing.forkserver.ensure_running()
+    _run_elastic(job, cluster, watchdog)
+
+
+def avoid_small_shm(size: int) -> None:
+    print(
+        f"{machine.cpu_count()} CPUs, {machine.available_memory() >> 20:,} MiB of memory, {size >> 20:,} MiB of /dev/shm"
+    )
+    if size < SMALL_SHM_BYTES:
+        os.environ.setdefault("NCCL_SHM_DISABLE", "1")
+        progress.warn(
+            f"/dev/shm has only {size >> 20} MiB, so GPUs without a direct link will talk more slowly."
+        )
+
+
+def _ready_data(job: Job) -> None:
+    """Done before the rendezvous, which is patient, so that a slow download does not look like a stall."""
+    if job.settings.entry_point != "none":
+        return
+    dataset = Dataset.open(job.data)
+    with local_copies([shard for split in TRAINING_SPLITS for shard in dataset.shard_locations(split)]):
+        pass
+    needed = cache.needed_bytes(np.concatenate([dataset.index(split) for split in TRAINING_SPLITS]))
+    affordable = cache.affordable_bytes() // machine.replicas_here()
+    wanted = job.settings.cache
+    if wanted == "auto":
+        wanted = needed <= affordable and job.settings.epochs > 1
+    if wanted and os.path.isdir("/proc/self/fd"):
+        descriptor = cache.shared_memory(min(needed, affordable))
+        os.environ[cache.CACHE_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
+        print(f"Caching {min(needed, affordable) >> 20:,} of {needed >> 20:,} MiB of decoded images")
+
+
+def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
+    import torch
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, api
+    from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    from trainer import worker
+
+    # Signals are the supervisor's. In torch 2.4 the agent would claim them, which fails outside the main thread.
+    vars(api)["signal"] = types.SimpleNamespace(**vars(signal) | {"signal": lambda number, handler: None})
+    api.logger.addFilter(lambda record: "signal handlers" not in record.getMessage())
+    patience = int(job.settings.join_seconds)
+    config = LaunchConfig(
+        min_nodes=len(cluster.addresses),
+        max_nodes=len(cluster.addresses),
+        nproc_per_node=_process_count(job, torch.cuda.device_count()),
+        run_id=job.key,
+        rdzv_backend="c10d",
+        rdzv_endpoint=cluster.addresses[0],
+        rdzv_configs={"is_host": cluster.is_primary, "join_timeout": patience, "read_timeout": patience},
+        local_addr=cluster.host,
+        max_restarts=MAX_RESTARTS,
+        monitor_interval=0.1,
+        start_method="forkserver",
+        logs_specs=DefaultLogsSpecs(log_dir=f"{watchdog.folder}-logs"),
+    )
+    lost_at, starts = time.monotonic(), 0
+    while True:
+        try:
+            elastic_launch(config, worker.main)(job, watchdog.folder)
+            return
+        except (RendezvousConnectionError, torch.distributed.DistError):
+            # Vertex takes a non-zero exit for the end of the job, yet it may be about to bring the primary back.
+            if watchdog.starts > starts:
+                lost_at, starts = time.monotonic(), watchdog.starts
+            if cluster.is_primary or time.monotonic() - lost_at > patience:
+                raise
+            print("Lost the primary replica; waiting for it.")
+            processes.kill_trees(watchdog.workers())
+            time.sleep(1)
+
+
+def _process_count(job: Job, gpus: int) -> int:
+    wanted = job.settings.processes_per_replica
+    if job.accelerator == "cpu":
+        return 1 if wanted == "auto" else wanted
+    if not gpus:
+        raise InputError(
+            "This job needs GPUs, but PyTorch sees none. Check that the training image has a "
+            "CUDA build of PyTorch and /usr/local/nvidia/lib64 on LD_LIBRARY_PATH."
+        )
+    if wanted != "auto" and wanted > gpus:
+        raise InputError(
+            f"processes_per_replica={wanted}, but a replica has {gpus} GPUs. Lower it, or use auto."
+        )
+    return gpus if wanted == "auto" else wanted
+
+
+def _run_on_tpu(job: Job, watchdog: Watchdog) -> None:
+    """XLA starts its own process for each chip; recovery is left to the task's retries."""
+    os.environ.setdefault("PJRT_DEVICE", "TPU")
+    try:
+        import torch_xla
+    except ImportError:
+        raise InputError(
+            f"hardware={job.settings.hardware} needs PyTorch/XLA. Use the Dockerfile's tpu image, or install torch_xla."
+        ) from None
+
+    from trainer import worker
+
+    torch_xla.launch(worker.main_on_chip, args=(job, watchdog.folder))

@@ -1,0 +1,52 @@
+"""What this machine, or the container on it, really allows."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+REPLICAS_VARIABLE = "SHARDLINE_REPLICAS_HERE"
+
+
+def cpu_count(cgroup: Path = CGROUP) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _numbers(cgroup / "cpu.max") or (
+        _numbers(cgroup / "cpu/cpu.cfs_quota_us") + _numbers(cgroup / "cpu/cpu.cfs_period_us")
+    )
+    if len(quota) == 2:
+        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    return cores
+
+
+def available_memory(cgroup: Path = CGROUP) -> int:
+    limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().available, *limits])
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name them. Asks the driver, which is far quicker than importing torch."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        every = ",".join(map(str, range(pynvml.nvmlDeviceGetCount())))
+    except pynvml.NVMLError:
+        return []
+    return [
+        name for name in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",") if name not in ("", "-1")
+    ]
+
+
+def _numbers(path: Path) -> list[int]:
+    """Nothing when the file is absent; "no limit" is written as max or -1, and is left out."""
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
+    except OSError:
+        return []
+
+
+def replicas_here() -> int:
+    """How many replicas share this machine: more than one only on a laptop."""
+    return int(os.environ.get(REPLICAS_VARIABLE, 1))

@@ -1,0 +1,170 @@
+"""Vertex's prediction-container contract. `python -m trainer.serve` is the container's command.
+
+The port opens before the model loads, or Vertex would restart the container; so nothing here imports torch.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from trainer import machine, progress
+from trainer.errors import InputError, PermanentError
+from trainer.instances import Refusal, answer
+
+if TYPE_CHECKING:
+    from trainer.predict import Predictor
+
+MAX_BODY_BYTES = 32 << 20  # Vertex passes on 10 MB online; a batch job's requests are larger
+MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # of all requests together
+MAX_REQUESTS = 64  # being received, waiting or being answered
+MAX_DISCARDED_BYTES = 8 * MAX_BODY_BYTES
+RECEIVE_SECONDS = 30
+
+
+class Service:
+    """The routes. Its counters are touched only from the event loop."""
+
+    def __init__(self) -> None:
+        self.predictor: Predictor | None = None
+        self.health_route = os.environ.get("AIP_HEALTH_ROUTE") or "/health"
+        self.predict_route = os.environ.get("AIP_PREDICT_ROUTE") or "/predict"
+        self._requests = 0
+        self._held_bytes = 0
+        self._threads = ThreadPoolExecutor(machine.cpu_count() + 1)
+
+    def app(self) -> FastAPI:
+        app = FastAPI(openapi_url=None)
+        app.add_route(self.health_route, self._health, methods=["GET"])
+        app.add_route(self.predict_route, self._predict, methods=["POST"])
+        app.add_exception_handler(HTTPException, self._wrong_route)
+        return app
+
+    async def _health(self, request: Request) -> Response:
+        return _reply(200, {"status": "ready"}) if self.predictor else _reply(503, {"status": "loading"})
+
+    async def _wrong_route(self, request: Request, error: Any) -> Response:
+        routes = f"Use POST {self.predict_route} or GET {self.health_route}."
+        return _reply(error.status_code, {"error": f"{error.detail}. {routes}"})
+
+    async def _predict(self, request: Request) -> Response:
+        body = bytearray()
+        self._requests += 1
+        try:
+            await asyncio.wait_for(self._receive(request, body), RECEIVE_SECONDS)
+            if self.predictor is None:
+                raise Refusal(503, "The model is still loading. Try again in a moment.")
+            loop = asyncio.get_running_loop()
+            return _reply(200, await loop.run_in_executor(self._threads, answer, self.predictor, body))
+        except Refusal as refusal:
+            return _reply(refusal.status, {"error": str(refusal)})
+        except (asyncio.TimeoutError, ClientDisconnect):
+            return _reply(408, {"error": f"The body did not arrive within {RECEIVE_SECONDS} seconds."})
+        finally:
+            self._requests -= 1
+            self._held_bytes -= len(body)
+            body.clear()  # an exception's traceback would keep it until the next garbage collection
+
+    async def _receive(self, request: Request, body: bytearray) -> None:
+        """A refused body is still read and dropped: many clients see no reply until they have sent it all."""
+        declared = int(request.headers.get("content-length", 0))
+        busy = self._requests > MAX_REQUESTS
+        size = 0
+        if declared <= (MAX_BODY_BYTES if "expect" in request.headers else MAX_DISCARDED_BYTES):
+            async for chunk in request.stream():
+                size += len(chunk)
+                busy = busy or self._held_bytes + len(chunk) > MAX_HELD_BYTES
+                if not busy and max(size, declared) <= MAX_BODY_BYTES:
+                    body += chunk
+                    self._held_bytes += len(chunk)
+                elif size > MAX_DISCARDED_BYTES:
+                    break
+        if max(size, declared) > MAX_BODY_BYTES:
+            raise Refusal(
+                413, f"The request is over {MAX_BODY_BYTES >> 20} MiB. Send fewer or smaller images."
+            )
+        if busy:
+            raise Refusal(429, "The server has all the requests that it can hold. Try again in a moment.")
+
+
+def run_server(model: str, host: str = "127.0.0.1", port: int | None = None) -> None:
+    """Serves until it is told to stop. Raises what kept the model from loading."""
+    listener = _listen(host, _port_from_environment() if port is None else port)
+    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    service = Service()
+    server = uvicorn.Server(
+        uvicorn.Config(service.app(), log_level="warning", lifespan="off", timeout_graceful_shutdown=25)
+    )
+    faults: list[Exception] = []
+
+    def load() -> None:
+        try:
+            from trainer.predict import Predictor
+
+            service.predictor = Predictor(model)
+            progress.say(f"Ready: POST {address}{service.predict_route}")
+        except Exception as error:
+            faults.append(error)
+            server.should_exit = True
+
+    progress.say(f"Listening on {address}, and loading {model}")
+    threading.Thread(target=load, daemon=True).start()
+    with listener, contextlib.suppress(KeyboardInterrupt):
+        server.run([listener])
+    if faults:
+        raise faults[0]
+
+
+def _port_from_environment() -> int:
+    text = os.environ.get("AIP_HTTP_PORT") or "8080"
+    if not text.isdecimal():
+        raise InputError(f"AIP_HTTP_PORT is {text!r}. Set it to a port number, or unset it.")
+    return int(text)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except (OSError, OverflowError) as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port."
+        ) from None
+    # Connections inherit it. Without it, a reply's body waits 40 ms for its headers to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _reply(status: int, content: dict[str, Any]) -> Response:
+    headers = {"Retry-After": "1"} if status in (429, 503) else None
+    return Response(json.dumps(content), status, headers, media_type="application/json")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m trainer.serve", description="Serves a model folder.")
+    parser.add_argument("model", nargs="?", default=os.environ.get("AIP_STORAGE_URI"))
+    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 in a container")
+    parser.add_argument("--port", type=int, help="by default $AIP_HTTP_PORT, or 8080")
+    arguments = parser.parse_args()
+    try:
+        if not arguments.model:
+            raise InputError("There is no model to serve. Name its folder, or set AIP_STORAGE_URI.")
+        run_server(arguments.model, arguments.host, arguments.port)
+    except PermanentError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()

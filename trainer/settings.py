@@ -1,0 +1,283 @@
+"""Every setting, with its default and its rule."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from trainer.errors import InputError, did_you_mean
+
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
+# A group says what a change of the setting invalidates: see docs/settings.md.
+Group = Literal["run", "data", "training", "gate", "machines"]
+
+CENTRE_CROP_FRACTION = 0.875
+
+
+def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
+    return Field(default, description=description, json_schema_extra={"group": group}, **rules)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), coerce_numbers_to_str=True
+    )
+
+    model_name: str = _setting(
+        "run",
+        "image-classifier",
+        "The model's id in the registry and its folder under the root: up to 63 lower-case letters, digits, "
+        "'-' or '_', starting with a letter.",
+        pattern=r"^[a-z][a-z0-9_-]{0,62}$",
+    )
+    force: bool = _setting("run", False, "Train again even when data, settings and code are unchanged.")
+
+    validation_fraction: float = _setting(
+        "data", 0.1, "Share of new images that go to validation; above 0, at most 0.4.", gt=0, le=0.4
+    )
+    test_fraction: float = _setting(
+        "data", 0.1, "Share of new images that go to the test split; above 0, at most 0.4.", gt=0, le=0.4
+    )
+    max_reject_fraction: float = _setting(
+        "data", 0.05, "The run stops when a larger share of the images is unreadable; 0 to 1.", ge=0, le=1
+    )
+    stored_size: Annotated[int, Field(ge=16, le=4096)] | Auto = _setting(
+        "data",
+        "auto",
+        "Shorter side of the stored images, 16 to 4096. auto: 256, or more if image_size needs it.",
+    )
+    background: str = _setting(
+        "data", "#ffffff", "Colour behind transparent pixels, as #rrggbb.", pattern=r"^#[0-9a-fA-F]{6}$"
+    )
+    path_column: str = _setting("data", "auto", "The label table's column of file names.")
+    label_column: str = _setting("data", "auto", "The label table's column of classes.")
+    split_column: str = _setting("data", "auto", "The label table's column of splits, or none.")
+    group_column: str = _setting(
+        "data", "auto", "The label table's column of groups (a patient, a video) kept in one split, or none."
+    )
+    image_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the image.")
+    label_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the class.")
+
+    model: str = _setting(
+        "training",
+        "resnet50",
+        "A timm model name, or package.module:function for your own.",
+        pattern=r"^[\w.-]+(:\w+)?$",
+    )
+    pretrained: bool = _setting("training", True, "Start from the timm model's published weights.")
+    initial_weights: str = _setting(
+        "training", "none", "A safetensors or state-dict file to start from, in place of published weights."
+    )
+    warm_start: bool = _setting("training", False, "Start from the champion's weights when there is one.")
+    code: str = _setting(
+        "training", "none", "The package folder, .py file or zip that holds your own model or entry point."
+    )
+    entry_point: str = _setting(
+        "training",
+        "none",
+        "Your own training loop, as package.module:function (the custom-loop template only).",
+        pattern=r"^(none|[\w.]+:\w+)$",
+    )
+    image_size: int = _setting(
+        "training", 224, "Side of the square that the model sees, 16 to 2048 pixels.", ge=16, le=2048
+    )
+    epochs: int = _setting("training", 10, "Passes over the training images, 1 to 100,000.", ge=1, le=100_000)
+    batch_size: Count | Auto = _setting(
+        "training",
+        "auto",
+        "Images in a step, over all devices together. auto: from the data and the hardware.",
+    )
+    learning_rate: Annotated[float, Field(gt=0)] | Auto = _setting(
+        "training", "auto", "AdamW's peak rate, above 0. auto: from the model and the batch size."
+    )
+    weight_decay: float = _setting("training", 0.01, "AdamW's weight decay, 0 to 1.", ge=0, le=1)
+    label_smoothing: float = _setting("training", 0.1, "Label smoothing, from 0 to below 1.", ge=0, lt=1)
+    min_crop_area: float = _setting(
+        "training",
+        0.4,
+        "Smallest share of an image that a random crop keeps; above 0, at most 1.",
+        gt=0,
+        le=1,
+    )
+    flip: bool = _setting(
+        "training", True, "Mirror half of the training images. Turn off for text or digits."
+    )
+    mixup: float = _setting("training", 0.0, "Mixup's alpha, 0 to 10; 0 is off.", ge=0, le=10)
+    class_weights: Literal["none", "balanced"] = _setting(
+        "training", "none", "none, or balanced to make every class count equally in the loss."
+    )
+    precision: Literal["auto", "fp32"] = _setting(
+        "training", "auto", "auto: bf16 from Ampere and on TPUs, fp16 on older GPUs, fp32 on CPUs. Or fp32."
+    )
+    seed: int = _setting(
+        "training", 0, "Seeds sample order, augmentation and new weights; 0 to 2^31 - 1.", ge=0, lt=2**31
+    )
+
+    min_accuracy: float = _setting(
+        "gate", 0.0, "A model with a lower test accuracy is never promoted; 0 to 1.", ge=0, le=1
+    )
+    confidence: float = _setting(
+        "gate",
+        0.95,
+        "How sure the gate must be that a model beats the champion; 0.5 (any measured gain) to below 1.",
+        ge=0.5,
+        lt=1,
+    )
+    max_class_drop: float = _setting(
+        "gate", 0.05, "How far any one class's recall may fall against the champion; 0 to 1.", ge=0, le=1
+    )
+
+    hardware: str = _setting(
+        "machines",
+        "t4x1",
+        "One replica's machine: cpu, t4x1, l4x1, v100x4, a100x8, h100x8 and so on, or a machine type.",
+    )
+    replicas: int = _setting("machines", 1, "Machines that train together, 1 to 256.", ge=1, le=256)
+    strategy: Literal["standard", "spot", "flex_start"] = _setting(
+        "machines", "standard", "How machines are rented: standard, spot or flex_start."
+    )
+    max_hours: float = _setting(
+        "machines",
+        6.0,
+        "Training stops after this many hours, counted over all attempts; above 0, at most 160.",
+        gt=0,
+        le=160,
+    )
+    price_per_hour: float = _setting(
+        "machines", 0.0, "What you pay for one replica for an hour, for plan's estimate; 0 shows none.", ge=0
+    )
+    processes_per_replica: Annotated[int, Field(ge=1, le=64)] | Auto = _setting(
+        "machines", "auto", "Training processes on each machine, 1 to 64. auto: one for each GPU, or one."
+    )
+    device_batch_size: Count | Auto = _setting(
+        "machines", "auto", "Most images in one forward pass; larger batches accumulate. auto: what fits."
+    )
+    workers: Annotated[int, Field(ge=0, le=256)] | Auto = _setting(
+        "machines", "auto", "Loader processes for each device, 0 to 256. auto: from the CPU limit."
+    )
+    cache: bool | Auto = _setting(
+        "machines", "auto", "Keep decoded images in memory: true, false, or auto for when they fit."
+    )
+    compile: bool | Auto = _setting(
+        "machines", "auto", "Use torch.compile: true, false, or auto for long runs on GPUs."
+    )
+    checkpoint_every_seconds: float = _setting(
+        "machines", 120.0, "Seconds between checkpoints; above 0.", gt=0
+    )
+    checkpoint_every_steps: int = _setting(
+        "machines", 0, "Also write a checkpoint every so many steps; 0 goes by time alone.", ge=0
+    )
+    stall_seconds: float = _setting(
+        "machines", 900.0, "Workers that make no progress for this long are restarted; at least 5.", ge=5
+    )
+    join_seconds: float = _setting(
+        "machines", 1800.0, "How long a replica waits for the others to start; at least 5.", ge=5
+    )
+    profile: bool = _setting("machines", False, "Write a profiler trace of a few steps beside the logs.")
+    debug: bool = _setting("machines", False, "Turn on Vertex's shell, and hold a failed replica for a look.")
+    debug_hold_minutes: float = _setting(
+        "machines", 30.0, "How long debug holds a failed replica, which is billed; 0 to 240.", ge=0, le=240
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_any_letter_case(cls, values: Any) -> Any:
+        tidied = dict(values)
+        for name, value in values.items():
+            if not isinstance(value, str):
+                continue
+            if value.lower() == "auto" or name in ("hardware", "class_weights", "precision"):
+                tidied[name] = value.lower()
+            elif name == "strategy":
+                tidied[name] = value.lower().replace("-", "_")
+        return tidied
+
+    @property
+    def shorter_side(self) -> int:
+        """`stored_size` with auto worked out."""
+        if self.stored_size != "auto":
+            return self.stored_size
+        return max(256, round(self.image_size / CENTRE_CROP_FRACTION))
+
+    def of_groups(self, *groups: Group) -> dict[str, Any]:
+        return {name: value for name, value in self.model_dump().items() if group_of(name) in groups}
+
+
+def group_of(name: str) -> str:
+    extra = Settings.model_fields[name].json_schema_extra
+    assert isinstance(extra, dict)
+    return str(extra["group"])
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Checks settings as they were typed. A blank value means the default."""
+    given = {}
+    for name, value in values.items():
+        name = _canonical(name)
+        if name not in Settings.model_fields:
+            hint = did_you_mean(name, Settings.model_fields) or " `shardline settings` lists them all."
+            raise InputError(f"Unknown setting '{name}'.{hint}")
+        if isinstance(value, str):
+            value = value.strip()
+        if value != "":
+            given[name] = value
+    try:
+        return Settings(**given)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        rule = Settings.model_fields[name].description
+        expected = " Use true or false." if Settings.model_fields[name].annotation is bool else ""
+        raise InputError(f"Setting {name} cannot be {given[name]!r}. {name}: {rule}{expected}") from None
+
+
+def parse_assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise InputError(
+            f"Cannot read the setting {text.strip()!r}. Write it as NAME=VALUE, such as epochs=5."
+        )
+    return _canonical(name), value.strip()
+
+
+_OVERRIDE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^",;\n])+')
+
+
+def parse_overrides(text: str) -> dict[str, str]:
+    """Reads `name=value, name=value`. A value that holds a comma goes in double quotes."""
+    if text.strip().lower() == "none":
+        return {}
+    if _OVERRIDE.sub("", text).strip(",;\n"):
+        raise InputError(f"Cannot read the overrides {text!r}: a double quote is not closed.")
+    pairs = (parse_assignment(item) for item in _OVERRIDE.findall(text) if item.strip())
+    return {name: _unquoted(value) for name, value in pairs}
+
+
+def format_overrides(values: Mapping[str, Any]) -> str:
+    """The inverse of `parse_overrides`."""
+    items = []
+    for name, value in values.items():
+        text = str(value)
+        items.append(f"{name}={text if re.fullmatch(r'[A-Za-z0-9_.:/#+-]+', text) else json.dumps(text)}")
+    return ", ".join(items) or "none"
+
+
+def digest(*parts: Any) -> str:
+    """A short, stable name for JSON values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _canonical(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def _unquoted(value: str) -> str:
+    if len(value) < 2 or value[0] not in "\"'" or value[-1] != value[0]:
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value[1:-1]

@@ -1,0 +1,124 @@
+"""Local files, with a bucket's guarantees: a write is whole or invisible, and may be conditional."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import stat as stat_flags
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from trainer.storage.base import ABSENT, Conflict, Entry
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def open_read(location: str) -> BinaryIO:
+    return open(location, "rb")
+
+
+def read_bytes(location: str) -> bytes:
+    return Path(location).read_bytes()
+
+
+def read_versioned(location: str) -> tuple[bytes, int]:
+    data = read_bytes(location)
+    return data, int.from_bytes(hashlib.sha256(data).digest()[:8], "big") | 1
+
+
+def write_bytes(location: str, data: bytes, if_generation: int | None) -> None:
+    path = Path(location)
+    with partial_beside(path) as partial:
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if if_generation is None:
+            partial.replace(path)
+            return
+        with FileLock(path.with_name(".lock")):
+            if (read_versioned(location)[1] if path.exists() else ABSENT) != if_generation:
+                raise Conflict(location)
+            partial.replace(path)
+
+
+def download(location: str, file: str) -> None:
+    with partial_beside(Path(file)) as partial:
+        shutil.copyfile(location, partial)
+        partial.replace(file)
+
+
+def upload(file: str, location: str) -> None:
+    with partial_beside(Path(location)) as partial:
+        shutil.copyfile(file, partial)
+        with partial.open("rb+") as written:  # the caller may go on to delete the previous copy
+            os.fsync(written.fileno())
+        partial.replace(location)
+
+
+def stat(location: str) -> Entry | None:
+    try:
+        status = os.stat(location)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return None if stat_flags.S_ISDIR(status.st_mode) else _entry(os.path.basename(location), status)
+
+
+def list_files(folder: str, skip: Callable[[str], bool]) -> Iterator[Entry]:
+    return _walk(folder, "", frozenset(), skip)
+
+
+def list_folders(folder: str) -> list[str]:
+    if not os.path.isdir(folder):
+        return []
+    return sorted(child.name for child in os.scandir(folder) if child.is_dir())
+
+
+def delete(location: str) -> None:
+    Path(location).unlink(missing_ok=True)
+
+
+def delete_folder(folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+
+
+def _walk(
+    folder: str, prefix: str, ancestors: frozenset[str], skip: Callable[[str], bool]
+) -> Iterator[Entry]:
+    real = os.path.realpath(folder)
+    if real in ancestors:  # a link that points back up
+        return
+    try:
+        children = sorted(os.scandir(folder), key=lambda child: child.name)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for child in children:
+        if skip(prefix + child.name):
+            continue
+        if child.is_dir():
+            yield from _walk(child.path, f"{prefix}{child.name}/", ancestors | {real}, skip)
+        elif child.is_file():
+            with contextlib.suppress(FileNotFoundError):
+                yield _entry(prefix + child.name, child.stat())
+        elif child.is_symlink():  # broken, and listed so that it is reported as missing
+            yield _entry(prefix + child.name, child.stat(follow_symlinks=False))
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    # The change time catches an overwrite that kept size and modification time, as `cp -p` does.
+    return Entry(path, status.st_size, f"{status.st_mtime_ns:x}-{status.st_ctime_ns:x}", status.st_mtime)
+
+
+@contextlib.contextmanager
+def partial_beside(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,86 @@
+"""`python -m trainer.task --job JSON`: what each replica of the training job runs."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+
+import psutil
+from pydantic import ValidationError
+
+from trainer import model_folder, storage
+from trainer.data.dataset import DOWNLOADS_VARIABLE
+from trainer.errors import InputError, PermanentError
+from trainer.failure import record_crash, stopping_retries
+from trainer.job import Job
+from trainer.launch import processes, replica
+from trainer.launch.cluster import Cluster
+from trainer.launch.supervisor import Supervisor
+from trainer.launch.watchdog import Watchdog
+
+
+def run_replica(job: Job, scratch: str) -> int:
+    if model_folder.is_complete(job.model):
+        return 0
+    with stopping_retries(job.run):
+        cluster = Cluster.from_spec(os.environ.get("CLUSTER_SPEC"))
+    os.environ.setdefault(DOWNLOADS_VARIABLE, scratch)
+    watchdog = Watchdog(os.path.join(scratch, "workers"), job.settings.stall_seconds)
+
+    def launch() -> None:
+        try:
+            with stopping_retries(job.run):
+                replica.run_workers(job, cluster, watchdog)
+        except PermanentError:
+            pass  # recorded, and the supervisor reports it
+        except Exception:
+            traceback.print_exc()
+            record_crash(job.run, traceback.format_exc())
+
+    return Supervisor(job, watchdog, cluster.is_primary).run(launch)
+
+
+def read_job(argument: str) -> Job:
+    try:
+        return Job.model_validate_json(argument if argument.startswith("{") else storage.read_bytes(argument))
+    except (ValidationError, FileNotFoundError) as error:
+        raise InputError(f"--job is neither a job's JSON nor a file that holds it: {error}") from None
+
+
+def _kill_children() -> None:
+    """All but multiprocessing's resource tracker, which removes the launcher's semaphores and then ends."""
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if "resource_tracker" not in " ".join(child.cmdline()):
+                processes.kill_trees([child])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m trainer.task", description="Runs one replica of a job.")
+    parser.add_argument("--job", required=True, help="the job as JSON, or the location of a run's job.json")
+    argument = parser.parse_args().job
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    scratch = tempfile.mkdtemp(prefix="shardline-")
+    # The fork server's socket goes in this folder, and its path may have only about 100 characters.
+    sockets = tempfile.mkdtemp(prefix="shardline-", dir=scratch if len(scratch) < 50 else "/tmp")
+    tempfile.tempdir = sockets
+    status = 1
+    try:
+        status = run_replica(read_job(argument), scratch)
+    except PermanentError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        status = error.exit_status
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _kill_children()
+        for folder in (sockets, scratch):
+            shutil.rmtree(folder, ignore_errors=True)
+        os._exit(status)  # the launcher's thread may be blocked in a rendezvous for good
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""Trains an image classifier on a prepared dataset."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer import model_folder, models, progress, storage
+from trainer.checkpoints import diverged
+from trainer.data.cache import CACHE_VARIABLE
+from trainer.data.dataset import TRAINING_SPLITS, Dataset
+from trainer.data.loader import Batch, Loader, Request
+from trainer.data.order import SampleOrder, share
+from trainer.model_folder import Epoch, ModelConfig, ModelFolder
+from trainer.recipe import Recipe, batch_size_for, learning_rate_for, refuse_idle_devices
+from trainer.session import Session
+from trainer.training.curves import Curves
+from trainer.training.history import History
+from trainer.training.learner import Learner
+from trainer.training.meter import Meter
+from trainer.weights import load_starting_weights
+
+MAX_LOADER_WORKERS = 16
+
+
+def train(session: Session) -> None:
+    job, settings = session.job, session.settings
+    dataset = Dataset.open(job.data)
+    class_counts = np.bincount(dataset.index("train")["label"], minlength=len(dataset.classes))
+    config = models.describe_for(settings, dataset)
+    config.untrained_classes = np.flatnonzero(class_counts == 0).tolist()
+    code = storage.read_bytes(job.code) if job.code else None
+    network = models.build(config, code)
+    load_starting_weights(network, config, job)
+
+    recipe = _recipe(session, dataset, network)
+    order = SampleOrder(dataset.count("train"), recipe.batch_size, settings.seed)
+    total = settings.epochs * order.steps_per_epoch
+    rank_batch = math.ceil(recipe.batch_size / session.world_size)
+    cache = os.environ.get(CACHE_VARIABLE, settings.cache is True)
+    loader = Loader(
+        dataset, TRAINING_SPLITS, rank_batch, settings.image_size, _loader_workers(session), cache
+    )
+    session.enter_context(loader)
+    validation = list(loader.centred(share(loader.rows("validation"), session.rank, session.world_size)))
+
+    learner = Learner(session, network, config, recipe, class_counts, total)
+    history = History(session.device)
+    start = session.restore(
+        network=network, optimizer=learner.optimizer, scaler=learner.scaler, history=history
+    )
+    session.say(
+        f"Training {settings.model} on {order.count:,} images: {total:,} steps of {recipe.batch_size} "
+        f"at a peak rate of {recipe.learning_rate:.2g}, on {session.world_size} x {session.accelerator.name}"
+    )
+
+    batches = loader.read(_requests(session, loader, order, validation, range(start, total)))
+    meter = Meter(session, recipe.batch_size)
+    curves = Curves(job.logs if session.rank == 0 else None, start)
+    session.callback(curves.close)
+    with progress.bar("Training", total, start, shown=session.rank == 0) as advance:
+        note = ""
+        for step in session.steps(total):
+            loss = learner.learn(step, *meter.next_batch(batches))
+            history.loss_sum += loss
+            epochs_done, steps_into_epoch = divmod(step + 1, order.steps_per_epoch)
+
+            if steps_into_epoch % session.accelerator.steps_between_reads == 0:
+                session.accelerator.end_step()
+                if not math.isfinite(history.loss_sum.item()):
+                    raise diverged(step + 1)
+                meter.sample_utilisation()
+                curves.add(
+                    step + 1, {"train/loss": loss.item(), "train/images_per_second": meter.images_per_second}
+                )
+                note = f"loss {loss.item():.3f}, {meter.images_per_second:,.0f} images/s"
+            advance(note=note)
+
+            if steps_into_epoch == 0:
+                with meter.paused():
+                    epoch = Epoch(epoch=epochs_done, loss=history.loss_sum.item() / order.steps_per_epoch)
+                    _validate(session, learner, itertools.islice(batches, len(validation)), epoch)
+                    history.end_epoch(epoch, network if session.rank == 0 else None)
+                    _report(session, curves, step + 1, epoch)
+
+    speed = meter.summary()
+    curves.close()
+    session.export(
+        history.best_weights,
+        _model_files(session, config, dataset, code) if session.rank == 0 else None,
+        **recipe.model_dump(),
+        **speed,
+        epochs=history.epochs,
+        best_epoch=history.best.epoch,
+    )
+
+
+def _recipe(session: Session, dataset: Dataset, network: nn.Module) -> Recipe:
+    job, settings = session.job, session.settings
+    location = storage.join(job.checkpoints, "recipe.json")
+    if session.rank == 0 and not storage.exists(location):
+        batch_size = batch_size_for(settings, dataset.count("train"), session.world_size, job.accelerator)
+        refuse_idle_devices(batch_size, session.world_size)
+        has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
+        rate = learning_rate_for(settings, batch_size, bool(job.weights or job.champion), has_batch_norm)
+        Recipe(batch_size=batch_size, learning_rate=rate).save_once(location)
+    session.barrier()
+    recipe = Recipe.load(location)
+    refuse_idle_devices(recipe.batch_size, session.world_size)
+    return recipe
+
+
+def _loader_workers(session: Session) -> int:
+    if session.settings.workers != "auto":
+        return session.settings.workers
+    if session.job.accelerator == "cpu":  # there the model needs the cores, and is far slower than one loader
+        return 1
+    return min(MAX_LOADER_WORKERS, max(1, session.cpus - 1))
+
+
+def _requests(
+    session: Session, loader: Loader, order: SampleOrder, validation: list[Request], steps: range
+) -> Iterator[Request]:
+    """Training and validation as one stream, so that the loader works ahead across each boundary."""
+    shares = order.steps(steps.start, steps.stop, session.rank, session.world_size)
+    for step, samples in zip(steps, shares, strict=True):
+        yield loader.augmented(samples, session.settings.min_crop_area, session.settings.flip)
+        if (step + 1) % order.steps_per_epoch == 0:
+            yield from validation
+
+
+def _validate(session: Session, learner: Learner, batches: Iterator[Batch], epoch: Epoch) -> None:
+    if session.rank == 0:
+        print(f"Validating epoch {epoch.epoch}", flush=True)
+    if session.world_size > 1:  # every rank must score the BatchNorm statistics that get saved
+        for buffer in learner.network.buffers():
+            dist.broadcast(buffer, 0)
+    learner.network.eval()
+    totals, count = torch.zeros(2, device=session.device), 0
+    for images, labels in batches:
+        totals += learner.score(images, labels)
+        count += len(labels)
+        session.accelerator.end_step()
+        session.heartbeat()
+    learner.network.train()
+    loss, correct, scored = session.sum(*totals.tolist(), count)
+    epoch.validation_count = int(scored)
+    if epoch.validation_count:
+        epoch.validation_loss = loss / epoch.validation_count if math.isfinite(loss) else None
+        epoch.validation_accuracy = correct / epoch.validation_count
+
+
+def _report(session: Session, curves: Curves, step: int, epoch: Epoch) -> None:
+    text = f"Epoch {epoch.epoch}/{session.settings.epochs}: loss {epoch.loss:.3f}"
+    if epoch.validation_accuracy is not None:
+        text += f", validation accuracy {epoch.validation_accuracy:.3f}"
+    scalars = {"validation/accuracy": epoch.validation_accuracy, "validation/loss": epoch.validation_loss}
+    curves.add(step, {tag: value for tag, value in scalars.items() if value is not None})
+    session.say(text)
+
+
+def _model_files(
+    session: Session, config: ModelConfig, dataset: Dataset, code: bytes | None
+) -> dict[str, bytes]:
+    seen = dataset.index("train")["image_id"]
+    if session.job.champion:
+        seen = np.concatenate([seen, ModelFolder.open(session.job.champion).trained_on()])
+    files = {model_folder.CONFIG: config.to_bytes(), model_folder.TRAINED_ON: np.unique(seen).tobytes()}
+    return files | ({model_folder.CODE: code} if code else {})

@@ -1,0 +1,72 @@
+"""A user's own package, as a zip that travels with the job and with the model."""
+
+import atexit
+import importlib
+import io
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+from trainer import storage
+from trainer.data.dataset import DOWNLOADS_VARIABLE
+from trainer.errors import InputError
+
+MAX_BYTES = 50 << 20
+
+
+def pack(location: str) -> bytes:
+    """A package folder, a .py file or a zip of either. The same files give the same bytes."""
+    location = storage.absolute(location)
+    if single := storage.stat(location):
+        entries = [single]
+    else:
+        entries = [
+            entry._replace(path=f"{storage.name(location)}/{entry.path}")
+            for entry in storage.list_files(location, skip=_is_clutter)
+        ]
+    if not any(entry.path.endswith((".py", ".zip")) for entry in entries):
+        raise InputError(f"code={location} holds no Python. Name your package's folder, a .py file or a zip.")
+    if sum(entry.size for entry in entries) > MAX_BYTES:
+        raise InputError(
+            f"code={location} is over {MAX_BYTES >> 20} MiB. Keep data and weights outside the package."
+        )
+    if single and location.endswith(".zip"):
+        return storage.read_bytes(location)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for entry in sorted(entries):
+            content = storage.read_bytes(storage.join(storage.parent(location), entry.path))
+            archive.writestr(zipfile.ZipInfo(entry.path), content)
+    return buffer.getvalue()
+
+
+def load_function(reference: str, packed: bytes | None) -> Callable[..., Any]:
+    """Imports `package.module:function`, from the zip when there is one."""
+    module, _, function = reference.partition(":")
+    try:
+        if packed is not None:
+            _install(packed, module.partition(".")[0])
+        return getattr(importlib.import_module(module), function)
+    except Exception as error:  # importing runs the user's code, which may raise anything
+        raise InputError(
+            f"Cannot load {reference}: {error!r}. Check the name, and set code= to the package's folder."
+        ) from None
+
+
+def _is_clutter(path: str) -> bool:
+    return any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))
+
+
+def _install(packed: bytes, package: str) -> None:
+    folder = tempfile.mkdtemp(prefix="shardline-code-", dir=os.environ.get(DOWNLOADS_VARIABLE))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    zipfile.ZipFile(io.BytesIO(packed)).extractall(folder)
+    sys.path.insert(0, folder)
+    # A champion and its challenger may bring different versions of one package.
+    for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+        del sys.modules[name]
+    importlib.invalidate_caches()

@@ -1,0 +1,87 @@
+"""One training process: joins the group, runs the loop, and sorts its faults into permanent and worth a retry."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from trainer import storage, user_code
+from trainer.checkpoints import newest_checkpoint
+from trainer.errors import InputError, OutOfMemoryError, PermanentError
+from trainer.failure import record_crash, stopping_retries
+from trainer.job import Job
+from trainer.launch.supervisor import TERMINATED
+from trainer.launch.watchdog import Heartbeat
+from trainer.session import Session, Terminated
+
+
+def train(job: Job, heartbeat: Callable[[], bool | None] = lambda: None) -> None:
+    """Trains in this process, alone unless a launcher has set RANK and its kin."""
+    with stopping_retries(job.run):
+        try:
+            with Session(job, heartbeat) as session:
+                _loop(job)(session)
+                if not session.exported:
+                    raise InputError(f"{job.settings.entry_point} returned without calling session.export().")
+        except (torch.cuda.OutOfMemoryError, MemoryError) as error:
+            raise OutOfMemoryError(
+                f"Out of memory: {str(error).partition('. GPU')[0].rstrip('.')}. Lower device_batch_size or "
+                f"image_size, or use larger hardware. {_last_checkpoint(job)}"
+            ) from None
+        except PermanentError as error:
+            raise type(error)(f"{error} {_last_checkpoint(job)}".rstrip()) from None
+
+
+def main(job: Job, heartbeats: str) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    try:
+        train(job, Heartbeat(heartbeats))
+        return
+    except Terminated:
+        status = TERMINATED
+    except PermanentError as error:
+        status = error.exit_status
+    except Exception as error:
+        traceback.print_exc()
+        if not _is_lost_peer(error):
+            record_crash(job.run, traceback.format_exc())
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # tearing down a broken process group can hang
+
+
+def main_on_chip(index: int, job: Job, heartbeats: str) -> None:
+    main(job, heartbeats)
+
+
+def _loop(job: Job) -> Callable[[Session], None]:
+    if job.settings.entry_point != "none":
+        return user_code.load_function(
+            job.settings.entry_point, storage.read_bytes(job.code) if job.code else None
+        )
+    from trainer.training import loop
+
+    return loop.train
+
+
+def _last_checkpoint(job: Job) -> str:
+    with contextlib.suppress(OSError, PermanentError):
+        if newest := newest_checkpoint(job.checkpoints):
+            return f"The last checkpoint is {newest}."
+    return ""
+
+
+def _is_lost_peer(error: Exception) -> bool:
+    """Such an error is the echo of another rank's, and would hide it."""
+    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
+
+
+def _end_with_launcher() -> None:
+    if launcher := multiprocessing.parent_process():
+        launcher.join()
+        os._exit(1)
