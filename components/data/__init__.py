@@ -1,0 +1,1 @@
+"""From the images as a user has them to a dataset version."""

@@ -1,0 +1,141 @@
+"""The frozen listing that a run works from: every image's place, label and split, but no pixels."""
+
+import functools
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from components.data import columns
+from components.data.rows import (
+    NO_SPLIT,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Reject,
+    Rows,
+    is_companion,
+    located,
+    refuse_few_classes,
+    refuse_many_rejects,
+)
+from components.data.sources import read_source
+from trainer import storage
+from trainer.documents import Document
+from trainer.errors import InputError
+from trainer.settings import Settings, digest
+
+ANY_SPLIT = 0b111
+LISTED = np.dtype(
+    [
+        ("key", "<u8"),  # a hash of path, size and stamp: the same key means the same bytes
+        ("name", "<u8"),  # a hash of the path
+        ("group", "<u8"),
+        ("size", "<u4"),
+        ("label", "<u4"),  # a position in the listing's classes
+        ("allowed", "u1"),  # a bit for each split that the image may go to
+    ]
+)
+
+
+class ListingHeader(Document):
+    FORMAT = "shardline.listing"
+
+    classes: list[str]  # in the order in which new ones get their ids
+    count: int
+    class_count: int
+    record_image: str
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    header: ListingHeader
+    data: str
+    base: str
+    paths: list[str]
+    rows: np.ndarray
+    rejects: list[Reject]
+    warnings: list[str]
+
+    @property
+    def count(self) -> int:
+        return self.header.count
+
+    @property
+    def class_count(self) -> int:
+        return self.header.class_count
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.rows["size"].sum(dtype=np.uint64))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        rows = self.rows.take(np.argsort(self.rows["key"], kind="stable"))
+        return digest(self.header.classes, hashlib.sha256(rows.tobytes()).hexdigest())
+
+    def location(self, row: int) -> str:
+        return located(self.base, self.paths[row])
+
+    def save(self, location: str) -> None:
+        packed = columns.pack(
+            self.header,
+            rows=self.rows,
+            paths=columns.text_column(self.paths),
+            notes=columns.text_column([self.data, self.base, *self.warnings]),
+            rejects=columns.text_column(text for reject in self.rejects for text in reject[:2]),
+            unreadable=np.array([reject.unreadable for reject in self.rejects], bool),
+        )
+        storage.write_bytes(location, packed)
+
+    @classmethod
+    def load(cls, location: str) -> "Listing":
+        header, stored = columns.unpack(ListingHeader, storage.read_bytes(location), location)
+        data, base, *warnings = columns.texts_of(stored["notes"])
+        texts = columns.texts_of(stored["rejects"])
+        rejects = list(map(Reject, texts[::2], texts[1::2], stored["unreadable"].tolist()))
+        return cls(header, data, base, columns.texts_of(stored["paths"]), stored["rows"], rejects, warnings)
+
+
+def scan(data: str, settings: Settings) -> Listing:
+    """Recognises the source and lists it. Refuses all that can be refused without decoding an image."""
+    data = storage.absolute(data)
+    found = read_source(data, settings)
+    classes = _in_order(found)
+    rows = np.empty(len(found.paths), LISTED)
+    rows["key"], rows["size"], rows["group"] = found.keys, found.sizes, found.groups
+    rows["name"] = np.fromiter(map(columns.hash64, found.paths), np.uint64, len(rows))
+    place = {name: index for index, name in enumerate(classes)}
+    rows["label"] = np.array([place[name] for name in found.classes], np.uint32)[np.asarray(found.labels)]
+
+    likely = ~np.fromiter(map(is_companion, found.paths), bool, len(rows))
+    present = [classes[label] for label in np.unique(rows["label"][likely])]
+    refuse_many_rejects(found.rejects, int(likely.sum()), settings.max_reject_fraction)
+    refuse_few_classes(data, present, found.rejects)
+    rows["allowed"] = _allowed_splits(np.asarray(found.splits), likely, data)
+    header = ListingHeader(
+        classes=classes, count=int(likely.sum()), class_count=len(present), record_image=found.record_image
+    )
+    return Listing(header, data, found.base, found.paths, rows, found.rejects, found.warnings)
+
+
+def _in_order(found: Rows) -> list[str]:
+    if found.class_order:
+        return [name for name in dict.fromkeys([*found.class_order, *found.classes]) if name in found.classes]
+    if all(name.isdecimal() for name in found.classes):
+        return sorted(found.classes, key=lambda name: (len(name.lstrip("0")), name.lstrip("0"), name))
+    return sorted(found.classes)
+
+
+def _allowed_splits(splits: np.ndarray, likely: np.ndarray, data: str) -> np.ndarray:
+    """A split that the user did not supply is drawn from the unassigned images, and from a larger train."""
+    masks = np.array([1 << TRAIN, 1 << VALIDATION, 1 << TEST, ANY_SPLIT], np.uint8)
+    given = np.bincount(splits[likely], minlength=NO_SPLIT + 1)
+    if not given[NO_SPLIT] and not given[TRAIN]:
+        raise InputError(
+            f"{data} has nothing to train on: every image is marked as validation or test. "
+            "Add a train split, or pass a folder that holds the class folders themselves."
+        )
+    if given[NO_SPLIT] < given[TRAIN]:
+        masks[TRAIN] |= sum(1 << split for split in (VALIDATION, TEST) if not given[split])
+    return masks[splits]

@@ -1,0 +1,124 @@
+"""The prepare step: from a frozen listing to a dataset version, converting only what is new."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from components.data import columns, report, shards
+from components.data.catalogue import Catalogue
+from components.data.convert import conversion_key, convert
+from components.data.listing import Listing
+from components.data.rows import Reject, is_companion, refuse_few_classes, refuse_many_rejects
+from components.data.selection import Selection, select
+from components.data.state import Changes, State, StateHeader
+from trainer import progress, storage
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError
+from trainer.settings import Settings
+from trainer.workspace import Workspace
+
+ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class Prepared:
+    dataset: Dataset
+    converted: int  # distinct images that this run decoded
+    rejected: list[Reject]
+    report: str
+    warnings: list[str]
+
+
+def prepare(listing: Listing, settings: Settings, workspace: Workspace) -> Prepared:
+    preparation = _Preparation(listing, settings, workspace.datasets)
+    for _ in range(ATTEMPTS - 1):
+        state, generation = State.read(workspace.datasets)
+        try:
+            return preparation.attempt(state, generation)
+        except (storage.Conflict, FileNotFoundError):
+            # Another run committed first, and may have cleared staged chunks that both were using.
+            continue
+    return preparation.attempt(*State.read(workspace.datasets))
+
+
+class _Preparation:
+    def __init__(self, listing: Listing, settings: Settings, datasets: str) -> None:
+        self.listing, self.settings, self.datasets = listing, settings, datasets
+        self.conversion = conversion_key(settings)
+        self.converted = 0
+
+    def attempt(self, last: State, generation: int) -> Prepared:
+        listing, keys = self.listing, self.listing.rows["key"]
+        catalogue = Catalogue(self.datasets, last, self.conversion)
+        wanted = np.flatnonzero((catalogue.image_ids(keys) == 0) & ~catalogue.faulty(keys))
+        while True:  # twice, when a file that was read before has lost its pixels
+            self.converted += convert(listing, wanted, catalogue, self.settings)
+            image_ids = catalogue.image_ids(keys)
+            rejects = self._checked_rejects(catalogue, image_ids)
+            selection = select(listing, image_ids, last, self.settings)
+            fingerprint = selection.fingerprint(self.conversion)
+            location = storage.join(self.datasets, fingerprint)
+            existing = shards.existing_layout(location, selection, catalogue)
+            wanted = selection.rows[catalogue.find_pixels(selection.records["image_id"]) < 0]
+            if existing or not len(wanted):
+                break
+        layout = existing or shards.write_layout(listing, selection, catalogue, last)
+
+        header = StateHeader(
+            fingerprint=fingerprint,
+            classes=selection.classes,
+            conversion=self.conversion,
+            shards=layout.shards,
+            faults={
+                key: catalogue.faults[key] for key in keys[image_ids == 0].tolist() if key in catalogue.faults
+            },
+            changes=_changes(last, selection, fingerprint, self.conversion),
+        )
+        files = catalogue.files[columns.positions(np.sort(keys), catalogue.files["key"]) >= 0]
+        state = State(header, layout.records, files, selection.history)
+        state.commit(self.datasets, generation)
+        if not existing:
+            shards.publish(location, state, self.settings)
+        catalogue.clear_staging()
+
+        rejects = sorted(rejects + selection.conflicts)
+        dataset = Dataset.open(location)
+        page, warnings = report.write_report(dataset, listing, selection, state, rejects)
+        for warning in warnings:
+            progress.warn(warning)
+        return Prepared(dataset, self.converted, rejects, page, warnings)
+
+    def _checked_rejects(self, catalogue: Catalogue, image_ids: np.ndarray) -> list[Reject]:
+        listing, faults = self.listing, catalogue.faults | catalogue.passing
+        rejects = list(listing.rejects)
+        for row in np.flatnonzero(image_ids == 0).tolist():
+            path, reason = listing.location(row), faults[int(listing.rows["key"][row])]
+            rejects.append(Reject(path, reason, unreadable=not is_companion(path)))
+        rejects.sort()
+        readable = np.count_nonzero(image_ids)
+        full_list = storage.join(self.datasets, report.LEFT_OUT)
+        try:
+            refuse_many_rejects(rejects, int(readable), self.settings.max_reject_fraction, full_list)
+        except InputError:
+            report.write_left_out(full_list, rejects, [])
+            raise
+        labels = np.unique(listing.rows["label"][image_ids > 0])
+        refuse_few_classes(listing.data, [listing.header.classes[label] for label in labels], rejects)
+        return rejects
+
+
+def _changes(last: State, selection: Selection, fingerprint: str, conversion: str) -> Changes | None:
+    if last.header.fingerprint in ("", fingerprint):
+        return last.header.changes
+    places = columns.positions(last.records["image_id"], selection.records["image_id"])
+    now, before = selection.records[places >= 0], last.records.take(places[places >= 0])
+    return Changes(
+        previous=last.header.fingerprint,
+        added=len(selection.records) - len(now),
+        removed=len(last.records) - len(now),
+        relabelled=int((now["label"] != before["label"]).sum()),
+        renamed=int(((now["name"] != before["name"]) & (now["label"] == before["label"])).sum()),
+        moved=int((now["split"] != before["split"]).sum()),
+        new_classes=selection.classes[len(last.header.classes) :],
+        reconverted=conversion != last.header.conversion,
+    )

@@ -1,0 +1,140 @@
+"""What every kind of source is reduced to: one row for each image, with its label, split and group."""
+
+import functools
+import re
+import unicodedata
+from array import array
+from typing import NamedTuple
+
+from components.data.columns import hash64
+from trainer import storage
+from trainer.data.images import size_fault
+from trainer.errors import InputError
+
+MAX_IMAGES = 5_000_000
+MAX_CLASSES = 25_000
+
+TRAIN, VALIDATION, TEST, NO_SPLIT = 0, 1, 2, 3
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+_AFTER_SPLIT = re.compile(r"[ _-]?(set|data|dataset|images|imgs|split)$")
+_COMPANION_ENDINGS = tuple(
+    f".{extension}"
+    for extension in (
+        *("txt", "md", "csv", "tsv", "json", "jsonl", "xml", "xmp", "yaml", "yml", "toml", "ini", "log"),
+        *("html", "pdf", "py", "ipynb", "sh", "aae", "db", "cache", "npy", "mat", "xlsx", "docx"),
+    )
+)
+
+
+class Reject(NamedTuple):
+    path: str
+    reason: str
+    unreadable: bool = True  # counts towards max_reject_fraction
+
+
+@functools.lru_cache(maxsize=MAX_CLASSES)
+def split_named(word: str) -> int:
+    """The split that a name such as `val`, `test_set` or `TrainData` is."""
+    return _SPLIT_WORDS.get(_AFTER_SPLIT.sub("", word.strip().lower()), NO_SPLIT)
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+
+
+def split_within(name: str) -> int:
+    """The one split that a name such as `cifar_train-0001.tfrecord` or `seg_test` mentions."""
+    found = {split_named(word) for word in words_of(name)} - {NO_SPLIT}
+    return found.pop() if len(found) == 1 else NO_SPLIT
+
+
+def is_companion(path: str) -> bool:
+    """Whether the name is that of notes or annotations, which nobody expects to be an image."""
+    return path.lower().endswith(_COMPANION_ENDINGS) or path.endswith(("README", "LICENSE"))
+
+
+@functools.lru_cache(maxsize=MAX_CLASSES)
+def class_name(spelling: str) -> str:
+    printable = spelling.encode(errors="backslashreplace").decode()
+    return re.sub(r"^[\s\u200b\ufeff]+|[\s\u200b\ufeff]+$", "", unicodedata.normalize("NFC", printable))
+
+
+def file_key(path: str, size: int, stamp: str) -> int:
+    return hash64(f"{path}\0{size}\0{stamp}")
+
+
+def located(base: str, path: str) -> str:
+    return path if path.startswith(("/", "gs://")) else storage.join(base, path)
+
+
+class Rows:
+    """Collects a source's images. Paths are relative to `base` wherever they lie below it."""
+
+    def __init__(self, base: str) -> None:
+        self.base = base
+        self.paths: list[str] = []
+        self.keys, self.sizes, self.groups = array("Q"), array("Q"), array("Q")
+        self.labels, self.splits = array("I"), array("B")
+        self.classes: dict[str, int] = {}
+        self.class_order: list[str] = []  # where the source numbers its classes
+        self.record_image = ""  # for TFRecords, the feature that holds the image
+        self.rejects: list[Reject] = []
+        self.warnings: list[str] = []
+
+    def add(
+        self, path: str, size: int, stamp: str, label: str, split: int = NO_SPLIT, group: str = ""
+    ) -> None:
+        if not (label := class_name(label)):
+            return self.reject(path, "no label", unreadable=False)
+        if fault := size_fault(size):
+            return self.reject(path, fault, unreadable=not is_companion(path))
+        self.paths.append(path)
+        self.keys.append(file_key(path, size, stamp))
+        self.sizes.append(size)
+        self.labels.append(self.classes.setdefault(label, len(self.classes)))
+        self.splits.append(split)
+        self.groups.append(hash64(f"group {class_name(group)}") if group else 0)
+        if len(self.paths) > MAX_IMAGES:
+            raise too_many_images(self.base)
+        if len(self.classes) > MAX_CLASSES:
+            raise InputError(
+                f"{self.base} has more than {MAX_CLASSES:,} classes, which is the limit. "
+                "Check that the folders or the label column really name classes."
+            )
+
+    def reject(self, path: str, reason: str, unreadable: bool = True) -> None:
+        self.rejects.append(Reject(located(self.base, path), reason, unreadable))
+
+
+def too_many_images(location: str) -> InputError:
+    return InputError(f"{location} holds more than {MAX_IMAGES:,} images, which is the limit. Use a part.")
+
+
+def some_of(rejects: list[Reject]) -> str:
+    lines = [f"\n  {reject.path}: {reject.reason}" for reject in rejects[:5]]
+    return "".join(lines) + (f"\n  and {len(rejects) - 5:,} more" if len(rejects) > 5 else "")
+
+
+def refuse_many_rejects(rejects: list[Reject], others: int, limit: float, full_list: str = "") -> None:
+    unreadable = [reject for reject in rejects if reject.unreadable]
+    total = len(unreadable) + others
+    if unreadable and len(unreadable) / total > limit:
+        where = f" All are listed in {full_list}." if full_list else ""
+        raise InputError(
+            f"{len(unreadable):,} of {total:,} images ({len(unreadable) / total:.1%}) cannot be read, and "
+            f"max_reject_fraction allows {limit:.1%}. Mend or remove them, or raise that setting."
+            f"{where}{some_of(unreadable)}"
+        )
+
+
+def refuse_few_classes(data: str, classes: list[str], rejects: list[Reject]) -> None:
+    if len(classes) < 2:
+        found = f"only one class, '{classes[0]}'" if classes else "no usable labelled images"
+        raise InputError(
+            f"{data} has {found}. A classifier needs images of at least two classes, such as DATA/cat/1.jpg "
+            f"and DATA/dog/2.jpg.{' Left out:' if rejects else ''}{some_of(rejects)}"
+        )

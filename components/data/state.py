@@ -1,0 +1,91 @@
+"""datasets/state.npz: what one preparation hands to the next. Writing it makes a version the latest."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from pydantic import BaseModel
+
+from components.data import columns
+from trainer import storage
+from trainer.data.dataset import INDEX_ROW, MANIFEST, SPLITS, Dataset, Manifest, Shard
+from trainer.documents import Document
+
+STATE = "state.npz"
+
+# An index row whose `shard` counts over all splits, with a hash of the record's file name.
+RECORD = np.dtype([*INDEX_ROW.descr, ("name", "<u8"), ("split", "u1")])
+KNOWN_FILE = np.dtype([("key", "<u8"), ("image_id", "<u8")])
+PAST_SPLIT = np.dtype([("key", "<u8"), ("split", "u1")])  # of an image or a group
+
+
+class Changes(BaseModel):
+    previous: str
+    added: int
+    removed: int
+    relabelled: int
+    renamed: int
+    moved: int
+    new_classes: list[str]
+    reconverted: bool
+
+
+class StateHeader(Document):
+    FORMAT = "shardline.dataset-state"
+
+    fingerprint: str = ""
+    classes: list[str] = []
+    conversion: str = ""  # names all that decides the stored pixels
+    shards: list[Shard] = []
+    faults: dict[int, str] = {}
+    changes: Changes | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """Each table is sorted by its first column."""
+
+    header: StateHeader = field(default_factory=StateHeader)
+    records: np.ndarray = field(default_factory=lambda: np.empty(0, RECORD))
+    files: np.ndarray = field(default_factory=lambda: np.empty(0, KNOWN_FILE))
+    history: np.ndarray = field(default_factory=lambda: np.empty(0, PAST_SPLIT))
+
+    @classmethod
+    def read(cls, datasets: str) -> "tuple[State, int]":
+        """The state, and the generation to pass to `commit`."""
+        location = storage.join(datasets, STATE)
+        try:
+            data, generation = storage.read_versioned(location)
+        except FileNotFoundError:
+            return _recovered(datasets), storage.ABSENT
+        header, tables = columns.unpack(StateHeader, data, location)
+        return cls(header, **tables), generation
+
+    def commit(self, datasets: str, generation: int) -> None:
+        packed = columns.pack(self.header, records=self.records, files=self.files, history=self.history)
+        storage.write_bytes(storage.join(datasets, STATE), packed, generation)
+
+
+def versions(datasets: str) -> list[tuple[Dataset, float]]:
+    """Every finished version with the time that it was written, oldest first."""
+    found = []
+    for folder in storage.list_folders(datasets):
+        location = storage.join(datasets, folder)
+        if entry := storage.stat(storage.join(location, MANIFEST)):
+            found.append((Dataset(location, Manifest.load(storage.join(location, MANIFEST))), entry.modified))
+    return sorted(found, key=lambda version: version[1])
+
+
+def past_splits(keys: np.ndarray, splits: np.ndarray | int) -> np.ndarray:
+    table = np.empty(len(keys), PAST_SPLIT)
+    table["key"], table["split"] = keys, splits
+    return table
+
+
+def _recovered(datasets: str) -> State:
+    """Class ids and splits survive the loss of the state, for as long as the versions do."""
+    state = State()
+    for dataset, _ in versions(datasets):
+        splits = (past_splits(dataset.index(name)["image_id"], split) for split, name in enumerate(SPLITS))
+        classes = max(state.header.classes, dataset.classes, key=len)
+        state = State(StateHeader(classes=classes), history=columns.merged("key", *splits, state.history))
+    return state

@@ -1,0 +1,142 @@
+"""Text files as people and spreadsheets save them, read into rows of cells."""
+
+import codecs
+import csv
+import io
+import itertools
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from trainer import storage
+from trainer.errors import InputError
+
+MAX_TABLE_BYTES = 1 << 30
+SAMPLE_ROWS = 300
+VERTEX_SPLIT = "aiplatform.googleapis.com/ml_use"
+LIST_SEPARATOR = "\x1f"  # between the items of a JSON list
+
+Row = tuple[int, list[str]]  # with its line number
+
+_SEPARATORS = ("\t", ";", ",", "|")
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class TextFile:
+    def __init__(self, location: str) -> None:
+        self.location = location
+        entry = storage.stat(location)
+        if entry and entry.size > MAX_TABLE_BYTES:
+            raise InputError(f"{location} is over the limit of 1 GiB for a label table. Drop unused columns.")
+        self._data = storage.read_bytes(location)
+        self._encoding = self._find_encoding()
+
+    @property
+    def warnings(self) -> list[str]:
+        guessed = f"{self.location} was read as Windows-1252. If names look wrong, save it as UTF-8."
+        return [guessed] if self._encoding == "cp1252" else []
+
+    def lines(self) -> TextIO:
+        return io.TextIOWrapper(io.BytesIO(self._data), self._encoding, newline="")
+
+    def rows(self) -> Iterator[Row]:
+        """Without blank rows, the spaces around cells, and blank cells at the end."""
+        start = self.lines().read(200).lstrip()
+        is_json = re.match(r'\{\s*["\']|\[\s*\{', start) or self.location.endswith(".jsonl")
+        for line, cells in self._json_rows(start[:1] == "[") if is_json else self._separated_rows():
+            cells = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in cells]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+
+    def _find_encoding(self) -> str:
+        start = self._data[:200]
+        encodings = [encoding for mark, encoding in _MARKS if start.startswith(mark)][:1]
+        if not encodings and start.count(0) > len(start) / 4:
+            encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
+        for encoding in encodings or ("utf-8-sig", "cp1252"):
+            try:
+                if "\0" not in self._data.decode(encoding).rstrip("\0"):
+                    return encoding
+            except UnicodeError:
+                continue
+        raise InputError(f"{self.location} is not text in a known encoding. Save it as CSV in UTF-8.")
+
+    def _separated_rows(self) -> Iterator[Row]:
+        sample = [line for line in itertools.islice(self.lines(), SAMPLE_ROWS) if line.strip()]
+        separator = _separator(sample)
+        lines = map(str.strip, self.lines()) if separator == " " else self.lines()
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        line = 1
+        try:
+            for cells in reader:
+                if reader.line_num - line > 20:
+                    raise csv.Error("a quotation mark is never closed")
+                yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(
+                f"{self.location}, line {line:,}, is not valid CSV ({error}). Correct it."
+            ) from None
+
+    def _json_rows(self, is_array: bool) -> Iterator[Row]:
+        names = list(dict.fromkeys(name for _, item in self._objects(is_array) for name in item))
+        yield 0, names
+        for line, item in self._objects(is_array):
+            yield line, [_as_cell(item.get(name)) for name in names]
+
+    def _objects(self, is_array: bool) -> Iterator[tuple[int, dict[str, Any]]]:
+        line = 1
+        try:
+            if is_array:
+                for line, item in enumerate(json.load(self.lines()), 1):
+                    yield line, _flattened(item)
+                return
+            for line, text in enumerate(self.lines(), 1):
+                if text := text.strip().lstrip("\ufeff"):
+                    yield line, _flattened(json.loads(text))
+        except (ValueError, AttributeError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"{self.location}, line {line:,}, is not a JSON object that describes one image ({error}). "
+                'Write one to a line, such as {"file_name": "1.jpg", "label": "cat"}.'
+            ) from None
+
+
+def _separator(lines: list[str]) -> str:
+    """The one that cuts most lines into the same number of cells."""
+    if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)):
+        return declared[1]
+
+    def evenness(separator: str) -> tuple[int, int]:
+        cut = [re.sub(r'"[^"]*"', "", line).count(separator) for line in lines]
+        widths = Counter(count for count in cut if count)
+        return widths.total(), max(widths.values(), default=0)
+
+    best = max(_SEPARATORS, key=evenness)
+    return best if 2 * evenness(best)[0] >= evenness(" ")[0] else " "
+
+
+def _flattened(item: dict[str, Any]) -> dict[str, Any]:
+    """A line of Vertex's import file becomes a path, a label and a split."""
+    if "imageGcsUri" not in item.keys():  # noqa: SIM118 (raises for anything but an object)
+        return item
+    annotations = item.get("classificationAnnotations") or [item.get("classificationAnnotation") or {}]
+    return {
+        "image_uri": item["imageGcsUri"],
+        "label": [annotation.get("displayName") for annotation in annotations],
+        "split": (item.get("dataItemResourceLabels") or {}).get(VERTEX_SPLIT),
+    }
+
+
+def _as_cell(value: Any) -> str:
+    if isinstance(value, list):
+        return LIST_SEPARATOR.join(map(_as_cell, value))
+    return "" if value is None else str(value).replace("\0", "")

@@ -1,0 +1,119 @@
+"""How well a model did on a split, from one small row for each image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import BaseModel
+
+NO_ANSWER = -1  # the prediction of a model whose output was not a number
+TOP = 5
+SMALLEST_PROBABILITY = 1e-15  # keeps the log loss finite
+OTHER_CLASSES = "(all others)"
+LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One model's answers, in index order. Every id is a position in `classes`."""
+
+    classes: list[str]
+    labels: np.ndarray
+    predicted: np.ndarray
+    predicted_among_shared: np.ndarray  # had it only the classes that the other model knows too
+    confidence: np.ndarray  # the probability of the predicted class
+    label_probability: np.ndarray
+    label_in_top: np.ndarray
+    known: frozenset[str]  # the classes that the model can predict
+
+    @property
+    def correct(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+
+class ClassMetrics(BaseModel):
+    precision: float
+    recall: float
+    f1: float
+    count: int
+
+
+class Metrics(BaseModel):
+    """A ratio with nothing to divide by is 0, as in scikit-learn."""
+
+    accuracy: float
+    count: int
+    top5_accuracy: float | None  # None with five classes or fewer, where it is always 1
+    macro_f1: float
+    log_loss: float
+    unanswered: int  # images for which the model's output was not a number
+    per_class: dict[str, ClassMetrics]
+    confusion: dict[str, dict[str, int]]  # true class, then predicted class; zeros are left out
+
+
+def measure(scores: Scores) -> Metrics:
+    size, count = len(scores.classes), len(scores.labels)
+    answered = scores.predicted != NO_ANSWER
+    actual = np.bincount(scores.labels, minlength=size)
+    claimed = np.bincount(scores.predicted[answered], minlength=size)
+    right = np.bincount(scores.labels[scores.correct], minlength=size)
+    precision, recall = right / np.maximum(claimed, 1), right / np.maximum(actual, 1)
+    f1 = 2 * right / np.maximum(actual + claimed, 1)
+    present = actual + claimed > 0
+
+    confusion: dict[str, dict[str, int]] = {}
+    cells, totals = np.unique((scores.labels * size + scores.predicted)[answered], return_counts=True)
+    for cell, total in zip(cells.tolist(), totals.tolist(), strict=True):
+        confusion.setdefault(scores.classes[cell // size], {})[scores.classes[cell % size]] = total
+
+    return Metrics(
+        accuracy=_mean(scores.correct),
+        count=count,
+        top5_accuracy=_mean(scores.label_in_top) if len(scores.known) > TOP else None,
+        macro_f1=_mean(f1[present]),
+        log_loss=_mean(-np.log(np.maximum(scores.label_probability, SMALLEST_PROBABILITY))),
+        unanswered=count - int(answered.sum()),
+        per_class={
+            name: ClassMetrics(precision=precision[id_], recall=recall[id_], f1=f1[id_], count=actual[id_])
+            for id_, name in enumerate(scores.classes)
+            if present[id_] or name in scores.known
+        },
+        confusion=confusion,
+    )
+
+
+def small_confusion(metrics: Metrics, most_classes: int) -> tuple[list[str], list[list[int]]]:
+    """Names and rows (one for each true class) of a matrix of bounded size that still counts every image.
+
+    With too many classes, those of the most frequent mistakes stay and the rest share a row and column.
+    """
+    names = list(metrics.per_class)
+    if len(names) > most_classes:
+        in_mistakes = [name for true, predicted, _ in mistakes(metrics) for name in (true, predicted)]
+        names = list(dict.fromkeys(in_mistakes + names))[:most_classes]
+    position = {name: place for place, name in enumerate(names)}
+    size = len(names) + (len(names) < len(metrics.per_class))
+    rows = [[0] * size for _ in range(size)]
+    for true, row in metrics.confusion.items():
+        for predicted, count in row.items():
+            rows[position.get(true, -1)][position.get(predicted, -1)] += count
+    return [*map(shortened, names), OTHER_CLASSES][:size], rows
+
+
+def mistakes(metrics: Metrics) -> list[tuple[str, str, int]]:
+    """True class, predicted class and count, the most frequent first."""
+    cells = [
+        (true, predicted, count)
+        for true, row in metrics.confusion.items()
+        for predicted, count in row.items()
+        if predicted != true
+    ]
+    return sorted(cells, key=lambda cell: -cell[2])
+
+
+def shortened(name: str) -> str:
+    half = LONGEST_NAME // 2
+    return name if len(name) <= LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
+
+
+def _mean(values: np.ndarray) -> float:
+    return float(values.mean(dtype=np.float64)) if len(values) else 0.0

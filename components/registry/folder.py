@@ -1,0 +1,56 @@
+"""The registry of a laptop: one file in the workspace."""
+
+from pydantic import Field
+
+from components.deployment import Deployment
+from components.metrics import Metrics
+from components.registry.base import Lineage, Registry, Version
+from trainer import storage
+from trainer.documents import Document
+
+
+class Catalogue(Document):
+    FORMAT = "shardline.registry"
+
+    default: int = 1
+    versions: dict[int, Lineage] = Field(default_factory=dict)
+
+
+class FolderRegistry(Registry):
+    @property
+    def location(self) -> str:
+        return storage.join(self.workspace.location, "registry", "versions.json")
+
+    def versions(self) -> list[Version]:
+        catalogue = Catalogue.find(self.location) or Catalogue()
+        lineages = {number: self._relocated(lineage) for number, lineage in catalogue.versions.items()}
+        return [
+            Version(version=number, default=number == catalogue.default, model=lineage.model, lineage=lineage)
+            for number, lineage in sorted(lineages.items())
+        ]
+
+    def champion(self) -> Version | None:
+        return next((version for version in self.versions() if version.default), None)
+
+    def add(self, lineage: Lineage, metrics: Metrics, deployment: Deployment) -> Version:
+        def append(catalogue: Catalogue | None) -> Catalogue:
+            catalogue = catalogue or Catalogue()
+            catalogue.versions[max(catalogue.versions, default=0) + 1] = lineage
+            return catalogue
+
+        return self.holding(lineage) or self.get(max(Catalogue.update(self.location, append).versions))
+
+    def set_default(self, version: int) -> None:
+        self.get(version)
+        Catalogue.update(
+            self.location,
+            lambda catalogue: (catalogue or Catalogue()).model_copy(update={"default": version}),
+        )
+
+    def _relocated(self, lineage: Lineage) -> Lineage:
+        """The folder may have been moved or copied since the version was made."""
+        moved = {
+            name: getattr(lineage, name).replace(lineage.workspace, self.workspace.location, 1)
+            for name in ("model", "dataset", "report", "workspace")
+        }
+        return lineage.model_copy(update=moved)

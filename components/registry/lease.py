@@ -1,0 +1,83 @@
+"""One writer at a time. Vertex cannot move an alias conditionally, so writers take turns through storage."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+from trainer import progress, storage
+from trainer.documents import Document
+from trainer.workspace import Workspace
+
+LEASE_SECONDS = 120.0
+POLL_SECONDS = 1.0
+
+
+class Lease(Document):
+    FORMAT = "shardline.lease"
+
+    holder: str
+    token: str  # tells two attempts of one holder apart
+    expires: float  # seconds since 1970
+
+
+class LeaseLost(OSError):
+    """Another writer took over. Like an outage, it is mended by trying again."""
+
+
+class _Taken(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def held(workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS) -> Iterator[Callable[[], None]]:
+    """Waits for the lease and keeps it alive. Yields `confirm()`, which raises LeaseLost if it has gone.
+
+    A holder that dies loses the lease after `seconds`, or at once to its own next attempt.
+    """
+    location = storage.join(workspace.location, "registry", "lease.json")
+    token = uuid.uuid4().hex
+
+    def take(current: Lease | None) -> Lease:
+        if current and current.holder != holder and current.expires > time.time():
+            raise _Taken(current.holder)
+        return Lease(holder=holder, token=token, expires=time.time() + seconds)
+
+    def extend(by: float = seconds) -> None:
+        def change(current: Lease | None) -> Lease:
+            if current is None or current.token != token:
+                raise LeaseLost(f"Another writer took over the registry's lease ({location}). Try again.")
+            return current.model_copy(update={"expires": time.time() + by})
+
+        Lease.update(location, change)
+
+    def keep_alive() -> None:
+        while not done.wait(seconds / 4):
+            with contextlib.suppress(OSError):  # confirm() tells the holder
+                extend()
+
+    _acquire(location, take)
+    done = threading.Event()
+    renewer = threading.Thread(target=keep_alive, daemon=True)
+    renewer.start()
+    try:
+        yield extend
+    finally:
+        done.set()
+        renewer.join()
+        with contextlib.suppress(OSError):  # it expires anyway
+            extend(-seconds)
+
+
+def _acquire(location: str, take: Callable[[Lease | None], Lease]) -> None:
+    waiting_for = ""
+    while True:
+        try:
+            Lease.update(location, take)
+            return
+        except _Taken as taken:
+            if str(taken) != waiting_for:
+                waiting_for = str(taken)
+                progress.say(f"Waiting for {waiting_for} to finish with the registry")
+            time.sleep(POLL_SECONDS)

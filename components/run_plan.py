@@ -1,0 +1,47 @@
+"""plan.json: what the plan step decided, for every later step of the run."""
+
+from components.deployment import Deployment
+from trainer import storage
+from trainer.documents import Document
+from trainer.job import Job
+from trainer.settings import Settings
+from trainer.workspace import Workspace
+
+
+class RunPlan(Document):
+    FORMAT = "shardline.plan"
+
+    run_id: str
+    started: str  # ISO 8601, UTC
+    data: str
+    root: str
+    settings: Settings
+    deployment: Deployment
+    project: str  # blank on a laptop, where the registry is a folder
+    region: str
+    code_version: str
+    data_fingerprint: str  # of the frozen listing
+    data_count: int = 0
+    data_bytes: int = 0
+    code: str = ""  # the user's package, zipped when the run began
+    signature: str  # of data, settings and code: a finished run with the same one makes this run needless
+    force_token: str = ""
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace.of(self.root, self.settings.model_name)
+
+    @property
+    def folder(self) -> str:
+        return self.workspace.run(self.run_id)
+
+    def file(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def job(self) -> Job:
+        """The training job, once the prepare step has settled it."""
+        return Job.model_validate_json(storage.read_bytes(self.file("job.json")))
+
+    @classmethod
+    def of_run(cls, folder: str) -> "RunPlan":
+        return cls.load(storage.join(folder, "plan.json"))
