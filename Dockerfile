@@ -1,0 +1,1 @@
+pipelines/cloud/Dockerfile

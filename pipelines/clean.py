@@ -1,0 +1,138 @@
+"""Frees space in a workspace. Whatever cannot be shown to be needless stays."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from typing import NamedTuple
+
+from components.data.usage import delete_datasets
+from components.registry import Registry, Version
+from components.run_record import RECORD, RunRecord, last_finished
+from trainer import model_folder, progress, storage
+from trainer.errors import InputError
+from trainer.failure import find_failure
+from trainer.job import Job
+from trainer.workspace import Workspace
+
+DAY = 86_400
+PARALLEL_READS = 16
+
+
+class Removal(NamedTuple):
+    kind: str
+    location: str
+    bytes: int
+
+
+class _Run(NamedTuple):
+    """Keys and datasets go by their names, which hold when the workspace has been moved."""
+
+    id: str
+    key: str = ""  # blank until the prepare step has settled it, as is the dataset
+    dataset: str = ""
+    open: bool = False  # under way, or stopped so lately that it may be continued
+    outcome: str = ""
+    version: int | None = None  # the default version once it had ended
+    custom_loop: bool = False
+
+
+def clean_workspace(
+    registry: Registry,
+    keep: int | None,
+    abandoned_after_days: float,
+    dry_run: bool,
+    versions_deleted: bool = False,
+) -> list[Removal]:
+    """Datasets stay for the default version and the `keep` newest; with None, for every version."""
+    workspace, started = registry.workspace, time.time()
+    cutoff = started - abandoned_after_days * DAY
+    # Runs before versions: one that ends in between is then seen as open, or by its version.
+    with ThreadPoolExecutor(PARALLEL_READS) as pool:
+        run_ids = storage.list_folders(storage.join(workspace.location, "runs"))
+        runs = list(pool.map(lambda run_id: _inspect(workspace, run_id, cutoff), run_ids))
+    versions, last = registry.versions(), last_finished(workspace)
+    if not versions_deleted:
+        _refuse_missing_versions(workspace, runs, versions)
+    open_keys = {run.key for run in runs if run.open}
+
+    removals = [
+        _remove("checkpoints", workspace.checkpoints(key), dry_run)
+        for key in storage.list_folders(storage.join(workspace.location, "checkpoints"))
+        if key not in open_keys | {run.key for run in runs if run.custom_loop}
+        and (model_folder.is_complete(workspace.model(key)) or _written(workspace.checkpoints(key)) < cutoff)
+    ]
+    if undecided := [run.id for run in runs if run.open and not run.key]:
+        progress.warn(
+            f"run {undecided[0]} has not chosen its dataset yet, so datasets and models stay. "
+            "If it is no longer running, lower --abandoned-after."
+        )
+        return [removal for removal in removals if removal.bytes]
+
+    needed_keys = open_keys | {storage.name(item.model) for item in (*versions, last) if item}
+    needed_keys |= {run.key for run in runs if run.outcome == "promoted"}
+    for key in sorted({run.key for run in runs if run.outcome == "rejected"} - needed_keys):
+        removals.append(_remove("rejected model", workspace.model(key), dry_run, model_folder.MARKER))
+
+    first_kept = 0 if keep is None else len(versions) - keep
+    kept = [version for place, version in enumerate(versions) if version.default or place >= first_kept]
+    kept_keys = {storage.name(version.model) for version in kept}
+    datasets = {run.dataset for run in runs if run.open or run.key in kept_keys}
+    datasets |= {
+        storage.name(item.dataset) for item in (*(version.lineage for version in kept), last) if item
+    }
+    locations = {storage.join(workspace.datasets, name) for name in datasets if name}
+    # `shardline prepare` on its own has no run folder, and shows only by its staging files.
+    preparing = _written(storage.join(workspace.datasets, "staging")) >= cutoff
+    for location, size in delete_datasets(workspace, locations, dry_run, cutoff if preparing else started):
+        removals.append(Removal("dataset", location, size))
+    return [removal for removal in removals if removal.bytes]
+
+
+def _refuse_missing_versions(workspace: Workspace, runs: list[_Run], versions: list[Version]) -> None:
+    """Another registry than the runs' own would make all that their versions need look needless."""
+    keys = {version.version: storage.name(version.model) for version in versions}
+    missing = {
+        run.version
+        for run in runs
+        if run.version
+        and (run.version not in keys or (run.outcome == "promoted" and keys[run.version] != run.key))
+    }
+    if missing:
+        raise InputError(
+            f"Nothing was removed: the runs in {workspace.location} name versions that this registry lacks "
+            f"({', '.join(map(str, sorted(missing)))}). For runs on Vertex AI, leave out --out and configure "
+            "the project and region that they ran in. If you deleted those versions, add --versions-deleted: "
+            "their datasets may then go, and their models stay."
+        )
+
+
+def _inspect(workspace: Workspace, run_id: str, cutoff: float) -> _Run:
+    folder = workspace.run(run_id)
+    if record := RunRecord.find(storage.join(folder, RECORD)):
+        awaits_comparison = (
+            not record.settled and datetime.fromisoformat(record.finished).timestamp() >= cutoff
+        )
+        key, dataset = storage.name(record.model), storage.name(record.dataset)
+        return _Run(
+            run_id, key, dataset, open=awaits_comparison, outcome=record.outcome, version=record.version
+        )
+    try:
+        job = Job.model_validate_json(storage.read_bytes(storage.join(folder, "job.json")))
+    except FileNotFoundError:
+        return _Run(run_id, open=_written(folder) >= cutoff and not find_failure(folder))
+    written = max(map(_written, (folder, workspace.checkpoints(job.key), workspace.model(job.key))))
+    custom_loop = job.settings.entry_point != "none"
+    return _Run(run_id, job.key, storage.name(job.data), open=written >= cutoff, custom_loop=custom_loop)
+
+
+def _written(folder: str) -> float:
+    return max((entry.modified for entry in storage.list_files(folder)), default=0.0)
+
+
+def _remove(kind: str, folder: str, dry_run: bool, marker: str = "") -> Removal:
+    size = sum(entry.size for entry in storage.list_files(folder))
+    if not dry_run:
+        if marker:  # first, so that a half-removed folder is not taken for a finished one
+            storage.delete(storage.join(folder, marker))
+        storage.delete_folder(folder)
+    return Removal(kind, folder, size)

@@ -1,0 +1,69 @@
+"""The `shardline` command. Commands import their work when they run, so that --help answers at once."""
+
+import importlib
+import json
+import sys
+
+import click
+
+from trainer.errors import PermanentError
+
+# Each command, and the module of this package that defines it under the same name.
+COMMANDS = {
+    "demo": "local",
+    "run": "local",
+    "plan": "local",
+    "prepare": "local",
+    "train": "local",
+    "compile": "local",
+    "settings": "local",
+    "evaluate": "trained",
+    "predict": "trained",
+    "serve": "trained",
+    "models": "trained",
+    "clean": "trained",
+    "init": "cloud",
+    "doctor": "cloud",
+    "publish": "cloud",
+    "submit": "cloud",
+    "schedule": "cloud",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        return getattr(importlib.import_module(f"{__name__}.{COMMANDS[cmd_name]}"), cmd_name)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="shardline")
+def shardline() -> None:
+    """Labelled images in, a registered PyTorch model out: on this machine or on Vertex AI Pipelines."""
+
+
+def main() -> None:
+    try:
+        sys.exit(shardline.main(prog_name="shardline", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        _exit(error.format_message(), error.exit_code)
+    except click.Abort:
+        click.echo("Stopped. The same command continues where this one left off.", err=True)
+        _exit("interrupted", 130)
+    except (PermanentError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
+        wrong_path = isinstance(
+            error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+        )
+        _exit(str(error), 2 if wrong_path else getattr(error, "exit_status", 1))
+
+
+def _exit(message: str, status: int) -> None:
+    if "--json" in sys.argv[1:]:
+        click.echo(json.dumps({"error": message}))
+    sys.exit(status)

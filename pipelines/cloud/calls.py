@@ -1,0 +1,56 @@
+"""What the commands' calls to Google Cloud have in common."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from google.api_core import exceptions
+from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
+
+from components import vertex
+from pipelines.config import Config
+from trainer.errors import InputError
+
+LONGEST_PAUSE_SECONDS = 15
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Whatever a service refuses reaches the user as one message."""
+    try:
+        with vertex.translated():
+            yield
+    except exceptions.ClientError as error:
+        raise InputError(
+            f"Google Cloud refused the request: {vertex.reason(error)} `shardline doctor` may show why."
+        ) from None
+
+
+def pauses() -> Iterator[None]:
+    """For polling: yields at once, then at growing intervals."""
+    seconds = 0.1
+    while True:
+        yield
+        time.sleep(seconds)
+        seconds = min(1.5 * seconds, LONGEST_PAUSE_SECONDS)
+
+
+def require_repository(config: Config, name: str, kind: str) -> None:
+    try:
+        repository = vertex.client(ArtifactRegistryClient).get_repository(
+            name=f"{config.parent}/repositories/{name}", **vertex.PATIENT
+        )
+    except exceptions.NotFound:
+        raise InputError(
+            f"There is no repository {name} in {config.region}. Run `gcloud artifacts repositories create "
+            f"{name} --repository-format {kind.lower()} --location {config.region} "
+            f"--project {config.project}`."
+        ) from None
+    if repository.format_.name != kind:
+        raise InputError(
+            f"The repository {name} has the format {repository.format_.name}, not {kind}. Configure another."
+        )
+
+
+def console_link(config: Config, page: str) -> str:
+    return f"https://console.cloud.google.com/vertex-ai/{page}?project={config.project}"

@@ -1,0 +1,92 @@
+"""`submit --wait`: a run's steps as they happen, then its result or its first real error."""
+
+from typing import Any
+
+from google.api_core import exceptions
+from google.cloud.aiplatform_v1 import (
+    JobServiceClient,
+    JobState,
+    PipelineJob,
+    PipelineServiceClient,
+    PipelineState,
+    PipelineTaskDetail,
+)
+
+from components import vertex
+from components.job_spec import label_value
+from pipelines.cloud.calls import pauses
+from pipelines.config import Config
+from pipelines.run_result import run_result
+from trainer import progress, storage
+from trainer.errors import PermanentError
+from trainer.failure import find_crash, find_failure
+from trainer.workspace import Workspace
+
+Step = PipelineTaskDetail.State
+SHOWN = (Step.RUNNING, Step.SUCCEEDED, Step.FAILED, Step.CANCELLED, Step.SKIPPED)
+ENDED = (
+    PipelineState.PIPELINE_STATE_SUCCEEDED,
+    PipelineState.PIPELINE_STATE_FAILED,
+    PipelineState.PIPELINE_STATE_CANCELLED,
+)
+
+
+def wait_for_result(config: Config, run_id: str, model_name: str) -> dict[str, Any]:
+    job = _follow(config, run_id)
+    folder = Workspace.of(config.root, model_name).run(run_id)
+    if job.state == PipelineState.PIPELINE_STATE_CANCELLED:
+        raise PermanentError(f"The run {run_id} was cancelled. Submit it again to go on from its checkpoint.")
+    if job.state == PipelineState.PIPELINE_STATE_FAILED:
+        # Vertex's own message says little more than which task failed, so the nearer sources come first.
+        if failure := find_failure(folder):
+            raise failure.as_error()
+        raise PermanentError(f"The run {run_id} failed{_cause(config, job, folder)}")
+    return run_result(folder)
+
+
+def _follow(config: Config, run_id: str) -> PipelineJob:
+    runs = vertex.client(PipelineServiceClient, config.region)
+    shown: dict[int, int] = {}
+    for _ in pauses():
+        try:
+            job = runs.get_pipeline_job(name=f"{config.parent}/pipelineJobs/{run_id}", **vertex.PATIENT)
+        except exceptions.RetryError:
+            progress.warn("Vertex AI cannot be reached. The run goes on, and so does this wait.")
+            continue
+        for step in _steps(job):
+            if step.state in SHOWN and shown.get(step.task_id) != step.state:
+                shown[step.task_id] = step.state
+                progress.say(f"{step.task_name}: {step.state.name.lower()}")
+        if job.state in ENDED:
+            break
+    return job
+
+
+def _steps(job: PipelineJob) -> list[PipelineTaskDetail]:
+    """In the order that they were created, without the groups around them."""
+    tasks = job.job_detail.task_details
+    groups = {task.parent_task_id for task in tasks}
+    steps = [task for task in tasks if task.parent_task_id and task.task_id not in groups]
+    return sorted(steps, key=lambda task: task.create_time.timestamp() if task.create_time else float("inf"))
+
+
+def _cause(config: Config, job: PipelineJob, folder: str) -> str:
+    step = next((step for step in _steps(job) if step.state == Step.FAILED), None)
+    if step is None:
+        return f": {job.error.message}"
+    said = [_training_error(config, storage.name(job.name)) or step.error.message or job.error.message]
+    if crash := find_crash(folder):
+        said.append(crash.rstrip())
+    return f" in {step.task_name}: " + "\n".join(said)
+
+
+def _training_error(config: Config, run_id: str) -> str:
+    """Why training failed, if it never succeeded: a lack of quota, say. Its task does not pass that on."""
+    request = {"parent": config.parent, "filter": f'labels.shardline-run="{label_value(run_id)}"'}
+    try:
+        attempts = list(vertex.client(JobServiceClient, config.region).list_custom_jobs(request, timeout=60))
+    except (exceptions.GoogleAPIError, OSError):
+        return ""
+    if not attempts or any(attempt.state == JobState.JOB_STATE_SUCCEEDED for attempt in attempts):
+        return ""
+    return str(min(attempts, key=lambda attempt: attempt.create_time).error.message)

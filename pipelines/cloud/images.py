@@ -1,0 +1,137 @@
+"""Container images: built by Cloud Build when their sources are new, and always named by digest."""
+
+import json
+import re
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from google.api_core import exceptions
+from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions, CloudBuildClient
+
+from components import vertex
+from pipelines.cloud import sources
+from pipelines.cloud.calls import pauses, require_repository
+from pipelines.cloud.uploads import upload_once
+from pipelines.config import Config
+from trainer import progress
+from trainer.errors import InputError, PermanentError, did_you_mean
+
+BUILD_SECONDS = 3600  # the GPU image downloads and pushes several gigabytes
+UNDER_WAY = (Build.Status.STATUS_UNKNOWN, Build.Status.PENDING, Build.Status.QUEUED, Build.Status.WORKING)
+_IN_ARTIFACT_REGISTRY = re.compile(
+    r"(?P<image>(?P<location>[\w-]+)-docker\.pkg\.dev/(?P<project>[^/]+)/(?P<repository>[^/]+)/(?P<name>[^:@]+))"
+    r"(?::(?P<tag>[^@]+))?(?:@(?P<digest>.+))?"
+)
+
+
+def build_images(config: Config, targets: Sequence[str]) -> dict[str, str]:
+    """Each target's image. Those that are missing are built side by side."""
+    if targets:
+        require_repository(config, config.image_repository, "DOCKER")
+    images, builds = {}, {}
+    for target in targets:
+        context, arguments = sources.build_context(target), _build_arguments(config, target)
+        tag = sources.content_hash(context | {"arguments": json.dumps(arguments).encode()})
+        image = (
+            f"{config.region}-docker.pkg.dev/{config.project}/{config.image_repository}/shardline-{target}"
+        )
+        if found := find_image(f"{image}:{tag}"):
+            progress.say(f"The {target} image is up to date.")
+            images[target] = found
+        else:
+            source = upload_once(config.root, tag, "source.tar.gz", sources.archive(context))
+            builds[target] = _start(config, source, ["--target", target, *arguments], f"{image}:{tag}")
+            progress.say(f"Building the {target} image. Its log: {builds[target].log_url}")
+    return images | {target: _built_image(config, target, build) for target, build in builds.items()}
+
+
+def pinned(image: str) -> str:
+    """An image built elsewhere, by digest where its registry can be asked."""
+    if can_look_up(image):
+        if found := find_image(image):
+            return found
+        raise InputError(f"There is no image {image}. Push it first, or correct its name.")
+    if "@sha256:" not in image:
+        progress.warn(f"{image} has no digest, so runs will change when its tag moves. Add @sha256:DIGEST.")
+    return image
+
+
+def require_registrable(cpu_image: str, region: str) -> None:
+    """The Model Registry would say so only after the training has been paid for."""
+    parts = _IN_ARTIFACT_REGISTRY.fullmatch(cpu_image)
+    if not parts or parts["location"] != region:
+        raise InputError(
+            f"No model can be registered with the CPU image {cpu_image}: Vertex serves only from Artifact "
+            f"Registry in the model's region. Push it to {region}-docker.pkg.dev/PROJECT/REPOSITORY/NAME and "
+            "publish with that as --cpu-image."
+        )
+
+
+def can_look_up(image: str) -> bool:
+    return bool(_IN_ARTIFACT_REGISTRY.fullmatch(image))
+
+
+def find_image(image: str) -> str | None:
+    """NAME@DIGEST of an image in Artifact Registry."""
+    parts = _IN_ARTIFACT_REGISTRY.fullmatch(image)
+    assert parts
+    which = f"versions/{parts['digest']}" if parts["digest"] else f"tags/{parts['tag'] or 'latest'}"
+    try:
+        # Not the generated client, whose releases differ on how to quote the slash of a nested name.
+        found = vertex.http(
+            "GET",
+            f"https://artifactregistry.googleapis.com/v1/projects/{parts['project']}/locations/{parts['location']}"
+            f"/repositories/{parts['repository']}/packages/{quote(parts['name'], safe='')}/{which}",
+        ).json()
+    except exceptions.NotFound:
+        return None
+    return f"{parts['image']}@{parts['digest'] or found['version'].rpartition('/')[2]}"
+
+
+def _build_arguments(config: Config, target: str) -> list[str]:
+    dockerfile = (sources.HERE / "Dockerfile").read_text()
+    known = re.findall(r"^ARG (\w+)", dockerfile, re.MULTILINE)
+    for name in config.build.keys() - set(known):
+        hint = did_you_mean(name, map(str.lower, known))
+        raise InputError(f"Unknown key '{name.lower()}' under [build].{hint} There are: {', '.join(known)}.")
+    wanted = [
+        name for name in sorted(config.build) if name == "BASE" or name.startswith(f"{target.upper()}_")
+    ]
+    # Cloud Build reads a lone $ as one of its substitutions.
+    return [f"--build-arg={name}={config.build[name].replace('$', '$$')}" for name in wanted]
+
+
+def _start(config: Config, source: str, arguments: list[str], image: str) -> Build:
+    bucket, _, name = source.removeprefix("gs://").partition("/")
+    account = config.build_service_account
+    build = Build(
+        source={"storage_source": {"bucket": bucket, "object_": name}},
+        steps=[
+            {
+                "name": "gcr.io/cloud-builders/docker",
+                "args": ["build", *arguments, "--tag", image, "."],
+                "env": ["DOCKER_BUILDKIT=1"],  # the older builder would build every earlier target too
+            }
+        ],
+        images=[image],
+        timeout={"seconds": BUILD_SECONDS},
+        service_account=account and f"projects/{config.project}/serviceAccounts/{account}",
+        # A build under an account of its own has to say where its log goes.
+        options={"logging": BuildOptions.LoggingMode.CLOUD_LOGGING_ONLY},
+    )
+    request = {"parent": config.parent, "build": build}
+    return vertex.client(CloudBuildClient).create_build(request, timeout=60).metadata.build
+
+
+def _built_image(config: Config, target: str, build: Build) -> str:
+    builds = vertex.client(CloudBuildClient)
+    for _ in pauses():
+        build = builds.get_build({"name": f"{config.parent}/builds/{build.id}"}, **vertex.PATIENT)
+        if build.status not in UNDER_WAY:
+            break
+    if build.status != Build.Status.SUCCESS:
+        detail = build.failure_info.detail or build.status_detail or build.status.name
+        raise PermanentError(f"The build of the {target} image failed: {detail}. Its log: {build.log_url}")
+    progress.say(f"Built the {target} image.")
+    image = build.results.images[0]
+    return f"{image.name.partition(':')[0]}@{image.digest}"

@@ -1,0 +1,58 @@
+"""`shardline publish`: images, then the template that names them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from components.deployment import UNPUBLISHED_IMAGE, Deployment
+from components.hardware import machine_for
+from components.job_spec import training_image
+from pipelines.cloud.calls import console_link, require_repository
+from pipelines.cloud.images import build_images, pinned, require_registrable
+from pipelines.cloud.templates import ENTRY_POINT_RULE, check_tags, upload_template
+from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
+from pipelines.compiler import compile_template
+from pipelines.config import Config
+from trainer.errors import InputError
+from trainer.settings import parse_settings
+
+
+def publish_template(
+    config: Config,
+    deployment: Deployment,
+    typed: Mapping[str, Any],
+    tags: Sequence[str],
+    *,
+    custom_loop: bool,
+    package: bool,
+    tpu: bool,
+) -> dict[str, Any]:
+    # A build takes many minutes, so whatever else can be refused comes first.
+    check_tags(tags)
+    settings = parse_settings(typed)
+    machine = machine_for(settings)
+    if settings.entry_point != "none" and not custom_loop:
+        raise InputError(ENTRY_POINT_RULE)
+    if deployment.published and not custom_loop:
+        require_registrable(deployment.cpu_image, config.region)
+    require_repository(config, config.template_repository, "KFP")
+    defaults = with_files_uploaded(config.root, typed)
+    if package:
+        deployment = deployment.model_copy(update={"package_uri": upload_trainer_package(config.root)})
+    if deployment.package_uri:
+        training_image(machine, deployment)
+
+    given = {target: getattr(deployment, f"{target}_image") for target in ("cpu", "gpu", "tpu")}
+    images = {target: pinned(image) for target, image in given.items() if image != UNPUBLISHED_IMAGE}
+    needed = ["cpu"]
+    if not deployment.package_uri:
+        needed += ["gpu", "tpu"] if tpu or machine.accelerator == "tpu" else ["gpu"]
+    images |= build_images(config, [target for target in needed if target not in images])
+    deployment = deployment.model_copy(update={f"{target}_image": image for target, image in images.items()})
+
+    return {
+        "template": upload_template(config, compile_template(deployment, defaults, custom_loop), tags),
+        "tags": list(tags),
+        "images": images,
+        "package": deployment.package_uri or None,
+        "console": console_link(config, "pipelines/templates"),
+    }

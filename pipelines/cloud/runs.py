@@ -1,0 +1,107 @@
+"""The request that starts a run, now or on a schedule."""
+
+import secrets
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import Any
+
+from google.api_core import exceptions
+from google.cloud.aiplatform_v1 import PipelineJob, PipelineServiceClient
+from google.protobuf.json_format import ParseDict
+
+from components import vertex
+from components.deployment import STEP_OUTPUTS, Deployment
+from components.hardware import machine_for
+from components.job_spec import training_image
+from pipelines.cloud.calls import console_link
+from pipelines.cloud.templates import CUSTOM_LOOP, ENTRY_POINT_RULE, Template, require_suitable
+from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
+from pipelines.compiler import parameters
+from pipelines.config import Config
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import parse_settings
+from trainer.storage.bucket import MissingBucketError
+
+MODEL_LABEL = "shardline-model"
+
+
+def use_package(config: Config, template: Template, package: bool, prebuilt_image: str | None) -> None:
+    """Has this one run train with the trainer as it is installed here. The steps keep their image."""
+    changes = {
+        "prebuilt_image": prebuilt_image or config.prebuilt_image or template.deployment.prebuilt_image
+    }
+    if package:
+        changes["package_uri"] = upload_trainer_package(config.root)
+    elif not prebuilt_image:
+        return
+    elif not template.deployment.package_uri:
+        raise InputError("--prebuilt-image runs the trainer's package. Add --package.")
+    template.deployment = Deployment(**template.deployment.model_dump() | changes)
+
+
+def pipeline_job(config: Config, template: Template, data: str, typed: Mapping[str, Any]) -> PipelineJob:
+    """The template goes in as it is, so each task keeps its own caching setting."""
+    data = storage.absolute(data)
+    if not storage.is_bucket(data):
+        raise InputError(
+            f"Vertex cannot read {data}, which is on this machine. Copy it with `gcloud storage rsync "
+            f"--recursive FOLDER gs://{config.bucket_name}/images`, and give the gs:// location."
+        )
+    require_suitable(config, template)
+    for location in (config.root, data):
+        _require_bucket(location)
+    typed = {name: value for name, value in typed.items() if str(value).strip()}  # blank: the template's
+    settings, deployment = parse_settings(template.settings | typed), template.deployment
+    training_image(machine_for(settings), deployment)
+    custom_loop = template.name == CUSTOM_LOOP
+    if custom_loop != (settings.entry_point != "none"):
+        raise InputError(ENTRY_POINT_RULE)
+    # A value for `overrides` replaces the template's whole default, so that default is carried along.
+    given = with_files_uploaded(config.root, template.overrides | typed)
+    values = parameters(data, config.root, given, custom_loop)
+    key = deployment.encryption_key
+    fields = {
+        "display_name": settings.model_name,
+        "pipeline_spec": template.spec,
+        "template_uri": template.uri,
+        "runtime_config": {
+            "gcs_output_directory": storage.join(config.root, STEP_OUTPUTS),
+            "parameter_values": values,
+        },
+        "labels": deployment.labels | config.labels | {MODEL_LABEL: settings.model_name},
+        "service_account": deployment.service_account,
+        "network": deployment.network,
+        "encryption_spec": key and {"kms_key_name": key},
+    }
+    return PipelineJob.wrap(
+        ParseDict({name: value for name, value in fields.items() if value}, PipelineJob.pb()())
+    )
+
+
+def start_run(config: Config, job: PipelineJob) -> dict[str, Any]:
+    started = datetime.now(timezone.utc)
+    run_id = f"{job.display_name.replace('_', '-')}-{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    try:
+        vertex.client(PipelineServiceClient, config.region).create_pipeline_job(
+            parent=config.parent, pipeline_job=job, pipeline_job_id=run_id, **vertex.PATIENT
+        )
+    except exceptions.Conflict as error:
+        # The id is new, so a run that has it is this request's own earlier attempt.
+        if "exist" not in error.message.lower():
+            raise
+    return {
+        "run_id": run_id,
+        "name": f"{config.parent}/pipelineJobs/{run_id}",
+        "console": console_link(config, f"locations/{config.region}/pipelines/runs/{run_id}"),
+    }
+
+
+def _require_bucket(location: str) -> None:
+    """Vertex would take minutes to find this out. The run's account may well read what the caller cannot."""
+    try:
+        storage.stat(storage.join(location, "_"))
+    except MissingBucketError:
+        raise
+    except InputError:
+        pass

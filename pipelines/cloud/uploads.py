@@ -1,0 +1,52 @@
+"""Local files that a cloud run needs, kept in the bucket under their content's hash."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pipelines.cloud import sources
+from pipelines.config import is_local_path
+from trainer import progress, storage, user_code
+from trainer.errors import InputError
+
+
+def upload_trainer_package(root: str) -> str:
+    project = sources.trainer_project()
+    name, sdist = sources.build_sdist(project)
+    return upload_once(root, sources.content_hash(project), name, sdist)
+
+
+def with_files_uploaded(root: str, typed: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, with a local `code` or `initial_weights` exchanged for its copy in the bucket."""
+    settings = dict(typed)
+    if is_local_path(code := str(typed.get("code", ""))):
+        packed = user_code.pack(code)
+        settings["code"] = upload_once(root, hashlib.sha256(packed).hexdigest(), "code.zip", packed)
+    if is_local_path(weights := str(typed.get("initial_weights", ""))):
+        file = storage.absolute(weights)
+        if not storage.exists(file):
+            raise InputError(f"initial_weights={file} is not a file. Name a local file or a gs:// one.")
+        name = "weights" + os.path.splitext(file)[1]
+        settings["initial_weights"] = upload_once(root, _file_hash(file), name, file)
+    return settings
+
+
+def upload_once(root: str, content_hash: str, name: str, content: bytes | str) -> str:
+    """`content` is the bytes, or the file that holds them. No model's name starts with the underscore."""
+    location = storage.join(root, "_uploads", content_hash[:24], name)
+    if not storage.exists(location):
+        progress.say(f"Uploading {location}")
+        if isinstance(content, str):
+            storage.upload(content, location)
+        else:
+            storage.write_bytes(location, content)
+    return location
+
+
+def _file_hash(file: str) -> str:
+    hashed = hashlib.sha256()
+    with open(file, "rb") as stream:
+        while chunk := stream.read(1 << 20):
+            hashed.update(chunk)
+    return hashed.hexdigest()

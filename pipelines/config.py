@@ -1,0 +1,180 @@
+"""shardline.toml: where things are in Google Cloud, and the settings that every command starts from."""
+
+import codecs
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from components.deployment import FORMS, Deployment
+from trainer import storage
+from trainer.errors import InputError, did_you_mean
+from trainer.settings import Settings, parse_assignment, parse_settings
+
+DEFAULT_FILE = "shardline.toml"
+PATH_SETTINGS = ("code", "initial_weights")
+
+_REPOSITORY = (r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", "the repository's name alone, such as shardline-images")
+_FORMS = {
+    "project": (r"[a-z][a-z0-9-]{4,28}[a-z0-9]", "the project's id, not its name or number"),
+    "region": (r"[a-z]+-[a-z]+\d+", "a region such as us-central1, not a zone"),
+    "bucket": (r"(gs://)?[a-z0-9][a-z0-9._-]+[a-z0-9](/[^\\]*)?", "gs://BUCKET or gs://BUCKET/FOLDER"),
+    "build_service_account": FORMS["service_account"],
+    "image_repository": _REPOSITORY,
+    "template_repository": _REPOSITORY,
+}
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    project: str = ""
+    region: str = ""
+    bucket: str = ""
+    service_account: str = ""
+    build_service_account: str = ""
+    image_repository: str = "shardline-images"
+    template_repository: str = "shardline-templates"
+    network: str = ""
+    encryption_key: str = ""
+    emails: list[str] = []
+    cpu_image: str = ""  # images built elsewhere, which `publish` then does not build
+    gpu_image: str = ""
+    tpu_image: str = ""
+    prebuilt_image: str = ""
+    labels: dict[str, str] = {}
+    build: dict[str, str] = {}  # the Dockerfile's build arguments
+    settings: dict[str, Any] = {}
+
+    @property
+    def root(self) -> str:
+        """A bare bucket gets a folder, so that it can hold the images too."""
+        name, _, folder = self.bucket.removeprefix("gs://").partition("/")
+        return f"gs://{name}/{folder.strip('/') or 'shardline'}" if name else ""
+
+    @property
+    def bucket_name(self) -> str:
+        return self.bucket.removeprefix("gs://").partition("/")[0]
+
+    @property
+    def parent(self) -> str:
+        return f"projects/{self.project}/locations/{self.region}"
+
+    def deployment(self, email: Sequence[str] = (), **given: str | None) -> Deployment:
+        """With the command line's image options on top."""
+        fields = self.model_dump(include=set(Deployment.model_fields)) | {"root": self.root}
+        fields |= {name: value for name, value in (given | {"emails": list(email)}).items() if value}
+        return Deployment(**{name: value for name, value in fields.items() if value})
+
+    def require_cloud(self) -> "Config":
+        if missing := [name for name in ("project", "region", "bucket") if not getattr(self, name)]:
+            raise InputError(
+                f"No {' or '.join(missing)} is configured. Run `shardline init`, which writes "
+                f"{DEFAULT_FILE}, or name your file with --config."
+            )
+        return self
+
+
+def load_config(file: str | None) -> Config:
+    if file is None and not os.path.exists(DEFAULT_FILE):
+        return Config()
+    path = Path(file or DEFAULT_FILE).expanduser()
+    if not path.is_file():
+        raise InputError(f"There is no configuration file {path}. `shardline init` writes one.")
+    try:
+        config = parse_config(_read(path))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    for name in PATH_SETTINGS:
+        if is_local_path(location := str(config.settings.get(name, ""))):
+            config.settings[name] = os.path.abspath(
+                path.parent / os.path.expanduser(location.replace("\\", "/"))
+            )
+    return config
+
+
+def parse_config(values: Mapping[str, Any]) -> Config:
+    fields = _with_plain_keys(values)
+    for name in sorted(fields.keys() - Config.model_fields.keys()):
+        if name in Settings.model_fields:
+            raise InputError(f"{name} is a setting. Move it below the line [settings].")
+        raise InputError(f"Unknown key '{name}'.{did_you_mean(name, Config.model_fields)}")
+    if isinstance(fields.get("emails"), str):
+        fields["emails"] = fields["emails"].replace(",", " ").split()
+    try:
+        config = Config(**{name: value for name, value in fields.items() if value != ""})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(
+            f"{'.'.join(map(str, first['loc']))} cannot be {first['input']!r}. {first['msg']}."
+        ) from None
+    config.project, config.region = config.project.lower(), config.region.lower()
+    config.service_account = config.service_account.lower()
+    config.build = {name.upper(): value for name, value in config.build.items()}
+    config.settings = _with_plain_keys(config.settings)
+    _check(config)
+    return config
+
+
+def typed_settings(config: Config, assignments: Sequence[str]) -> dict[str, Any]:
+    """The file's settings with --set on top, checked but left as they were typed."""
+    typed = config.settings | dict(map(parse_assignment, assignments))
+    parse_settings(typed)
+    return typed
+
+
+def is_local_path(value: str) -> bool:
+    return value.strip().lower() not in ("", "none") and not storage.is_bucket(value.strip())
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = path.read_bytes()
+    try:
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+        if "\0" in text:
+            raise UnicodeError
+    except UnicodeError:
+        raise InputError("The file is not UTF-8 text. Save it as UTF-8.") from None
+    lines = re.split(r"\r\n|\r|\n", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
+    try:
+        return tomli.loads("\n".join(lines))
+    except tomli.TOMLDecodeError as error:
+        number = re.search(r"line (\d+)", str(error))
+        line = lines[int(number[1]) - 1 if number else -1].strip()
+        advice = (
+            "Use / in paths." if "\\" in line else 'Write each key once, as name = "text" in straight quotes.'
+        )
+        raise InputError(f"Cannot read `{line[:120]}`: {error}. {advice}") from None
+
+
+def _with_plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    plain: dict[str, Any] = {}
+    for typed, value in table.items():
+        name = typed.strip().lower().replace("-", "_")
+        if name in plain:
+            raise InputError(f"{name} is given twice. Keep one.")
+        # In double quotes, TOML reads the \n of "models\net.py" as a line break.
+        if isinstance(value, str) and re.search(r"[\x00-\x1f]", value):
+            raise InputError(
+                f"{name} = {value!r} holds a control character. Use / in paths, not a backslash."
+            )
+        plain[name] = value
+    return plain
+
+
+def _check(config: Config) -> None:
+    for name, (pattern, form) in _FORMS.items():
+        if (value := getattr(config, name)) and not re.fullmatch(pattern, value):
+            raise InputError(f"{name} cannot be {value!r}. Give {form}.")
+    for table in ("settings", "labels", "build"):
+        for name in map(str.lower, getattr(config, table)):
+            if name in Config.model_fields and (table != "labels" or name == "service_account"):
+                raise InputError(f"{name} does not belong under [{table}]. Move it above the first [table].")
+    config.deployment()
+    parse_settings(config.settings)

@@ -1,0 +1,8 @@
+"""Placeholders that only Vertex resolves. Google's components keep their constants in a private module."""
+
+PROJECT = "{{$.pipeline_google_cloud_project_id}}"
+REGION = "{{$.pipeline_google_cloud_location}}"
+SERVICE_ACCOUNT = "{{$.pipeline_service_account}}"
+NETWORK = "{{$.pipeline_network}}"
+ENCRYPTION_KEY = "{{$.pipeline_encryption_key_name}}"
+PERSISTENT_RESOURCE = "{{$.pipeline_persistent_resource_id}}"
