@@ -1,0 +1,47 @@
+import os
+import signal
+
+import pytest
+from hypothesis import settings
+
+# No Google client in a test, or in a process that a test starts, may find real credentials.
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["CLOUDSDK_CONFIG"] = os.path.join(os.devnull, "gcloud")
+os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
+# A background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+pytest_plugins = ["tests.services.storage", "tests.services.google", "tests.services.model_registry"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left with one at the end."""
+    slowest = ("test_pipeline.py", "test_faults.py", "test_custom_loop.py", "test_replicas.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A folder of 4 classes of 30 drawn images."""
+    from pipelines.demo import draw_images
+
+    folder = tmp_path_factory.mktemp("shapes")
+    draw_images(folder, per_class=30)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dataset(shapes, tmp_path_factory):
+    """Those images, prepared. Tests that damage a dataset make their own."""
+    from tests.image_sets import prepared
+
+    return prepared(shapes, tmp_path_factory.mktemp("prepared")).dataset
+
+
+@pytest.fixture(autouse=True)
+def _outside_the_checkout(tmp_path, monkeypatch):
+    """A developer's own shardline.toml must not reach the tests."""
+    monkeypatch.chdir(tmp_path)

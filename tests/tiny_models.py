@@ -1,0 +1,82 @@
+"""Models and loops for the tests, used as `model=tiny_models:plain` with `code=` naming this file."""
+
+import os
+import signal
+
+import torch
+from torch import nn
+
+
+def plain(classes):
+    """No BatchNorm and no dropout, so its gradients do not depend on how a batch is divided."""
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2), nn.Tanh(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(128, classes)
+    )
+
+
+def stateful(classes):
+    """BatchNorm, dropout, and over a megabyte of weights, so that DDP has buckets to regroup."""
+    return nn.Sequential(
+        nn.Conv2d(3, 16, 3, 2),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.AdaptiveAvgPool2d(4),
+        nn.Flatten(),
+        nn.Linear(256, 1200),
+        nn.BatchNorm1d(1200),
+        nn.ReLU(),
+        nn.Dropout(0.3),
+        nn.Linear(1200, classes),
+    )
+
+
+def _with_hook(classes, hook):
+    network = plain(classes)
+    network.register_forward_pre_hook(lambda module, inputs: hook(inputs[0]))
+    return network
+
+
+def fits_four(classes):
+    def check(images):
+        if len(images) > 4:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    return _with_hook(classes, check)
+
+
+def fits_none(classes):
+    def refuse(images):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    return _with_hook(classes, refuse)
+
+
+def explodes(classes):
+    calls = iter(range(10**6))
+    return _with_hook(classes, lambda images: images * torch.nan if next(calls) > 6 else None)
+
+
+def with_breakpoint(classes):
+    breakpoint()
+    return plain(classes)
+
+
+def crashes(session):
+    raise KeyError("the user's own bug")
+
+
+def reads_its_records(session):
+    session.records()
+
+
+def counts_steps(session):
+    """Saves a checkpoint only because of the SIGTERM that it sends to its launcher."""
+    counter = nn.Embedding(1, 1, _weight=torch.zeros(1, 1), _freeze=True)
+    start = session.restore(counter=counter)
+    for step in session.steps(start + 1 if start else 10**7):
+        counter.weight += 1
+        if step == 3 and session.rank == session.world_size - 1:
+            import multiprocessing
+
+            os.kill(multiprocessing.parent_process().pid, signal.SIGTERM)
+    session.export(counter.state_dict())
