@@ -51,6 +51,7 @@ def test_two_replicas_take_the_steps_of_one_process(tmp_path):
     )
     dataset = prepared(images).dataset
     settings = {"batch_size": 13, "learning_rate": 0.01}  # shared unevenly
+    settings["model"] = "tiny_models:plain_if_cuda_can_start"
     result = shardline("train", dataset.location, "--out", "two", **TINY | settings, replicas=2)
     alone = train(dataset, **settings)
     assert (result["world_size"], result["steps"], result["resumed_from_step"]) == (2, 6, 0)

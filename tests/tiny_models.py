@@ -30,6 +30,11 @@ def stateful(classes):
     )
 
 
+def plain_if_cuda_can_start(classes):
+    assert not torch.cuda._is_in_bad_fork(), "an import in the fork server touched the CUDA driver"
+    return plain(classes)
+
+
 def _with_hook(classes, hook):
     network = plain(classes)
     network.register_forward_pre_hook(lambda module, inputs: hook(inputs[0]))

@@ -32,10 +32,7 @@ def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     avoid_small_shm(shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else SMALL_SHM_BYTES)
     _ready_data(job)
-    # Workers fork from a server that has imported torch, so restarts are instant and ranks share its pages.
-    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
-    multiprocessing.set_forkserver_preload(["trainer.worker", "trainer.training.loop"])
-    multiprocessing.forkserver.ensure_running()
+    _start_fork_server(job)
     _run_elastic(job, cluster, watchdog)
 
 
@@ -66,6 +63,17 @@ def _ready_data(job: Job) -> None:
         descriptor = cache.shared_memory(min(needed, affordable))
         os.environ[cache.CACHE_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
         print(f"Caching {min(needed, affordable) >> 20:,} of {needed >> 20:,} MiB of decoded images")
+
+
+def _start_fork_server(job: Job) -> None:
+    """Workers fork from a server that has imported torch, so restarts are instant and ranks share its pages."""
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
+    # Otherwise a library that asks for a GPU as it is imported starts the driver, which no fork can then use.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    # A user's loop needs no image code, but every optimizer imports torch._dynamo.
+    loop = "trainer.training.loop" if job.settings.entry_point == "none" else "torch._dynamo"
+    multiprocessing.set_forkserver_preload(["trainer.worker", loop])
+    multiprocessing.forkserver.ensure_running()
 
 
 def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
