@@ -160,6 +160,20 @@ def test_a_warm_start_keeps_the_heads_rows_and_the_champions_images(tmp_path):
     assert set(run(job).trained_on()) == {*champion.trained_on(), *grown.index("train")["image_id"]}
 
 
+def test_a_warm_start_keeps_the_rows_of_both_heads_of_a_distilled_model(tmp_path):
+    settings = TIMM | {"model": "repvit_m0_9", "epochs": 1}
+    images = fill(tmp_path / "images", {"a": 10, "b": 10})
+    champion = train(prepared(images).dataset, **settings)
+    grown = prepared(fill(images, {"c": 10})).dataset
+    job = with_starting_weights(job_for(grown, **settings), grown, champion.location, "code", "")
+    config = models.describe_for(job.settings, grown)
+    network = models.build(config)
+    load_starting_weights(network, config, job)
+    for name in ("head.head.l.weight", "head.head_dist.l.weight"):
+        rows = network.get_parameter(name)
+        assert torch.equal(rows[:2], weights(champion)[name]) and not rows[2].any()
+
+
 def test_initial_weights_come_from_a_file_of_that_model(dataset, bucket):
     from trainer import storage
 
@@ -189,3 +203,4 @@ def test_published_weights_in_the_workspace_need_no_hub(dataset):
     safetensors.torch.save_file(stored, "out/inputs/test_resnet.safetensors")
     trained = train(dataset, **TIMM | {"pretrained": True}, learning_rate=1e-12, epochs=1)
     torch.testing.assert_close(weights(trained)["conv1.0.weight"], stored["conv1.0.weight"])
+    assert 0 < weights(trained)["fc.weight"].abs().max() < 1e-6  # a new head starts at zero

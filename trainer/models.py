@@ -115,17 +115,16 @@ def blaming_the_model(config: ModelConfig, images: int) -> Iterator[None]:
         ) from None
 
 
-def find_head(network: nn.Module, class_count: int) -> str | None:
-    """The name of the last layer that has one output for each class."""
-    layers = reversed(list(network.named_modules()))
-    return next(
-        (
-            name
-            for name, layer in layers
-            if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == class_count
-        ),
-        None,
-    )
+def head_parameters(network: nn.Module, class_count: int) -> dict[str, nn.Parameter]:
+    """Those of the layers that score the classes: the ones that timm names, which may be two, or else the last."""
+    layers = {
+        name: layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == class_count
+    }
+    named = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
+    heads = layers.keys() & ([named] if isinstance(named, str) else named) or list(layers)[-1:]
+    return {name: parameter for head in heads for name, parameter in layers[head].named_parameters(head)}
 
 
 class Normalise(nn.Module):

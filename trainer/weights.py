@@ -36,8 +36,8 @@ def store_published(config: ModelConfig, folder: str) -> str:
             f"({str(error).strip().splitlines()[0]}). Check the network, or set initial_weights=FILE or pretrained=false."
         ) from None
     weights = host_copy(network.state_dict())
-    head = models.find_head(network, network.num_classes)  # type: ignore[arg-type]
-    return _store(location, {name: tensor for name, tensor in weights.items() if not _in_layer(name, head)})
+    head = models.head_parameters(network, network.num_classes)  # type: ignore[arg-type]
+    return _store(location, {name: tensor for name, tensor in weights.items() if name not in head})
 
 
 def store_file(source: str, folder: str) -> str:
@@ -53,22 +53,26 @@ def store_file(source: str, folder: str) -> str:
 
 def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> None:
     """All but the head must fit. A champion's head keeps its row for each class that is still there."""
+    if not (job.champion or job.weights):
+        return
+    head = models.head_parameters(network, config.num_classes)
+    # A random head would send noise into the trained layers. A user's own may not survive zeros.
+    if not models.is_custom(config.architecture):
+        for parameter in head.values():
+            nn.init.zeros_(parameter)
     fresh = network.state_dict()
-    head = models.find_head(network, config.num_classes)
     if job.champion:
         champion = ModelFolder.open(job.champion)
         weights = safetensors.torch.load(champion.read(model_folder.WEIGHTS))
         old_ids = {name: position for position, name in enumerate(champion.config().classes)}
         kept = [position for position, name in enumerate(config.classes) if name in old_ids]
-        for name in [name for name in weights if _in_layer(name, head) and name in fresh]:
+        for name in head.keys() & weights.keys():
             if weights[name].shape[1:] == fresh[name].shape[1:]:
                 rows = fresh[name].clone()
                 rows[kept] = weights[name][[old_ids[config.classes[position]] for position in kept]]
                 weights[name] = rows
-    elif job.weights:
-        weights = safetensors.torch.load(storage.read_bytes(job.weights))
     else:
-        return
+        weights = safetensors.torch.load(storage.read_bytes(job.weights))
     fitting = {
         name: tensor
         for name, tensor in weights.items()
@@ -77,7 +81,7 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
     missing = [
         name
         for name, parameter in network.named_parameters()
-        if name not in fitting and not _in_layer(name, head) and parameter.shape[:1] != (config.num_classes,)
+        if name not in fitting and name not in head and parameter.shape[:1] != (config.num_classes,)
     ]
     # A deeper model of the same family has every tensor, and more. One spare layer may be a head of another name.
     spare = sorted(weights.keys() - fresh.keys())
@@ -120,7 +124,3 @@ def _store(location: str, weights: Weights) -> str:
     with contextlib.suppress(storage.Conflict):
         storage.write_bytes(location, safetensors.torch.save(weights), storage.ABSENT)
     return location
-
-
-def _in_layer(name: str, layer: str | None) -> bool:
-    return name.rpartition(".")[0] == layer

@@ -14,7 +14,7 @@ from trainer.model_folder import ModelConfig
 from trainer.recipe import Recipe, rate_factor
 from trainer.session import Session, unchanged
 
-# A new head starts from noise, and has further to go than the pretrained layers under it.
+# A new head starts from nothing, and has further to go than the pretrained layers under it.
 HEAD_RATE_FACTOR = 10
 # torch.compile takes a minute or two, and repays that over about this many steps.
 STEPS_TO_REPAY_COMPILING = 5000
@@ -158,15 +158,12 @@ class Learner:
 
     def _parameter_groups(self) -> list[dict[str, object]]:
         job = self._session.job
-        head = (
-            models.find_head(self.network, self._config.num_classes) if job.weights or job.champion else None
-        )
+        fine_tuning = job.weights or job.champion
+        head = models.head_parameters(self.network, self._config.num_classes) if fine_tuning else {}
         groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
         for name, parameter in self.network.named_parameters():
             if parameter.requires_grad:
-                groups.setdefault((name.rpartition(".")[0] == head, parameter.dim() > 1), []).append(
-                    parameter
-                )
+                groups.setdefault((name in head, parameter.dim() > 1), []).append(parameter)
         return [
             {
                 "params": parameters,
