@@ -6,14 +6,16 @@ import re
 from pathlib import Path
 
 import pytest
+import timm
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from components.training_job import with_starting_weights
+from components.training_job import try_on_cpu, with_starting_weights
 from tests import tiny_models
 from tests.image_sets import fill, prepared
 from tests.training import assert_same_weights, interrupt, job_for, run, train, weights
 from trainer import models
+from trainer.devices import Device
 from trainer.errors import CorruptDataError, DivergedError, InputError, OutOfMemoryError
 from trainer.failure import find_failure
 from trainer.session import Session
@@ -174,6 +176,27 @@ def test_a_warm_start_keeps_the_rows_of_both_heads_of_a_distilled_model(tmp_path
         assert torch.equal(rows[:2], weights(champion)[name]) and not rows[2].any()
 
 
+def test_a_strided_pointwise_stem_gets_the_layout_that_onednn_trains_safely(dataset):
+    cpu = Device()
+    assert cpu.layout_for(timm.create_model("test_resnet")) == torch.channels_last
+    assert cpu.layout_for(timm.create_model("mobileone_s0")) == torch.contiguous_format
+    layouts = set()
+
+    def note(layer, inputs):
+        if isinstance(layer, torch.nn.Conv2d) and layer.in_channels == 3:
+            layouts.add(inputs[0].is_contiguous())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        train(dataset, **TIMM | {"model": "fastvit_t8", "epochs": 1, "batch_size": 48})
+    assert layouts == {True}
+
+
+def test_a_model_that_needs_another_size_names_it(dataset):
+    job = job_for(dataset, **TIMM | {"model": "halonet26t", "image_size": 96})
+    with pytest.raises(InputError, match=r"96 pixels: \w.*Try image_size=256"):
+        try_on_cpu(job, dataset, devices=1)
+
+
 def test_initial_weights_come_from_a_file_of_that_model(dataset, bucket):
     from trainer import storage
 
@@ -196,7 +219,6 @@ def test_initial_weights_come_from_a_file_of_that_model(dataset, bucket):
 
 def test_published_weights_in_the_workspace_need_no_hub(dataset):
     import safetensors.torch
-    import timm
 
     stored = timm.create_model("test_resnet", num_classes=0).state_dict()
     os.makedirs("out/inputs")

@@ -20,10 +20,8 @@ class Classifier:
         network = models.build(self.config, self.folder.read(model_folder.CODE) if has_code else None)
         network.load_state_dict(safetensors.torch.load(self.folder.read(model_folder.WEIGHTS)))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        # Channels-last is faster, but a user's own network may rely on view().
-        custom = models.is_custom(self.config.architecture)
-        self._layout = torch.contiguous_format if custom else torch.channels_last
-        self._network = torch.nn.Sequential(models.Normalise(self.config.preprocessing), network)
+        layout = models.layout_for(self.config, torch.channels_last)
+        self._network = torch.nn.Sequential(models.Normalise(self.config.preprocessing, layout), network)
         self._network.to(self._device).eval()
 
     @property
@@ -33,7 +31,7 @@ class Classifier:
     @torch.inference_mode()
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""
-        return self._network(images.to(self._device).contiguous(memory_format=self._layout)).float().cpu()
+        return self._network(images.to(self._device)).float().cpu()
 
     @torch.inference_mode()
     def log_probabilities(self, images: torch.Tensor | np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from trainer.job import Accelerator
 
@@ -17,7 +18,6 @@ class Device:
 
     backend = "gloo"
     fused_optimizer = True
-    channels_last = True
     # Reading a value back makes the host wait for an accelerator, so there it is done seldom.
     steps_between_reads = 1
 
@@ -34,6 +34,16 @@ class Device:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         return torch.autocast(self.torch.type, self.half_type) if self.half_type else contextlib.nullcontext()
+
+    def layout_for(self, network: nn.Module) -> torch.memory_format:
+        """Channels-last is faster, but there oneDNN corrupts memory in the backward pass of a strided 1x1
+        convolution with few inputs, as MobileOne and FastViT have: github.com/uxlfoundation/oneDNN/issues/6035"""
+        unsafe = any(
+            layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels // layer.groups < 16
+            for layer in network.modules()
+            if isinstance(layer, nn.Conv2d)
+        )
+        return torch.contiguous_format if unsafe else torch.channels_last
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.torch)
@@ -67,6 +77,9 @@ class Gpu(Device):
         self._copies = torch.cuda.Stream()
         torch.backends.cudnn.benchmark = True
 
+    def layout_for(self, network: nn.Module) -> torch.memory_format:
+        return torch.channels_last
+
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         """Copies on a stream of its own, beside the previous step's compute. Pinning frees the loader's slot."""
         compute = torch.cuda.current_stream()
@@ -95,7 +108,6 @@ class Gpu(Device):
 
 class Tpu(Device):
     fused_optimizer = False
-    channels_last = False
     steps_between_reads = 50
 
     def __init__(self, mixed_precision: bool) -> None:
@@ -109,14 +121,16 @@ class Tpu(Device):
         self.half_type = torch.bfloat16 if mixed_precision and self.name == "xla:tpu" else None
 
     def join_group(self, timeout: datetime.timedelta) -> None:
-        if (
-            self._xla.runtime.addressable_device_count() > 1
-        ):  # on v2 and v3, two ranks are threads of one process
+        # On v2 and v3, two ranks are threads of one process.
+        if self._xla.runtime.addressable_device_count() > 1:
             importlib.import_module("torch_xla.experimental.pjrt_backend")
         if self._xla.runtime.world_size() > 1:
             dist.init_process_group("xla", init_method="xla://", timeout=timeout)
         else:
             dist.init_process_group("xla", store=dist.HashStore(), rank=0, world_size=1)
+
+    def layout_for(self, network: nn.Module) -> torch.memory_format:
+        return torch.contiguous_format
 
     def put(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format).to(self.torch)

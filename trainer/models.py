@@ -94,9 +94,12 @@ def build(config: ModelConfig, code: bytes | None = None) -> nn.Module:
         raise InputError(
             f"{config.architecture} must return a torch.nn.Module, not {type(network).__name__}."
         )
-    # Images arrive channels-last, on which the common `x.view(len(x), -1)` fails.
-    network.register_forward_pre_hook(lambda _, inputs: (inputs[0].contiguous(), *inputs[1:]))
     return network
+
+
+def layout_for(config: ModelConfig, fastest: torch.memory_format) -> torch.memory_format:
+    """A user's own network gets the plain layout: the common `x.view(len(x), -1)` fails on channels-last."""
+    return torch.contiguous_format if is_custom(config.architecture) else fastest
 
 
 @contextlib.contextmanager
@@ -109,9 +112,17 @@ def blaming_the_model(config: ModelConfig, images: int) -> Iterator[None]:
             "CUDA|cuDNN|allocate memory", str(error)
         ):
             raise
+        size = config.preprocessing.image_size
+        published = (
+            timm.get_pretrained_cfg(config.architecture) if timm.is_model(config.architecture) else None
+        )
+        if published and published.input_size[-1] != size:
+            remedy = f"Try image_size={published.input_size[-1]}, which it was published for."
+        else:
+            remedy = "Check model, image_size and batch_size."
         raise InputError(
-            f"model={config.architecture} fails on {images} images of {config.preprocessing.image_size} pixels: "
-            f"{error}. Check model, image_size and batch_size."
+            f"model={config.architecture} fails on {images} images of {size} pixels: "
+            f"{str(error).rstrip('.') or type(error).__name__}. {remedy}"
         ) from None
 
 
@@ -133,8 +144,9 @@ class Normalise(nn.Module):
     scale: torch.Tensor
     shift: torch.Tensor
 
-    def __init__(self, preprocessing: Preprocessing) -> None:
+    def __init__(self, preprocessing: Preprocessing, layout: torch.memory_format) -> None:
         super().__init__()
+        self._layout = layout
         mean, std = (
             torch.tensor(values).view(1, 3, 1, 1) for values in (preprocessing.mean, preprocessing.std)
         )
@@ -142,7 +154,7 @@ class Normalise(nn.Module):
         self.register_buffer("shift", -mean / std)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        return images.float().mul_(self.scale).add_(self.shift)
+        return images.contiguous(memory_format=self._layout).float().mul_(self.scale).add_(self.shift)
 
 
 def _parameters(architecture: str) -> list[str]:

@@ -58,9 +58,8 @@ class Session(contextlib.ExitStack):
         # Agreements go over the CPU, so that they never wait for an accelerator's queue.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
 
-        if (
-            self.world_size == 1
-        ):  # a larger group ends with its processes, since tearing down a broken one can hang
+        # A larger group ends with its processes, since tearing down a broken one can hang.
+        if self.world_size == 1:
             self.callback(dist.destroy_process_group)
 
         self.resumed_from_step = self._step = 0

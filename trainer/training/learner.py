@@ -34,9 +34,10 @@ class Learner:
         self._accelerator = accelerator = session.accelerator
         settings = session.settings
         self.network = network.to(session.device)
-        if accelerator.channels_last and not models.is_custom(config.architecture):
-            network.to(memory_format=torch.channels_last)
-        self._normalise = models.Normalise(config.preprocessing).to(session.device)
+        layout = models.layout_for(config, accelerator.layout_for(network))
+        if layout == torch.channels_last:
+            network.to(memory_format=layout)
+        self._normalise = models.Normalise(config.preprocessing, layout).to(session.device)
 
         balanced = class_counts.sum() / np.count_nonzero(class_counts) / np.maximum(class_counts, 1)
         weights = balanced if settings.class_weights == "balanced" else np.ones(len(class_counts))
@@ -128,9 +129,8 @@ class Learner:
         trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         try:
             with unchanged(self.network), models.blaming_the_model(self._config, self.pass_size):
-                room = [
-                    torch.empty_like(parameter) for parameter in trained * 3
-                ]  # AdamW's moments, DDP's buckets
+                # For AdamW's two moments and DDP's buckets.
+                room = [torch.empty_like(parameter) for parameter in trained * 3]
                 self._rehearse(self.network).backward()
                 self._has_unused = any(parameter.grad is None for parameter in trained)
                 del room
