@@ -15,7 +15,10 @@ from tests import tiny_models
 from tests.image_sets import fill, prepared
 from tests.training import assert_same_weights, interrupt, job_for, run, train, weights
 from trainer import models
-from trainer.devices import Device
+from trainer.checkpoint_file import Snapshot
+from trainer.checkpoints import newest_checkpoint
+from trainer.classifier import Classifier
+from trainer.devices import Device, Gpu
 from trainer.errors import CorruptDataError, DivergedError, InputError, OutOfMemoryError
 from trainer.failure import find_failure
 from trainer.session import Session
@@ -33,6 +36,30 @@ def test_resuming_anywhere_gives_the_same_weights(dataset, model):
         assert resumed.completion.training.resumed_from_step > 0
         assert resumed.completion.training.epochs == unbroken.completion.training.epochs
         assert_same_weights(resumed, unbroken)
+
+
+@pytest.mark.parametrize("half_type", [torch.float16, torch.bfloat16])
+def test_a_gpus_mixed_precision_learns_and_resumes_exactly(dataset, monkeypatch, half_type):
+    """On the CPU, which has the same autocast, loss scaler and fused optimizer."""
+    device = Device()
+    device.half_type, device.steps_between_reads = half_type, Gpu.steps_between_reads
+    monkeypatch.setattr("trainer.session.open_device", lambda *_, **__: device)
+    settings = {"model": "tiny_models:stateful", "epochs": 6, "checkpoint_every_steps": 5, "mixup": 0.2}
+    unbroken = train(dataset, "unbroken", **settings)
+    job = interrupt(job_for(dataset, **settings), 20)
+    checkpoint = newest_checkpoint(job.checkpoints)
+    scaler = Snapshot.parse(Path(checkpoint).read_bytes(), checkpoint).state()["scaler"]
+    assert ("scale" in scaler) == (half_type == torch.float16)
+    assert_same_weights(run(job), unbroken)
+    epochs = unbroken.completion.training.epochs
+    assert epochs[-1].loss < 0.8 * epochs[0].loss
+
+
+def test_an_own_model_may_flatten_with_view(dataset):
+    viewing = train(dataset, model="tiny_models:flattens_with_view")
+    assert_same_weights(viewing, train(dataset))
+    images = torch.zeros(2, 32, 32, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+    assert Classifier(viewing.location).logits(images).shape == (2, 4)
 
 
 def test_a_resume_keeps_the_batch_and_rate_that_the_first_attempt_derived(dataset):

@@ -35,6 +35,12 @@ def plain_if_cuda_can_start(classes):
     return plain(classes)
 
 
+def flattens_with_view(classes):
+    network = plain(classes)
+    network[3].forward = lambda features: features.view(len(features), -1)
+    return network
+
+
 def _with_hook(classes, hook):
     network = plain(classes)
     network.register_forward_pre_hook(lambda module, inputs: hook(inputs[0]))

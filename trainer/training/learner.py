@@ -52,7 +52,9 @@ class Learner:
         self.optimizer = torch.optim.AdamW(
             self._parameter_groups(), fused=accelerator.fused_optimizer or None
         )
-        self.scaler = torch.amp.GradScaler("cuda", enabled=accelerator.half_type == torch.float16)
+        self.scaler = torch.amp.GradScaler(
+            session.device.type, enabled=accelerator.half_type == torch.float16
+        )
 
     def learn(self, step: int, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One optimizer step on this rank's share. Returns the global batch's mean loss, still on the device."""
