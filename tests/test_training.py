@@ -218,6 +218,12 @@ def test_a_strided_pointwise_stem_gets_the_layout_that_onednn_trains_safely(data
     assert layouts == {True}
 
 
+@pytest.mark.parametrize("sizes", [{"batch_size": 1}, {"batch_size": 5, "device_batch_size": 2}])
+def test_batch_norm_on_a_single_image_is_the_settings_fault(dataset, sizes):
+    with pytest.raises(InputError, match=r"a batch of 1 at.*Raise batch_size or device_batch_size"):
+        train(dataset, model="tiny_models:stateful", **sizes)
+
+
 def test_a_model_that_needs_another_size_names_it(dataset):
     job = job_for(dataset, **TIMM | {"model": "halonet26t", "image_size": 96})
     with pytest.raises(InputError, match=r"96 pixels: \w.*Try image_size=256"):

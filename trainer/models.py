@@ -112,18 +112,19 @@ def blaming_the_model(config: ModelConfig, images: int) -> Iterator[None]:
             "CUDA|cuDNN|allocate memory", str(error)
         ):
             raise
-        size = config.preprocessing.image_size
-        published = (
-            timm.get_pretrained_cfg(config.architecture) if timm.is_model(config.architecture) else None
-        )
-        if published and published.input_size[-1] != size:
-            remedy = f"Try image_size={published.input_size[-1]}, which it was published for."
-        else:
-            remedy = "Check model, image_size and batch_size."
         raise InputError(
-            f"model={config.architecture} fails on {images} images of {size} pixels: "
-            f"{str(error).rstrip('.') or type(error).__name__}. {remedy}"
+            f"model={config.architecture} fails on a batch of {images} at {config.preprocessing.image_size} pixels: "
+            f"{str(error).rstrip('.') or type(error).__name__}. {_remedy(config, images)}"
         ) from None
+
+
+def _remedy(config: ModelConfig, images: int) -> str:
+    if images == 1:
+        return "Raise batch_size or device_batch_size, so that no pass has a single image."
+    published = None if is_custom(config.architecture) else timm.get_pretrained_cfg(config.architecture)
+    if published and published.input_size[-1] != config.preprocessing.image_size:
+        return f"Try image_size={published.input_size[-1]}, which it was published for."
+    return "Check model, image_size and batch_size."
 
 
 def head_parameters(network: nn.Module, class_count: int) -> dict[str, nn.Parameter]:

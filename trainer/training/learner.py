@@ -45,6 +45,7 @@ class Learner:
         self._untrained = torch.tensor(class_counts == 0).to(session.device)
 
         self.pass_size = self._largest_pass(math.ceil(recipe.batch_size / session.world_size))
+        self._try_a_lone_image()
         self._distributed = session.distribute(
             network, self._rehearse, find_unused_parameters=self._has_unused
         )
@@ -109,10 +110,11 @@ class Learner:
         ]
         return torch.stack(losses).sum()
 
-    def _rehearse(self, network: nn.Module) -> torch.Tensor:
-        size = self._config.preprocessing.image_size
-        images = torch.zeros(self.pass_size, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
-        labels = torch.zeros(self.pass_size, dtype=torch.int64)
+    def _rehearse(self, network: nn.Module, count: int = 0) -> torch.Tensor:
+        """The loss on blank images: by default, a whole pass of them."""
+        count, size = count or self.pass_size, self._config.preprocessing.image_size
+        images = torch.zeros(count, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
+        labels = torch.zeros(count, dtype=torch.int64)
         return self._summed_loss(network, self._accelerator.put(images), self._accelerator.put(labels))
 
     def _largest_pass(self, share: int) -> int:
@@ -126,6 +128,14 @@ class Learner:
         if smallest < share:
             self._session.say(f"Accumulating gradients over passes of up to {smallest} images")
         return smallest
+
+    def _try_a_lone_image(self) -> None:
+        """A batch that divides unevenly may leave a pass of one, which BatchNorm can refuse."""
+        batch_size, ranks = self._recipe.batch_size, self._session.world_size
+        shares = batch_size // ranks, math.ceil(batch_size / ranks)
+        if any(share // math.ceil(share / self.pass_size) == 1 for share in shares):
+            with unchanged(self.network), models.blaming_the_model(self._config, images=1):
+                self._rehearse(self.network, count=1)
 
     def _fits(self) -> bool:
         trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
