@@ -14,13 +14,45 @@ from typing import Any
 from trainer import storage
 from trainer.data.dataset import DOWNLOADS_VARIABLE
 from trainer.errors import InputError
+from trainer.settings import Settings
 
 MAX_BYTES = 50 << 20
+# A process holds one package of each name, and the user's code runs in the same one as these.
+OUR_PACKAGES = {"trainer", "components", "pipelines", "shardline"}
+
+
+def check(settings: Settings) -> None:
+    """Refuses code that cannot travel with the job, without running any of it."""
+    if settings.code != "none":
+        pack(settings.code)
 
 
 def pack(location: str) -> bytes:
     """A package folder, a .py file or a zip of either. The same files give the same bytes."""
     location = storage.absolute(location)
+    packed = _zipped(location)
+    try:
+        taken = sorted(_top_level_names(packed) & OUR_PACKAGES)
+    except zipfile.BadZipFile:
+        raise InputError(f"code={location} is not a readable zip. Zip your package again.") from None
+    if taken:
+        raise InputError(
+            f"code={location} brings a package or module named {taken[0]}, and so does Shardline. Rename yours, "
+            f"say to my_{taken[0]}, also in its own imports and in the settings code, model and entry_point."
+        )
+    return packed
+
+
+def _top_level_names(packed: bytes) -> set[str]:
+    paths = zipfile.ZipFile(io.BytesIO(packed)).namelist()
+    return {
+        path.removeprefix("./").partition("/")[0].removesuffix(".py")
+        for path in paths
+        if path.endswith(".py")
+    }
+
+
+def _zipped(location: str) -> bytes:
     if single := storage.stat(location):
         entries = [single]
     else:
