@@ -23,7 +23,7 @@ Files = dict[str, bytes]
 def build_context(target: str) -> Files:
     """What the Dockerfile's target reads and no more, so that a change to a step rebuilds no GPU image."""
     files = _packages("trainer", "components", "pipelines") if target == "cpu" else _packages("trainer")
-    files["pipelines/cloud/trainer-requirements.txt"] = (HERE / "trainer-requirements.txt").read_bytes()
+    files[f"pipelines/cloud/{target}-lock.txt"] = (HERE / f"{target}-lock.txt").read_bytes()
     return files | {"Dockerfile": (HERE / "Dockerfile").read_bytes()}
 
 
@@ -47,7 +47,16 @@ include = ["trainer*"]
 
 
 def requirements(name: str) -> list[str]:
-    lines = (HERE / f"{name}-requirements.txt").read_text().splitlines()
+    return _entries(f"{name}-requirements.txt")
+
+
+def locked(target: str) -> dict[str, str]:
+    """The version of each library in that image, but for PyTorch's own."""
+    return dict(line.split("==") for line in _entries(f"{target}-lock.txt"))
+
+
+def _entries(file: str) -> list[str]:
+    lines = (HERE / file).read_text().splitlines()
     return [line for line in lines if line and not line.startswith("#")]
 
 
