@@ -39,8 +39,8 @@ class Deployment(BaseModel):
     package_uri: str = ""
     prebuilt_image: str = ""  # blank: Google's newest for the hardware
     root: str = ""  # the default of the template's `root` parameter
-    service_account: str = ""  # blank: that of the pipeline run, as with the next two
-    network: str = ""
+    service_account: str = ""  # blank: that of the pipeline run
+    network: str = ""  # blank: the job names none, as with the key
     encryption_key: str = ""
     labels: dict[str, str] = {}
     emails: list[str] = []

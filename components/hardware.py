@@ -124,6 +124,17 @@ def machine_for(settings: Settings) -> Machine:
     return machine
 
 
+def caution(settings: Settings) -> str:
+    """What Vertex may refuse although its documents do not say so; blank for most settings."""
+    machine = machine_for(settings)
+    if machine.chip == "h100" and machine.devices < 8 and settings.strategy == "standard":
+        return (
+            f"Compute Engine rents fewer than eight H100s only on Spot or Flex-start, so Vertex may refuse "
+            f"hardware={settings.hardware}. If it does, set strategy=flex_start or strategy=spot."
+        )
+    return ""
+
+
 def step_resources(count: int, total_bytes: int) -> tuple[str, str]:
     """CPU and memory limits for the steps that read every image. Vertex picks their machine from these."""
     # Decoding time follows the bytes for large photographs and the count for small ones.

@@ -41,7 +41,7 @@ def job_inputs(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str
 
 
 def custom_job(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str) -> dict[str, Any]:
-    """The whole request. Where it names no account, network or key, the job gets those of its run."""
+    """The whole request. Where it names no account, the job gets that of its run."""
     inputs = job_inputs(job, deployment, dataset_bytes, run_id)
     output = inputs["base_output_directory"]
     spec = {
@@ -108,8 +108,10 @@ def _worker_pools(job: Job, deployment: Deployment, dataset_bytes: int) -> list[
     }
     pool = {"machine_spec": _without_blanks(machine_spec), **_program(job, machine, deployment)}
     if machine.accelerator != "tpu":
-        # No disk type: Vertex's default differs by machine, and some accept no other.
-        pool["disk_spec"] = {"boot_disk_size_gb": _disk_gb(dataset_bytes)}
+        # Vertex's default type suits each machine but G4, which takes Hyperdisk and would be given pd-ssd.
+        disk_type = "hyperdisk-balanced" if machine.machine_type.startswith("g4-") else ""
+        disk = {"boot_disk_type": disk_type, "boot_disk_size_gb": _disk_gb(dataset_bytes)}
+        pool["disk_spec"] = _without_blanks(disk)
     # The first pool must have exactly one replica.
     return [pool | {"replica_count": count} for count in (1, job.settings.replicas - 1) if count]
 

@@ -95,8 +95,9 @@ def _train(deployment: Deployment, prepare: dsl.PipelineTask) -> dsl.PipelineTas
         **{name: output for name, output in prepare.outputs.items() if name != "data_report"},
         restart_job_on_worker_restart=True,
         service_account=deployment.service_account or placeholders.SERVICE_ACCOUNT,
-        network=deployment.network or placeholders.NETWORK,
-        encryption_spec_key_name=deployment.encryption_key or placeholders.ENCRYPTION_KEY,
+        # No placeholders for these two: one that Vertex left as text would fail every job.
+        network=deployment.network,
+        encryption_spec_key_name=deployment.encryption_key,
     )
     return _step(task, TRAINING_RETRIES).set_display_name("train")
 

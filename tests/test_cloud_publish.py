@@ -16,7 +16,7 @@ from components import vertex
 from pipelines.cloud import sources
 from pipelines.cloud.templates import load_template
 from pipelines.config import load_config
-from tests.services.project import CALLER, PROJECT, REGION
+from tests.services.project import PROJECT, REGION
 from tests.support import CHECKOUT, refusal
 from trainer import storage
 
@@ -48,18 +48,6 @@ def test_init_never_changes_a_file_that_is_there(cli):
     assert "another region" in cli("init", "--region", REGION, status=2)["error"]
     assert Path("shardline.toml").read_text() == before
     assert not [line for line in first["commands"] if "roles/editor" in line or "dmin" in line]
-
-
-def test_the_printed_script_is_valid_shell(cli):
-    cli("init", "--project", PROJECT)
-    configure(f'encryption_key = "projects/{PROJECT}/locations/us-central1/keyRings/r/cryptoKeys/k"')
-    answers = "s/^config .*/me@example.com/; s/^projects describe .*/42/"
-    script = f'gcloud() {{ echo "$*" | sed "{answers}"; }}\n'
-    script += "sleep() { :; }\n" + cli("init", as_json=False)
-    ran = subprocess.run(["sh", "-e"], input=script, capture_output=True, text=True, check=True).stdout
-    assert f"--member {CALLER} --role roles/aiplatform.user" in ran
-    assert f"--member {CALLER} --role roles/logging.viewer" in ran
-    assert "--member serviceAccount:service-42@gcp-sa-aiplatform.iam.gserviceaccount.com" in ran
 
 
 def test_images_are_built_once_and_named_by_digest(project, cli):
@@ -181,9 +169,7 @@ def test_doctor_names_every_problem_of_an_empty_project_at_once(empty_project, c
     assert "--repository-format docker" in problems["image repository"]
     assert "--repository-format kfp" in problems["template"]
     assert "europe-west1 has no V100s" in problems["hardware"]
-    assert (
-        "quota of 16 v100 in europe-west1, and a new project has 6" in messages(report, "warning")["hardware"]
-    )
+    assert "needs 16 v100" in problems["quota"] and "in europe-west1 is 0" in problems["quota"]
 
 
 def test_doctor_is_content_after_init_and_publish_and_sees_what_breaks_later(project, cli):

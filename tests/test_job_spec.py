@@ -110,6 +110,12 @@ def test_disk_and_step_machines_follow_the_data():
     assert step_resources(200_000, 10**10) == step_resources(10_000, 10**11) == ("32", "128G")
 
 
+def test_only_g4_names_its_disk_type():
+    for name, machine in MACHINES.items():
+        disk = request(hardware=name)["worker_pool_specs"][0].get("disk_spec", {})
+        assert disk.get("boot_disk_type") == ("hyperdisk-balanced" if machine.chip == "rtx6000" else None)
+
+
 def test_the_timeout_lies_just_past_the_budget_and_within_seven_days():
     assert request(max_hours=2)["scheduling"]["timeout"] == "10800s"
     debugged = request(max_hours=2, debug=True, debug_hold_minutes=10)

@@ -68,6 +68,16 @@ def test_the_graph(template):
     assert "pip install" not in template
 
 
+def test_the_job_gets_its_network_and_key_from_the_deployment_and_no_placeholder(template):
+    def given(text):
+        inputs = tasks(yaml.safe_load(text))["custom-training-job"]["inputs"]["parameters"]
+        return [inputs[name]["runtimeValue"]["constant"] for name in ("network", "encryption_spec_key_name")]
+
+    network, key = "projects/1/global/networks/n", "projects/p/locations/l/keyRings/r/cryptoKeys/k"
+    assert given(template) == ["", ""]
+    assert given(compile_template(Deployment(network=network, encryption_key=key))) == [network, key]
+
+
 @pytest.mark.parametrize("custom_loop", [False, True])
 def test_the_form_needs_only_the_data(custom_loop):
     deployment = DEPLOYMENT.model_copy(update={"emails": ["team@example.com"], "root": "gs://bucket/work"})

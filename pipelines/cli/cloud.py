@@ -66,9 +66,11 @@ def _cloud(config_file: str | None) -> Iterator[Any]:
     from pipelines.config import load_config
 
     config = load_config(config_file).require_cloud()
+    from components import vertex
     from pipelines.cloud.calls import explained
 
     with explained():
+        vertex.count_calls_against(config.project)
         yield config
 
 
@@ -84,16 +86,17 @@ def _cloud(config_file: str | None) -> Iterator[Any]:
 def init(config_file: str | None, as_json: bool, member: str | None, **given: str | None) -> None:
     """Write shardline.toml and print the gcloud set-up commands.
 
-    It runs none of them. With the file already there, it prints the commands for that file.
+    It runs none of them. The script stops at its first error, and can be run again. With the file already
+    there, it prints the commands for that file.
     """
-    from pipelines.cloud.project_setup import setup_script, write_config
+    from pipelines.cloud.project_setup import guarded_script, setup_script, write_config
     from trainer import progress
 
     config = write_config(config_file, {name: value for name, value in given.items() if value})
-    script = setup_script(config, member)
-    progress.say("Run these commands as an owner of the project, then `shardline publish`:")
-    commands = [line for line in script if not line.startswith("#")]
-    finish(as_json, {"root": config.root, "commands": commands}, "\n".join(script))
+    script = guarded_script(config, member)
+    progress.say("Run this as an owner of the project, then `shardline publish`:")
+    commands = [line for line in setup_script(config, member) if not line.startswith("#")]
+    finish(as_json, {"root": config.root, "commands": commands, "script": script}, script)
 
 
 @click.command()

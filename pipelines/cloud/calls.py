@@ -1,6 +1,7 @@
 """What the commands' calls to Google Cloud have in common."""
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 
@@ -21,9 +22,21 @@ def explained() -> Iterator[None]:
         with vertex.translated():
             yield
     except exceptions.ClientError as error:
-        raise InputError(
-            f"Google Cloud refused the request: {vertex.reason(error)} `shardline doctor` may show why."
-        ) from None
+        said = vertex.reason(error)
+        advice = remedy_for(said) or "`shardline doctor` may show why."
+        raise InputError(f"Google Cloud refused the request: {said} {advice}") from None
+
+
+def remedy_for(said: str) -> str:
+    """For the faults of a new project, which Vertex reports without one; blank for any other."""
+    if vertex.is_above_quota(said):
+        return vertex.QUOTA_REMEDY
+    if re.search(r"service agent|@gcp-sa-aiplatform", said, re.IGNORECASE):
+        return (
+            "Google makes some of Vertex's service agents during a project's first job. If this was the first, "
+            "submit again in ten minutes. Otherwise run the set-up that `shardline init` prints."
+        )
+    return ""
 
 
 def pauses() -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import Any, Literal, NamedTuple
 
 from google.api_core import exceptions
@@ -9,9 +10,9 @@ from google.auth.transport.requests import Request
 from google.cloud.resourcemanager_v3 import ProjectsClient
 from google.cloud.service_usage_v1 import ServiceUsageClient, State
 
-from components import vertex
+from components import quota, vertex
 from components.deployment import UNPUBLISHED_IMAGE
-from components.hardware import machine_for
+from components.hardware import caution, machine_for
 from components.job_spec import training_image
 from pipelines.cloud import images
 from pipelines.cloud.calls import explained, require_repository
@@ -23,8 +24,8 @@ from trainer.errors import InputError
 from trainer.settings import Settings, parse_settings
 from trainer.storage import bucket
 
-# A new project's training quota in us-central1, in August 2026. Chips that are not listed count as none.
-DEFAULT_QUOTA = {"v100": 6, "t4": 12, "a100": 8}
+# A new project's training quota in us-central1, in August 2026. Other regions differ.
+DEFAULT_QUOTA = {"v100": 6, "p4": 6, "t4": 12, "a100": 8}
 V100_REGIONS = ("asia-east1", "europe-west4", "us-central1", "us-east1", "us-west1")
 NEEDS_NEWER_TORCH = {"b200": "sm_100", "rtx6000": "sm_120"}
 PROJECT_PERMISSIONS = {
@@ -35,6 +36,7 @@ PROJECT_PERMISSIONS = {
 OBJECT_PERMISSIONS = [f"storage.objects.{verb}" for verb in ("create", "delete", "get", "list")]
 BROAD_ROLES = {"roles/owner", "roles/editor"}
 WIDER_ROLES = {
+    quota.READER_ROLE: {"roles/serviceusage.serviceUsageConsumer", "roles/serviceusage.serviceUsageAdmin"},
     "roles/aiplatform.user": {"roles/aiplatform.admin"},
     "roles/storage.objectUser": {"roles/storage.objectAdmin", "roles/storage.admin"},
     "roles/storage.legacyBucketReader": {"roles/storage.legacyBucketOwner", "roles/storage.admin"},
@@ -71,7 +73,8 @@ class Doctor:
         }
         if any(finding["status"] == "problem" for finding in found):
             checks = {}  # each would only say the same again
-        for name, check in (checks | {"hardware": self._hardware, "encryption": self._key}).items():
+        checks |= {"hardware": self._hardware, "quota": self._quota, "encryption": self._key}
+        for name, check in checks.items():
             found += _findings(name, check)
         return found
 
@@ -123,6 +126,12 @@ class Doctor:
                 f"{region}. Make one there, or change region."
             )
         yield Finding("ok", f"{location} is in {region}.")
+        if seconds := handle.soft_delete_policy.retention_duration_seconds:
+            yield Finding(
+                "ok",
+                f"Soft delete keeps, and bills, replaced checkpoints and cleaned files for {seconds / 86400:g} "
+                f"days. `gcloud storage buckets update {location} --clear-soft-delete` turns it off.",
+            )
 
     def _own_permissions(self) -> Findings:
         config = self.config
@@ -176,6 +185,7 @@ class Doctor:
 
         held = {
             "roles/aiplatform.user on the project": holds("roles/aiplatform.user", []),
+            f"{quota.READER_ROLE} on the project": holds(quota.READER_ROLE, []),
             **{f"{role} on the bucket": holds(role, on_bucket.bindings) for role in BUCKET_ROLES},
             "roles/iam.serviceAccountUser on itself": holds(
                 "roles/iam.serviceAccountUser", on_itself.get("bindings", [])
@@ -238,23 +248,31 @@ class Doctor:
                 f"The default GPU image has no {NEEDS_NEWER_TORCH[machine.chip]} kernels for {machine.chip}. "
                 "Set gpu_torch_index and gpu_architecture under [build].",
             )
-        wanted, quota = machine.devices * settings.replicas, DEFAULT_QUOTA.get(machine.chip, 0)
-        asked = f"{settings.hardware} × {settings.replicas}"
-        if machine.accelerator == "cpu":
-            yield Finding("ok", f"{asked} needs no GPU quota.")
-        elif wanted <= quota and settings.strategy == "standard":
-            yield Finding("ok", f"{asked} is within a new project's quota of {quota} in us-central1.")
-        else:
-            default = (
-                f"a new project has {quota or 'few or none'} in us-central1"
-                if settings.strategy == "standard"
-                else f"{settings.strategy} draws on a preemptible quota of its own"
-            )
-            yield Finding(
-                "warning",
-                f"{asked} needs a training quota of {wanted} {machine.chip} in {region}, and {default}. "
-                "Short of it, the job waits in the queue. Check IAM & Admin > Quotas.",
-            )
+        if doubt := caution(settings):
+            yield Finding("warning", doubt)
+        yield Finding("ok", f"Vertex has the machine {machine.machine_type}.")
+
+    def _quota(self) -> Findings:
+        settings, project, region = self.settings, self.config.project, self.config.region
+        for need in quota.needs(settings):
+            limit = quota.read_limit(project, region, need.metric)
+            asked = f"The job needs {need.amount} {need.unit} of {need.metric} in {region}"
+            if limit is None:
+                default = (
+                    region == "us-central1"
+                    and settings.strategy == "standard"
+                    and DEFAULT_QUOTA.get(need.unit)
+                )
+                yield Finding(
+                    "warning",
+                    f"{asked}{f', where a new project has {default}' if default else ''}. Your own limit could "
+                    f"not be read, which takes {quota.READER_ROLE}. Vertex refuses a job above it: check "
+                    "IAM & Admin > Quotas.",
+                )
+            elif need.amount > limit:
+                yield Finding("problem", quota.shortage(project, region, settings, need, limit))
+            else:
+                yield Finding("ok", f"{asked}, within your limit{f' of {limit}' if limit < inf else ''}.")
 
     def _key(self) -> Findings:
         if (key := self.config.encryption_key) and key.split("/")[3] != self.config.region:

@@ -14,11 +14,11 @@ from google.cloud.aiplatform_v1 import (
 
 from components import vertex
 from components.job_spec import label_value
-from pipelines.cloud.calls import pauses
+from pipelines.cloud.calls import pauses, remedy_for
 from pipelines.config import Config
 from pipelines.run_result import run_result
 from trainer import progress, storage
-from trainer.errors import PermanentError
+from trainer.errors import InputError, PermanentError
 from trainer.failure import find_crash, find_failure
 from trainer.workspace import Workspace
 
@@ -40,7 +40,9 @@ def wait_for_result(config: Config, run_id: str, model_name: str) -> dict[str, A
         # Vertex's own message says little more than which task failed, so the nearer sources come first.
         if failure := find_failure(folder):
             raise failure.as_error()
-        raise PermanentError(f"The run {run_id} failed{_cause(config, job, folder)}")
+        cause = _cause(config, job, folder)
+        kind = InputError if vertex.is_above_quota(cause) else PermanentError
+        raise kind(f"The run {run_id} failed{cause}\n{remedy_for(cause)}".rstrip())
     return run_result(folder)
 
 
@@ -75,6 +77,14 @@ def _cause(config: Config, job: PipelineJob, folder: str) -> str:
     if step is None:
         return f": {job.error.message}"
     said = [_training_error(config, storage.name(job.name)) or step.error.message or job.error.message]
+    # A job that was refused was never made, so only the task or the run can tell of it.
+    told = [
+        *(status.error.message for status in step.pipeline_task_status),
+        step.error.message,
+        job.error.message,
+    ]
+    if not vertex.is_above_quota(said[0]):
+        said += [message for message in told if vertex.is_above_quota(message)][-1:]
     if crash := find_crash(folder):
         said.append(crash.rstrip())
     return f" in {step.task_name}: " + "\n".join(said)

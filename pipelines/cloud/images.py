@@ -13,10 +13,17 @@ from pipelines.cloud import sources
 from pipelines.cloud.calls import pauses, require_repository
 from pipelines.cloud.uploads import upload_once
 from pipelines.config import Config
-from trainer import progress
+from trainer import progress, storage
 from trainer.errors import InputError, PermanentError, did_you_mean
 
 BUILD_SECONDS = 3600  # the GPU image downloads and pushes several gigabytes
+# Some projects may build only in us-central1, us-west2 and these. Keyed by the start of a region's name.
+OPEN_BUILD_REGIONS = {
+    "europe": "europe-west1",
+    "asia": "asia-east1",
+    "australia": "australia-southeast1",
+    "southamerica": "southamerica-east1",
+}
 UNDER_WAY = (Build.Status.STATUS_UNKNOWN, Build.Status.PENDING, Build.Status.QUEUED, Build.Status.WORKING)
 _IN_ARTIFACT_REGISTRY = re.compile(
     r"(?P<image>(?P<location>[\w-]+)-docker\.pkg\.dev/(?P<project>[^/]+)/(?P<repository>[^/]+)/(?P<name>[^:@]+))"
@@ -40,9 +47,10 @@ def build_images(config: Config, targets: Sequence[str]) -> dict[str, str]:
             images[target] = found
         else:
             source = upload_once(config.root, tag, "source.tar.gz", sources.archive(context))
-            builds[target] = _start(config, source, ["--target", target, *arguments], f"{image}:{tag}")
-            progress.say(f"Building the {target} image. Its log: {builds[target].log_url}")
-    return images | {target: _built_image(config, target, build) for target, build in builds.items()}
+            build = _build(config, source, ["--target", target, *arguments], f"{image}:{tag}")
+            builds[target] = parent, started = _start(config, build)
+            progress.say(f"Building the {target} image in {storage.name(parent)}. Its log: {started.log_url}")
+    return images | {target: _built_image(target, *builds[target]) for target in builds}
 
 
 def pinned(image: str) -> str:
@@ -101,10 +109,10 @@ def _build_arguments(config: Config, target: str) -> list[str]:
     return [f"--build-arg={name}={config.build[name].replace('$', '$$')}" for name in wanted]
 
 
-def _start(config: Config, source: str, arguments: list[str], image: str) -> Build:
+def _build(config: Config, source: str, arguments: list[str], image: str) -> Build:
     bucket, _, name = source.removeprefix("gs://").partition("/")
     account = config.build_service_account
-    build = Build(
+    return Build(
         source={"storage_source": {"bucket": bucket, "object_": name}},
         steps=[
             {
@@ -119,14 +127,30 @@ def _start(config: Config, source: str, arguments: list[str], image: str) -> Bui
         # A build under an account of its own has to say where its log goes.
         options={"logging": BuildOptions.LoggingMode.CLOUD_LOGGING_ONLY},
     )
-    request = {"parent": config.parent, "build": build}
-    return vertex.client(CloudBuildClient).create_build(request, timeout=60).metadata.build
 
 
-def _built_image(config: Config, target: str, build: Build) -> str:
+def _start(config: Config, build: Build) -> tuple[str, Build]:
+    """Where it runs, and the build. Wherever that is, the image goes to the configured region."""
+    nearest = OPEN_BUILD_REGIONS.get(config.region.partition("-")[0], "us-central1")
+    regions = list(dict.fromkeys((config.region, nearest)))
+    for region in regions:
+        request = {"parent": (parent := f"projects/{config.project}/locations/{region}"), "build": build}
+        try:
+            return parent, vertex.client(CloudBuildClient).create_build(request, timeout=60).metadata.build
+        except exceptions.ClientError as error:
+            if region == config.region and "quota restrictions" not in error.message:
+                raise
+            said = vertex.reason(error)
+    raise InputError(
+        f"Cloud Build refuses this project's builds in {' and '.join(regions)}: {said} Ask for Cloud Build "
+        "quota, or build the images elsewhere and publish with --cpu-image and --gpu-image."
+    )
+
+
+def _built_image(target: str, parent: str, build: Build) -> str:
     builds = vertex.client(CloudBuildClient)
     for _ in pauses():
-        build = builds.get_build({"name": f"{config.parent}/builds/{build.id}"}, **vertex.PATIENT)
+        build = builds.get_build({"name": f"{parent}/builds/{build.id}"}, **vertex.PATIENT)
         if build.status not in UNDER_WAY:
             break
     if build.status != Build.Status.SUCCESS:

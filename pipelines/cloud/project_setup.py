@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 
+from components.quota import READER_ROLE
 from pipelines.config import DEFAULT_FILE, Config, load_config, parse_config
 from trainer import progress, storage
 from trainer.errors import InputError
@@ -16,6 +18,7 @@ APIS = (
     "cloudresourcemanager.googleapis.com",
     "compute.googleapis.com",
     "iam.googleapis.com",
+    "serviceusage.googleapis.com",
     "storage.googleapis.com",
 )
 # objectUser lacks storage.buckets.get, which Vertex asks of a pipeline's account.
@@ -41,6 +44,18 @@ template_repository = {template_repository}
 # hardware = "v100x4"
 # max_hours = 6
 """
+
+# A shell of its own, so that an error does not close the terminal that this was pasted into. The braces make
+# that shell read all of it first, and keep gcloud's prompts from taking the later lines as their answers.
+SCRIPT = """\
+sh -e <<'END_OF_SETUP'
+{{
+trap 'echo "The set-up stopped at the error above. Mend that and run it again: what is done is kept." >&2' EXIT
+{lines}
+trap - EXIT
+echo "The set-up is complete."
+}} </dev/null
+END_OF_SETUP"""
 
 
 def write_config(file: str | None, given: dict[str, str]) -> Config:
@@ -71,6 +86,28 @@ def write_config(file: str | None, given: dict[str, str]) -> Config:
     return config
 
 
+def guarded_script(config: Config, member: str | None) -> str:
+    """The set-up as one text that stops at its first error, and can be run again."""
+    return SCRIPT.format(
+        lines="\n".join(_unless_there(config, line) for line in setup_script(config, member))
+    )
+
+
+def _unless_there(config: Config, line: str) -> str:
+    """Creating a thing twice is an error. Every other command may be repeated."""
+    creation = re.match(
+        r"gcloud (storage buckets|artifacts repositories|iam service-accounts) create (\S+)", line
+    )
+    if not creation:
+        return line
+    kind, name = creation.groups()
+    which = {
+        "artifacts repositories": f"{name} --location {config.region}",
+        "iam service-accounts": f"{name}@{config.project}.iam.gserviceaccount.com",
+    }.get(kind, name)
+    return f"gcloud {kind} describe {which} --project {config.project} >/dev/null 2>&1 ||\n  {line}"
+
+
 def setup_script(config: Config, member: str | None) -> list[str]:
     """Lines for a POSIX shell. `member` is who will publish and submit; by default, gcloud's own account."""
     project, bucket = f"--project {config.project}", f"gs://{config.bucket_name}"
@@ -93,6 +130,10 @@ def setup_script(config: Config, member: str | None) -> list[str]:
         f"--public-access-prevention {project}"
     )
     lines += [
+        "# Soft delete stays on, to protect images and models. It bills replaced checkpoints and cleaned files",
+        f"# for seven more days. To turn it off: gcloud storage buckets update {bucket} --clear-soft-delete",
+    ]
+    lines += [
         f"gcloud artifacts repositories create {name} --repository-format {kind} "
         f"--location {config.region} {project}"
         for name, kind in ((images, "docker"), (templates, "kfp"))
@@ -102,13 +143,21 @@ def setup_script(config: Config, member: str | None) -> list[str]:
         for account in accounts
         if account.endswith(f"@{config.project}.iam.gserviceaccount.com")
     ]
-    if accounts:
-        lines.append("sleep 30  # until the new accounts are known everywhere")
+    number = f"$(gcloud projects describe {config.project} --format 'value(projectNumber)')"
+    agent = f'"serviceAccount:service-{number}@gcp-sa-aiplatform.iam.gserviceaccount.com"'
+    lines += [
+        # The custom-code agent cannot be made ahead of the first job, so nothing is granted to it.
+        "# Vertex's own service agent, which would otherwise be made during the first run",
+        f"gcloud beta services identity create --service aiplatform.googleapis.com --quiet {project}",
+        "sleep 30  # until the new accounts are known everywhere",
+        grant("projects", config.project, agent, "roles/aiplatform.serviceAgent"),
+    ]
     if config.service_account:
         runner = f"serviceAccount:{config.service_account}"
         lines += [
             "# The account that runs the pipeline",
             grant("projects", config.project, runner, "roles/aiplatform.user"),
+            grant("projects", config.project, runner, READER_ROLE),
             *(grant("storage buckets", bucket, runner, role) for role in BUCKET_ROLES),
             *(
                 grant("artifacts repositories", name, runner, "roles/artifactregistry.reader")
@@ -144,11 +193,8 @@ def setup_script(config: Config, member: str | None) -> list[str]:
         *(grant("iam service-accounts", name, you, "roles/iam.serviceAccountUser") for name in accounts),
     ]
     if key:
-        number = f"$(gcloud projects describe {config.project} --format 'value(projectNumber)')"
-        agent = f'"serviceAccount:service-{number}@gcp-sa-aiplatform.iam.gserviceaccount.com"'
         lines += [
             "# The encryption key",
-            f"gcloud beta services identity create --service aiplatform.googleapis.com {project}",
             grant("kms keys", key, agent, "roles/cloudkms.cryptoKeyEncrypterDecrypter"),
             f"gcloud storage service-agent --authorize-cmek {key} {project}",
             f"gcloud storage buckets update {bucket} --default-encryption-key {key}",

@@ -11,14 +11,15 @@ from google.protobuf.json_format import ParseDict
 
 from components import vertex
 from components.deployment import STEP_OUTPUTS, Deployment
-from components.hardware import machine_for
+from components.hardware import caution, machine_for
 from components.job_spec import training_image
+from components.quota import check_quota
 from pipelines.cloud.calls import console_link
 from pipelines.cloud.templates import CUSTOM_LOOP, ENTRY_POINT_RULE, Template, require_suitable
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.compiler import parameters
 from pipelines.config import Config
-from trainer import storage
+from trainer import progress, storage
 from trainer.errors import InputError
 from trainer.settings import parse_settings
 from trainer.storage.bucket import MissingBucketError
@@ -57,6 +58,9 @@ def pipeline_job(config: Config, template: Template, data: str, typed: Mapping[s
     custom_loop = template.name == CUSTOM_LOOP
     if custom_loop != (settings.entry_point != "none"):
         raise InputError(ENTRY_POINT_RULE)
+    check_quota(config.project, config.region, settings)
+    if doubt := caution(settings):
+        progress.warn(doubt)
     # A value for `overrides` replaces the template's whole default, so that default is carried along.
     given = with_files_uploaded(config.root, template.overrides | typed)
     values = parameters(data, config.root, given, custom_loop)

@@ -32,13 +32,14 @@ class Artifacts:
         self.builds = {}
         self.contexts = {}  # the files that each target was last built from
         self.failing_target = None
+        self.build_regions = None  # a set, for a project that may not build everywhere
         api.route("GET", f"/v1/({REPOSITORY})", self._get_repository)
         api.route("GET", f"{API_HOST}/v1/{REPOSITORY}/packages/.+/(?:tags|versions)/[^/]+", self._get)
         api.route("GET", f"/v1/({REPOSITORY}/packages/[^/]+)/tags", self._list_tags)
         api.route("POST", KFP_HOST, self._upload)
         api.route("GET", KFP_HOST + "/([^/]+)/([^/]+)", self._download)
         api.route("POST", f"/v1/({LOCATION})/builds", self._create_build)
-        api.route("GET", f"/v1/{LOCATION}/builds/([^/]+)", self._get_build)
+        api.route("GET", f"/v1/({LOCATION}/builds/[^/]+)", self._get_build)
 
     def push(self, image, content=b"layers"):
         """Stores an image under its tag, and returns its digest."""
@@ -102,6 +103,10 @@ class Artifacts:
         return Reply(200, self.versions[version])
 
     def _create_build(self, request, parent):
+        if self.build_regions is not None and storage.name(parent) not in self.build_regions:
+            raise Refusal(
+                400, "failed precondition: due to quota restrictions, cannot run builds in this region"
+            )
         build = request.parse(Build)
         (step,), source = build.steps, build.source.storage_source
         if build.service_account and build.options.logging != BuildOptions.LoggingMode.CLOUD_LOGGING_ONLY:
@@ -114,13 +119,15 @@ class Artifacts:
         self.contexts[_option(step, "--target")] = files
         build.id = str(uuid.uuid4())
         build.status, build.log_url = Build.Status.QUEUED, f"{self.api.url}/logs/{build.id}"
-        self.builds[build.id] = build
+        self.builds[f"{parent}/builds/{build.id}"] = build
         operation = Operation(name=f"{parent}/operations/{build.id}")
         operation.metadata.Pack(BuildOperationMetadata.pb(BuildOperationMetadata(build=build)))
         return operation
 
-    def _get_build(self, request, build_id):
-        build = self.builds[build_id]
+    def _get_build(self, request, name):
+        if name not in self.builds:
+            raise Refusal(404, "Requested entity was not found.")
+        build = self.builds[name]
         (step,) = build.steps
         target = _option(step, "--target")
         if build.status == Build.Status.QUEUED:

@@ -14,6 +14,7 @@ from google.protobuf.json_format import Parse
 from pipelines.cli import main
 from tests.services.artifacts import Artifacts
 from tests.services.google import Refusal
+from tests.services.quotas import Quotas
 from tests.services.vertex_pipelines import Pipelines
 
 PROJECT, REGION, CALLER = "flower-shop", "europe-west4", "user:me@example.com"
@@ -29,6 +30,7 @@ class Project:
     def __init__(self, api, storage_service):
         self.api, self.storage = api, storage_service
         self.artifacts, self.pipelines = Artifacts(api), Pipelines(api)
+        self.quotas = Quotas(api)
         self.enabled = set()
         self.policies = {PROJECT: []}  # the bindings of each resource that exists
         account = r"/iam\.googleapis\.com/v1/projects/-/serviceAccounts/([^/:]+)"
@@ -39,7 +41,7 @@ class Project:
 
     def obey(self, commands):
         for command in commands:
-            names, *options = re.split(r" --(?=[a-z])", command)
+            names, *options = re.split(r" --(?=[a-z])", re.sub(r"\$\(gcloud projects .*\)", "42", command))
             flags = {words[0]: words[-1] for words in map(shlex.split, options)}
             match names.split():
                 case ["gcloud", "services", "enable", *apis]:
@@ -57,6 +59,8 @@ class Project:
                     self.policies[f"{name}@{flags['project']}.iam.gserviceaccount.com"] = []
                 case ["gcloud", *_, "add-iam-policy-binding", resource]:
                     self.policies[resource].append({"role": flags["role"], "members": [flags["member"]]})
+                case ["gcloud", "beta", "services", "identity", "create"]:
+                    assert flags["service"] in self.enabled
                 case words:
                     assert words[0] == "sleep", command
 
