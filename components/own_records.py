@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 
 from trainer import storage
-from trainer.data.record_set import GZIP_MAGIC, fingerprint, record_files, refuse_compressed
+from trainer.data.record_set import check_start, fingerprint, record_files
+from trainer.data.records import HEADER_BYTES
+from trainer.parallel import bounded_map
+
+THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,11 @@ class OwnRecords:
     @classmethod
     def scan(cls, data: str) -> "OwnRecords":
         entries = record_files(data)
-        first = storage.join(data, entries[0].path)
-        with storage.open_read(first) as stream:
-            refuse_compressed(stream.read(len(GZIP_MAGIC)), first)
+
+        def check(entry: storage.Entry) -> None:
+            location = storage.join(data, entry.path)
+            with storage.open_read(location) as stream:
+                check_start(stream.read(HEADER_BYTES), entry.size, location)
+
+        list(bounded_map(check, entries, THREADS))
         return cls(fingerprint(entries), len(entries), sum(entry.size for entry in entries))

@@ -83,11 +83,23 @@ def refuse_compressed(start: bytes, location: str) -> None:
         raise InputError(f"{location} is compressed, so it cannot be read at random. Unpack it with gunzip.")
 
 
+def check_start(start: bytes, size: int, location: str) -> None:
+    """Refuses a file by its first bytes, unless they are the header of a record that fits in it."""
+    with contextlib.suppress(InputError):
+        if not size or records.HEADER_BYTES + records.payload_length(start, location, 0) + 4 <= size:
+            return
+    refuse_compressed(start, location)
+    raise InputError(
+        f"{location} has .tfrec in its name, but does not begin with a whole TFRecord. If it is an index or a "
+        "note, move it out of the folder; if it is compressed, unpack it; if it is damaged, restore it."
+    )
+
+
 def _record_offsets(file: str, location: str) -> array:
     """Where each record starts, and where the last one ends."""
     offsets = array("q", [0])
     with open(file, "rb") as stream:
-        refuse_compressed(stream.read(len(GZIP_MAGIC)), location)
+        check_start(stream.read(records.HEADER_BYTES), os.path.getsize(file), location)
         stream.seek(0)
         while header := stream.read(records.HEADER_BYTES):
             offsets.append(
