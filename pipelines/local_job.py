@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,10 @@ from typing import Any
 
 import psutil
 
+from pipelines.local_services import Services
+from pipelines.local_services import free_port as free_port
 from trainer import machine, progress
+from trainer.errors import PermanentError
 from trainer.launch import processes
 
 TRAINING_RETRIES = 3  # of the pipeline's task, each of which is a new job
@@ -24,6 +26,7 @@ REPLICA_RESTARTS = 5
 # Aborts and segmentation faults, as an exit status or as a signal.
 RETRIED_STATUSES = {6, 134, 11, 139, -signal.SIGABRT, -signal.SIGSEGV}
 GRACE_SECONDS = 30
+PORT_CHECK_SECONDS = 2.0
 
 
 def parse_payload(payload: str) -> dict[str, Any]:
@@ -44,10 +47,14 @@ def run_job(custom_job: dict[str, Any]) -> bool:
     spec = custom_job["job_spec"]
     deadline = time.monotonic() + float(spec["scheduling"]["timeout"].removesuffix("s"))
     for _ in range(1 + JOB_RETRIES):
-        with _replicas(spec) as replicas:
-            succeeded = _watch(
-                replicas, spec["scheduling"].get("restart_job_on_worker_restart", False), deadline
-            )
+        services = Services(sum(int(pool["replica_count"]) for pool in spec["worker_pool_specs"]))
+        together = spec["scheduling"].get("restart_job_on_worker_restart", False)
+        try:
+            with _replicas(spec, services) as replicas:
+                succeeded = _watch(replicas, services, together, deadline)
+        except PermanentError as error:
+            progress.warn(str(error))
+            return False
         if succeeded is not None:
             return succeeded
         progress.say("Starting the job again")
@@ -72,12 +79,19 @@ class Replica:
         self.process.wait()
 
 
-def _watch(replicas: list[Replica], restart_together: bool, deadline: float) -> bool | None:
+def _watch(
+    replicas: list[Replica], services: Services, restart_together: bool, deadline: float
+) -> bool | None:
     """None asks for a retry of the whole job."""
     restarts: Counter[str] = Counter()
+    next_check = 0.0
     while time.monotonic() < deadline and not processes.owner_has_gone():
         time.sleep(0.1)
-        if replicas[0].process.poll() == 0:
+        succeeded = replicas[0].process.poll() == 0
+        if succeeded or time.monotonic() > next_check:
+            services.refuse_other_ports()
+            next_check = time.monotonic() + PORT_CHECK_SECONDS
+        if succeeded:
             return True
         for replica in replicas:
             status = replica.process.poll()
@@ -93,23 +107,24 @@ def _watch(replicas: list[Replica], restart_together: bool, deadline: float) -> 
                 restarting = replicas if restart_together else [replica]
                 for other in restarting:
                     other.kill()
-                for other in restarting:
+                for other in reversed(restarting):
                     other.start()
     return False
 
 
 @contextlib.contextmanager
-def _replicas(spec: dict[str, Any]) -> Iterator[list[Replica]]:
+def _replicas(spec: dict[str, Any], services: Services) -> Iterator[list[Replica]]:
     pools = {f"workerpool{number}": pool for number, pool in enumerate(spec["worker_pool_specs"])}
+    addresses = iter(services.addresses)
     cluster = {
-        name: [f"127.0.0.1:{free_port()}" for _ in range(int(pool["replica_count"]))]
-        for name, pool in pools.items()
+        name: [next(addresses) for _ in range(int(pool["replica_count"]))] for name, pool in pools.items()
     }
     tasks = [{"type": name, "index": index} for name in pools for index in range(len(cluster[name]))]
     replicas: list[Replica] = []
     with tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as disks:
         try:
-            for position, task in enumerate(tasks):
+            # The primary last: on one machine that puts rank 0 on another replica, as may happen on Vertex.
+            for position, task in reversed(list(enumerate(tasks))):
                 pool = pools[str(task["type"])]
                 program = program_of(pool)
                 module = program.get("python_module") or program["command"][-1]
@@ -124,7 +139,7 @@ def _replicas(spec: dict[str, Any]) -> Iterator[list[Replica]]:
                     machine.REPLICAS_VARIABLE: str(len(tasks)),
                 }
                 command = [sys.executable, "-m", module, *program["args"]]
-                replicas.append(Replica(f"{task['type']}-{task['index']}", command, environment))
+                replicas.insert(0, Replica(f"{task['type']}-{task['index']}", command, environment))
             yield replicas
             _stop(replicas)
         finally:
@@ -158,9 +173,3 @@ def _gpu_share(pool: dict[str, Any], position: int, replicas: int) -> dict[str, 
     gpus = machine.visible_gpus()
     each = len(gpus) // replicas
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus[position * each : (position + 1) * each])}
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

@@ -1,6 +1,7 @@
 """Real launchers and several ranks."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.support import command, refusal, shardline
 from tests.training import TINY, assert_same_weights, job_for, run, train, weights
 from trainer.data import records
 from trainer.errors import InputError
+from trainer.launch import address, replica
 from trainer.launch.cluster import Cluster
 from trainer.usage import read_usage, record_seconds
 
@@ -44,7 +46,35 @@ def test_cluster_spec_gives_the_position():
         Cluster.from_spec(json.dumps({"cluster": pools, "task": {"type": "workerpool2", "index": 0}}))
 
 
+def test_a_name_that_resolves_late_is_waited_for(monkeypatch):
+    real, asked = socket.getaddrinfo, []
+
+    def late(host, *arguments, **options):
+        asked.append(host)
+        if len(asked) < 3 or host == "never":
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return real("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", late)
+    monkeypatch.setattr(address, "RETRY_SECONDS", 0.01)
+    assert address.own_address(["primary"], patience=60) == "127.0.0.1" and len(asked) == 3
+    with pytest.raises(address.PeerMissing, match="never could not be found"):
+        address.own_address(["never"], patience=0.05)
+
+
+def test_gloo_and_nccl_use_the_interface_of_the_address_unless_told_otherwise(monkeypatch):
+    environment = {}
+    monkeypatch.setattr(replica.os, "environ", environment)
+    replica.use_interface_of("127.0.0.1", alone=False)
+    name = socket.if_indextoname(1)
+    assert environment == {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+    environment["NCCL_SOCKET_IFNAME"] = "chosen"
+    replica.use_interface_of("127.0.0.1", alone=False)
+    assert environment["NCCL_SOCKET_IFNAME"] == "chosen"
+
+
 def test_two_replicas_take_the_steps_of_one_process(tmp_path):
+    """Behind the stand-in's service addresses, which allow only the port in CLUSTER_SPEC."""
     images = fill(
         tmp_path / "images",
         {"train/a": 20, "train/b": 20, "val/a": 10, "val/b": 11, "test/a": 1, "test/b": 1},
@@ -187,3 +217,25 @@ def test_the_stand_in_follows_vertexs_exit_rules(status, times, together, succee
     )
     names = Path("starts").read_text().split()
     assert (names.count("workerpool0-0"), names.count("workerpool1-0")) == starts
+
+
+CALLER = """
+import json, os, socket, sys, time
+spec = json.loads(os.environ["CLUSTER_SPEC"])
+if spec["task"]["type"] == "workerpool0":
+    host, port = spec["cluster"]["workerpool0"][0].split(":")
+    server = socket.create_server((host, int(port) if sys.argv[1] == "listed" else 0))
+    client = socket.create_connection(server.getsockname())
+    time.sleep(0 if sys.argv[1] == "listed" else 30)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has loopback addresses to spare")
+@pytest.mark.parametrize("port", ["listed", "other"])
+def test_the_stand_ins_hosts_take_only_their_listed_port(port, capfd):
+    Path("caller.py").write_text(CALLER)
+    program = {"command": ["python", "-m", "caller"], "args": [port]}
+    pool = {"machine_spec": {}, "replica_count": 1, "container_spec": program}
+    spec = {"worker_pool_specs": [pool, pool], "scheduling": {"timeout": "60s"}}
+    assert local_job.run_job({"job_spec": spec}) is (port == "listed")
+    assert ("a host in CLUSTER_SPEC" in capfd.readouterr().err) is (port == "other")

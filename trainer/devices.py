@@ -77,6 +77,12 @@ class Gpu(Device):
         self._copies = torch.cuda.Stream()
         torch.backends.cudnn.benchmark = True
 
+    def join_group(self, timeout: datetime.timedelta) -> None:
+        super().join_group(timeout)
+        if dist.get_world_size() > 1:  # NCCL connects on first use, and a hang there would pass for work
+            dist.all_reduce(torch.zeros(1, device=self.torch))
+            self.finish_work()
+
     def layout_for(self, network: nn.Module) -> torch.memory_format:
         return torch.channels_last
 

@@ -24,6 +24,7 @@ from trainer.data.record_set import RecordSet, fingerprint, record_files
 from trainer.devices import open_device
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.launch.watchdog import Stage
 
 # Fewer, larger all-reduces than DDP's 25 MB; also what Google suggests between Vertex machines.
 BUCKET_MEGABYTES = 64
@@ -40,11 +41,17 @@ class Terminated(BaseException):
 
 
 class Session(contextlib.ExitStack):
-    def __init__(self, job: Job, heartbeat: Callable[[], bool | None]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        heartbeat: Callable[[], bool | None],
+        on_stage: Callable[[Stage], None] = lambda stage: None,
+    ) -> None:
         super().__init__()
         self.job = job
         self.settings = job.settings
         self.heartbeat = heartbeat
+        self._on_stage = on_stage
         self.cpus = max(
             1, machine.cpu_count() // machine.replicas_here() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         )
@@ -53,10 +60,12 @@ class Session(contextlib.ExitStack):
         self.accelerator = open_device(job.accelerator, mixed_precision=job.settings.precision == "auto")
         self.device = self.accelerator.torch
         timeout = datetime.timedelta(seconds=job.settings.stall_seconds + 60)  # the watchdog comes first
+        on_stage("joining")
         self.accelerator.join_group(timeout)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         # Agreements go over the CPU, so that they never wait for an accelerator's queue.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
+        on_stage("preparing")
 
         # A larger group ends with its processes, since tearing down a broken one can hang.
         if self.world_size == 1:
@@ -117,11 +126,14 @@ class Session(contextlib.ExitStack):
         every = self.settings.checkpoint_every_steps
         last_save = time.monotonic()
         stop_agreed = self._vote_to_stop()
+        first = self._step
         with self._deferring_sigterm():
-            for step in range(self._step, total):
+            for step in range(first, total):
                 self._seed(self.settings.seed, step, self.rank)
                 yield step
                 self.accelerator.end_step()
+                if step == first:
+                    self._on_stage("training")
                 if self.heartbeat():
                     self._terminating = True
                 self._step = step + 1

@@ -16,8 +16,10 @@ from trainer.data.dataset import DOWNLOADS_VARIABLE
 from trainer.errors import InputError, PermanentError
 from trainer.failure import record_crash, stopping_retries
 from trainer.job import Job
-from trainer.launch import processes, replica
+from trainer.launch import endings, processes, replica
+from trainer.launch.address import PeerMissing
 from trainer.launch.cluster import Cluster
+from trainer.launch.false_starts import FalseStarts
 from trainer.launch.supervisor import Supervisor
 from trainer.launch.watchdog import Watchdog
 
@@ -29,6 +31,7 @@ def run_replica(job: Job, scratch: str) -> int:
         cluster = Cluster.from_spec(os.environ.get("CLUSTER_SPEC"))
     os.environ.setdefault(DOWNLOADS_VARIABLE, scratch)
     watchdog = Watchdog(os.path.join(scratch, "workers"), job.settings.stall_seconds)
+    false_starts = FalseStarts(job, cluster, watchdog)
 
     def launch() -> None:
         try:
@@ -36,11 +39,14 @@ def run_replica(job: Job, scratch: str) -> int:
                 replica.run_workers(job, cluster, watchdog)
         except PermanentError:
             pass  # recorded, and the supervisor reports it
-        except Exception:
+        except Exception as error:
             traceback.print_exc()
             record_crash(job.run, traceback.format_exc())
+            if not watchdog.starts and not isinstance(error, PeerMissing | replica.WorkersFailed):
+                false_starts.count(endings.of_error(error))
+        false_starts.review()
 
-    return Supervisor(job, watchdog, cluster.is_primary).run(launch)
+    return Supervisor(job, watchdog, cluster.is_primary).run(launch, false_starts.review)
 
 
 def read_job(argument: str) -> Job:

@@ -15,16 +15,21 @@ from trainer.checkpoints import newest_checkpoint
 from trainer.errors import InputError, OutOfMemoryError, PermanentError
 from trainer.failure import record_crash, stopping_retries
 from trainer.job import Job
+from trainer.launch import endings
 from trainer.launch.supervisor import TERMINATED
-from trainer.launch.watchdog import Heartbeat
+from trainer.launch.watchdog import Heartbeat, Stage
 from trainer.session import Session, Terminated
 
 
-def train(job: Job, heartbeat: Callable[[], bool | None] = lambda: None) -> None:
+def train(
+    job: Job,
+    heartbeat: Callable[[], bool | None] = lambda: None,
+    on_stage: Callable[[Stage], None] = lambda stage: None,
+) -> None:
     """Trains in this process, alone unless a launcher has set RANK and its kin."""
     with stopping_retries(job.run):
         try:
-            with Session(job, heartbeat) as session:
+            with Session(job, heartbeat, on_stage) as session:
                 _loop(job)(session)
                 if not session.exported:
                     raise InputError(f"{job.settings.entry_point} returned without calling session.export().")
@@ -39,15 +44,17 @@ def train(job: Job, heartbeat: Callable[[], bool | None] = lambda: None) -> None
 
 def main(job: Job, heartbeats: str) -> None:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
+    heartbeat = Heartbeat(heartbeats)
     try:
-        train(job, Heartbeat(heartbeats))
+        train(job, heartbeat, heartbeat.reach)
         return
     except Terminated:
         status = TERMINATED
     except PermanentError as error:
         status = error.exit_status
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         traceback.print_exc()
+        heartbeat.end(endings.of_error(error))
         if not _is_lost_peer(error):
             record_crash(job.run, traceback.format_exc())
         status = 1
@@ -76,7 +83,7 @@ def _last_checkpoint(job: Job) -> str:
     return ""
 
 
-def _is_lost_peer(error: Exception) -> bool:
+def _is_lost_peer(error: BaseException) -> bool:
     """Such an error is the echo of another rank's, and would hide it."""
     return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
 

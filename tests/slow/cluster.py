@@ -1,6 +1,7 @@
 """`make check-cluster`, as root: 4 replicas x 4 processes, each in a network namespace with a disk of its own.
 
-The primary starts late, and later one replica's link is cut for a while. Only an emulated bucket is shared.
+CLUSTER_SPEC names services that forward port 2222 and nothing else. The primary starts late, its name resolves
+later still, and then one replica's link is cut for a while. Only an emulated bucket is shared.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from trainer.launch import processes
 from trainer.model_folder import ModelFolder
 
 REPLICAS = 4
+LATE_NAME_SECONDS = 10
 TRAINING = SETTINGS | {
     "code": str(SETTINGS["code"]),
     "replicas": REPLICAS,
@@ -34,7 +36,11 @@ TRAINING = SETTINGS | {
 }
 TRAINING |= {"batch_size": 32, "epochs": 8}
 HUB = f"shardline-{os.getpid()}"
-ADDRESSES = [f"10.77.0.{number + 10}" for number in range(REPLICAS)]
+ADDRESSES = [
+    f"10.77.0.{20 - number}" for number in range(REPLICAS)
+]  # descending, so the primary has no rank 0
+SERVICES = [f"10.77.0.{100 + number}" for number in range(REPLICAS)]
+NAMES = [f"replica-{number}" for number in range(REPLICAS)]
 HUB_ADDRESS = "10.77.0.1"
 
 
@@ -57,6 +63,7 @@ def network():
             ip(f"-n {HUB} link add port{number} up master hub type veth peer eth0 netns {host}")
             ip(f"-n {host} address add {ADDRESSES[number]}/24 dev eth0")
             ip(f"-n {host} link set eth0 up")
+            ip(f"-n {HUB} address add {SERVICES[number]}/24 dev hub")
         yield
 
 
@@ -75,17 +82,29 @@ def check(hub, late, cut):
     ):
         os.environ["STORAGE_EMULATOR_HOST"] = service.url
         port = service.url.rpartition(":")[2]
-        relay = subprocess.Popen(
-            ["socat", f"TCP-LISTEN:{port},bind={HUB_ADDRESS},fork,backlog=64", f"TCP:127.0.0.1:{port}"]
-        )
-        cleanup.callback(processes.kill_trees, [psutil.Process(relay.pid)])
+
+        def forward(source, target, port):
+            relay = psutil.Popen(
+                ["socat", f"TCP-LISTEN:{port},bind={source},fork,backlog=64", f"TCP:{target}:{port}"]
+            )
+            cleanup.callback(processes.kill_trees, [relay])
+
+        def resolve(number):
+            with hosts.open("a") as file:
+                print(SERVICES[number], NAMES[number], file=file)
+
+        (hosts := Path(folder, "hosts")).write_text("127.0.0.1 localhost\n")
+        (lookups := Path(folder, "nsswitch.conf")).write_text("hosts: files\n")
+        forward(HUB_ADDRESS, "127.0.0.1", port)
+        for service_address, address in zip(SERVICES, ADDRESSES, strict=True):
+            forward(service_address, address, 2222)
         bucket = service.create_bucket()
         draw_images(f"{folder}/images", per_class=60)
         dataset = prepared(f"{folder}/images", f"{bucket}/data").dataset
         job = job_for(dataset, f"{bucket}/out", **TRAINING, stall_seconds=30)
         cluster = {
-            "workerpool0": [f"{ADDRESSES[0]}:2222"],
-            "workerpool1": [f"{address}:2222" for address in ADDRESSES[1:]],
+            "workerpool0": [f"{NAMES[0]}:2222"],
+            "workerpool1": [f"{name}:2222" for name in NAMES[1:]],
         }
 
         def start(number):
@@ -95,13 +114,16 @@ def check(hub, late, cut):
                 "STORAGE_EMULATOR_HOST": f"http://{HUB_ADDRESS}:{port}",
                 "SHARDLINE_REPLICAS_HERE": str(REPLICAS),
             }
-            own_disk = ["sh", "-c", 'mount -t tmpfs disk "$TMPDIR" && exec "$@"', "-"]  # `ip` unshares mounts
+            mounts = (  # `ip` unshares them
+                f"mount --bind {hosts} /etc/hosts && mount --bind {lookups} /etc/nsswitch.conf "
+                '&& mount -t tmpfs disk "$TMPDIR" && exec "$@"'
+            )
             command = [
                 "ip",
                 "netns",
                 "exec",
                 f"{hub}-{number}",
-                *own_disk,
+                *["sh", "-c", mounts, "-"],
                 sys.executable,
                 "-m",
                 "trainer.task",
@@ -113,8 +135,12 @@ def check(hub, late, cut):
 
         (disk := Path(folder, "disk")).mkdir()
         replicas = [start(number) for number in range(1, REPLICAS)]
+        for number in range(1, REPLICAS):
+            resolve(number)
         time.sleep(late)
         replicas.append(start(0))
+        time.sleep(LATE_NAME_SECONDS)
+        resolve(0)
         wait_until(lambda: newest_checkpoint(job.checkpoints))
         ip("link set port2 nomaster")
         time.sleep(cut)
@@ -126,13 +152,14 @@ def check(hub, late, cut):
         assert summary.world_size == unbroken["world_size"] == 16
         assert weights_of(job.model) == weights_of(unbroken["model"])
         print(
-            f"16 ranks, primary {late} s late, a replica cut off for {cut} s, {summary.restarts} restarts: same weights."
+            f"16 ranks behind services, primary {late} s late, a replica cut off for {cut} s, "
+            f"{summary.restarts} restarts: same weights."
         )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--late", type=int, default=180)
+    parser.add_argument("--late", type=int, default=20)
     parser.add_argument("--cut", type=int, default=45)
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -1,12 +1,10 @@
 """This replica's place in the job, from Vertex's CLUSTER_SPEC."""
 
 import json
-import socket
 from dataclasses import dataclass
 
-import psutil
-
 from trainer.errors import InputError
+from trainer.launch.address import PeerMissing, interface_of, own_address
 
 # Pools 2 and 3 hold servers and evaluators, which do not train. One-machine jobs may use TensorFlow's names.
 TRAINING_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
@@ -45,10 +43,15 @@ class Cluster:
         return self.hosts[self.position]
 
     def interface(self) -> str | None:
-        """The network interface that has this replica's address. Gloo's own guess goes by the host name."""
+        """The network interface that leads to the other replicas. Gloo's own guess goes by the host name."""
         try:
-            own = socket.gethostbyname(self.host)
-        except OSError:
+            return interface_of(own_address(self.hosts, patience=0))
+        except PeerMissing:
             return None
-        interfaces = psutil.net_if_addrs().items()
-        return next((name for name, found in interfaces if any(item.address == own for item in found)), None)
+
+    def meeting_point(self, address: str) -> str:
+        """The primary goes by its own address, since a service need not lead back to the machine behind it."""
+        if not self.is_primary:
+            return self.addresses[0]
+        port = self.addresses[0].rpartition(":")[2]
+        return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 import types
+from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 
@@ -15,11 +16,16 @@ from trainer.data.dataset import TRAINING_SPLITS, Dataset, local_copies
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.launch import processes
+from trainer.launch.address import PeerMissing, interface_of, own_address
 from trainer.launch.cluster import Cluster
 from trainer.launch.watchdog import Watchdog
 
 MAX_RESTARTS = 5
 SMALL_SHM_BYTES = 1 << 30
+
+
+class WorkersFailed(Exception):
+    """The workers have used up their restarts. Each has told its own ending."""
 
 
 def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
@@ -28,12 +34,21 @@ def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
         _run_on_tpu(job, watchdog)
         return
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a shared store makes restarts unreliable
-    if interface := cluster.interface():
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     avoid_small_shm(shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else SMALL_SHM_BYTES)
     _ready_data(job)
+    address = own_address(cluster.hosts, job.settings.join_seconds)
+    use_interface_of(address, alone=len(cluster.addresses) == 1)
     _start_fork_server(job)
-    _run_elastic(job, cluster, watchdog)
+    _run_elastic(job, cluster, watchdog, address)
+
+
+def use_interface_of(address: str, alone: bool) -> None:
+    interface = interface_of(address)
+    print(f"This replica is at {address}, on {interface}")
+    if interface:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if not alone:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without =, it is a prefix
 
 
 def avoid_small_shm(size: int) -> None:
@@ -76,10 +91,11 @@ def _start_fork_server(job: Job) -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
+def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog, address: str) -> None:
     import torch
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, api
-    from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousTimeoutError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     from trainer import worker
@@ -94,9 +110,9 @@ def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
         nproc_per_node=_process_count(job, torch.cuda.device_count()),
         run_id=job.key,
         rdzv_backend="c10d",
-        rdzv_endpoint=cluster.addresses[0],
+        rdzv_endpoint=cluster.meeting_point(address),
         rdzv_configs={"is_host": cluster.is_primary, "join_timeout": patience, "read_timeout": patience},
-        local_addr=cluster.host,
+        local_addr=address,  # ranks go by the order of these, so rank 0 need not be on the primary
         max_restarts=MAX_RESTARTS,
         monitor_interval=0.1,
         start_method="forkserver",
@@ -107,15 +123,21 @@ def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
         try:
             elastic_launch(config, worker.main)(job, watchdog.folder)
             return
-        except (RendezvousConnectionError, torch.distributed.DistError):
+        except ChildFailedError as error:
+            raise WorkersFailed(str(error)) from None
+        except (RendezvousConnectionError, torch.distributed.DistError) as error:
+            if cluster.is_primary and not watchdog.starts and isinstance(error, RendezvousConnectionError):
+                raise  # it could not open its own port
             # Vertex takes a non-zero exit for the end of the job, yet it may be about to bring the primary back.
             if watchdog.starts > starts:
                 lost_at, starts = time.monotonic(), watchdog.starts
             if cluster.is_primary or time.monotonic() - lost_at > patience:
-                raise
+                raise PeerMissing(f"The replicas lost each other: {error}") from error
             print("Lost the primary replica; waiting for it.")
             processes.kill_trees(watchdog.workers())
             time.sleep(1)
+        except RendezvousTimeoutError as error:
+            raise PeerMissing(f"Not all replicas joined within join_seconds={patience}.") from error
 
 
 def _process_count(job: Job, gpus: int) -> int:
@@ -146,4 +168,7 @@ def _run_on_tpu(job: Job, watchdog: Watchdog) -> None:
 
     from trainer import worker
 
-    torch_xla.launch(worker.main_on_chip, args=(job, watchdog.folder))
+    try:
+        torch_xla.launch(worker.main_on_chip, args=(job, watchdog.folder))
+    except BrokenProcessPool as error:
+        raise WorkersFailed(str(error)) from error

@@ -14,6 +14,7 @@ from trainer.launch import processes
 from trainer.launch.watchdog import Watchdog
 
 POLL_SECONDS = 0.25
+REVIEW_SECONDS = 1.0
 STORAGE_POLL_SECONDS = 2.0
 USAGE_WRITE_SECONDS = 20.0
 LAST_CHECKPOINT_SECONDS = 25.0
@@ -31,12 +32,13 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
 
-    def run(self, launch: Callable[[], None]) -> int:
+    def run(self, launch: Callable[[], None], review: Callable[[], None] = lambda: None) -> int:
         """The exit status. It is 0 only beside a finished model, because Vertex takes that for success."""
         self._record_usage()
         workers = threading.Thread(target=launch, daemon=True)
         workers.start()
         threading.Thread(target=self._watch_storage, daemon=True).start()  # an outage must not blind us
+        threading.Thread(target=self._keep_calling, args=(review,), daemon=True).start()
         while workers.is_alive() and not self._settled.wait(POLL_SECONDS):
             if self._signal == signal.SIGINT or processes.owner_has_gone():
                 return 128 + signal.SIGINT
@@ -73,6 +75,10 @@ class Supervisor:
                 if time.monotonic() - last_write > USAGE_WRITE_SECONDS:
                     self._record_usage()
                     last_write = time.monotonic()
+
+    def _keep_calling(self, review: Callable[[], None]) -> None:
+        while not self._settled.wait(REVIEW_SECONDS) and not self._signal:
+            review()
 
     def _stop_after_checkpoint(self) -> None:
         workers = self._watchdog.workers()

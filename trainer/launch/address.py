@@ -1,0 +1,50 @@
+"""The address at which the other replicas can reach this one.
+
+A host in CLUSTER_SPEC may be a service that forwards its one port and no other, while ranks listen on random ones.
+"""
+
+import ipaddress
+import socket
+import time
+from collections.abc import Iterable
+
+import psutil
+
+LOOPBACK = "127.0.0.1"
+RETRY_SECONDS = 1.0
+
+
+class PeerMissing(Exception):
+    """Another replica did not appear in time. That is a wait for a machine, and no fault of the job."""
+
+
+def own_address(hosts: Iterable[str], patience: float) -> str:
+    """Where packets to the first of these hosts leave from. A machine may know its own name as a loopback."""
+    deadline = time.monotonic() + patience
+    for host in hosts:
+        address = _source_towards(host, deadline)
+        if not ipaddress.ip_address(address).is_loopback:
+            return address
+    return LOOPBACK
+
+
+def interface_of(address: str) -> str | None:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, found in interfaces if any(item.address == address for item in found)), None)
+
+
+def _source_towards(host: str, deadline: float) -> str:
+    announced = False
+    while True:
+        try:
+            family, kind, _, _, target = min(socket.getaddrinfo(host.strip("[]"), 9, type=socket.SOCK_DGRAM))
+            with socket.socket(family, kind) as probe:
+                probe.connect(target)  # picks a route, and sends nothing
+                return probe.getsockname()[0]
+        except OSError as error:  # a name may exist only once its machine does
+            if time.monotonic() > deadline:
+                raise PeerMissing(f"{host} could not be found within join_seconds: {error}") from None
+            if not announced:
+                print(f"Waiting for {host}: {error}", flush=True)
+                announced = True
+            time.sleep(RETRY_SECONDS)
