@@ -1,100 +1,143 @@
 """Whether a new model replaces the champion, and why. Pure functions; docs/retraining.md states the rule."""
 
-import math
-from statistics import NormalDist
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
-from components.metrics import NO_ANSWER, Scores, shortened
-from trainer.settings import Settings
+from components.comparison import Comparison, compare
+from components.metrics import NO_ANSWER, Scores, accuracy_interval, listed, shortened
+from components.paired import smallest_clear_lead
+from trainer.settings import Settings, format_names
 
-NAMES_IN_A_REASON = 5
+FEWEST_COMPARED = 10
+FEWEST_MISSED = 10  # images, for a class to count as shrunk
+USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
+NOTICEABLE_GAIN = 0.03
+BY_HAND = "`shardline models promote --run RUN`"
 
 
 class Check(BaseModel):
     passed: bool
     reason: str
-
-
-class ClassChange(BaseModel):
-    name: str
-    count: int
-    champion_recall: float
-    recall: float
-    dropped: bool  # by more than the limit, beyond doubt
-
-
-class Comparison(BaseModel):
-    """Both models on the same images: those of shared classes that neither trained on."""
-
-    count: int
-    left_out: int  # images of shared classes that a model trained on
-    wins: int  # images that only the new model got right
-    losses: int
-    accuracy: float
-    champion_accuracy: float
-    lower: float  # each bound on the difference holds, one-sided, at the set confidence
-    upper: float
-    added: list[str]
-    removed: list[str]
-    per_class: list[ClassChange]
+    warning: bool = False  # it holds nothing back, but a person should know
 
 
 class Verdict(BaseModel):
     checks: list[Check]
     comparison: Comparison | None = None
+    is_best: bool = True  # it takes over as the best version so far, which refreshes are held to
 
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
     @property
+    def ordered(self) -> list[Check]:
+        """What failed comes first, then the warnings."""
+        return sorted(self.checks, key=lambda check: (check.passed, not check.warning))
+
+    @property
     def reasons(self) -> list[str]:
-        """What failed comes first."""
-        return [check.reason for check in sorted(self.checks, key=lambda check: check.passed)]
+        return [f"Warning: {check.reason}" if check.warning else check.reason for check in self.ordered]
+
+    @property
+    def warnings(self) -> list[str]:
+        return [check.reason for check in self.checks if check.warning]
 
 
-def decide(model: Scores, champion: Scores | None, seen: np.ndarray, settings: Settings) -> Verdict:
-    """`seen` marks the test images that either model trained on."""
+class Best(NamedTuple):
+    """The best version so far, where that is not the champion."""
+
+    version: int
+    scores: Scores
+    seen: np.ndarray
+
+
+@dataclass(frozen=True)
+class Past:
+    """What the gate needs to know beyond today's answers."""
+
+    shrunk: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # from `shrunk_classes`
+    only_data_changed: bool = False
+    best: Best | None = None
+
+
+def decide(
+    model: Scores, champion: Scores | None, seen: np.ndarray, settings: Settings, past: Past | None = None
+) -> Verdict:
+    """`seen` marks the test images that trained either model, or chose its epoch."""
+    verdict = judge_alone(model, settings)
+    if (model.predicted == NO_ANSWER).any():
+        return verdict
+    if champion is None:
+        verdict.checks.append(Check(passed=True, reason="There is no champion to beat."))
+        return verdict
+
+    past = past or Past()
+    lacking = champion.known - model.known
+    retired = frozenset(name for name in (*lacking, *past.shrunk) if settings.retires(name))
+    verdict.checks += _classes_kept(lacking - retired, past.shrunk.keys() - lacking - retired, past)
+    comparison = compare(model, champion, seen, retired, settings)
+    if comparison.count < FEWEST_COMPARED:
+        verdict.checks.append(_no_evidence(comparison))
+        return verdict
+    with_best = (
+        compare(model, past.best.scores, past.best.seen, retired, settings) if past.best else comparison
+    )
+    verdict.checks += [
+        _overall(comparison, with_best, retired, past, settings),
+        _recall(comparison, settings),
+    ]
+    verdict.comparison, verdict.is_best = comparison, with_best.lower > 0 or bool(retired)
+    return verdict
+
+
+def judge_alone(model: Scores, settings: Settings) -> Verdict:
+    """The checks that need no champion."""
     if unanswered := int((model.predicted == NO_ANSWER).sum()):
         reason = (
             f"The model's output is not a number (NaN or infinite) for {unanswered:,} of "
             f"{len(model.labels):,} test images. Lower learning_rate, or set precision=fp32."
         )
         return Verdict(checks=[Check(passed=False, reason=reason)])
-    floor = _floor(model, settings.min_accuracy)
-    if champion is None:
-        return Verdict(checks=[floor, Check(passed=True, reason="There is no champion to beat.")])
-
-    shared = model.known & champion.known
-    of_shared_class = _of_classes(model, shared)
-    compared = of_shared_class & ~seen
-    if lack := _lack_of_evidence(len(shared), of_shared_class, compared):
-        return Verdict(checks=[floor, Check(passed=False, reason=f"There is no evidence either way: {lack}")])
-    comparison = _compare(model, champion, compared, int((of_shared_class & seen).sum()), settings)
-    checks = [floor, _overall(model, comparison, settings.confidence), _classes(comparison, settings)]
-    return Verdict(checks=checks, comparison=comparison)
+    return Verdict(checks=[_floor(model, settings.min_accuracy), *_never_right(model)])
 
 
-def difference_bounds(wins: int, losses: int, count: int, confidence: float) -> tuple[float, float]:
-    """Bonett and Price's interval for paired proportions: Wald's, after adding one win and one loss."""
-    total = count + 2
-    centre = (wins - losses) / total
-    error = math.sqrt(((wins + losses + 2) / total - centre**2) / total)
-    margin = NormalDist().inv_cdf(confidence) * error
-    return max(-1.0, centre - margin), min(1.0, centre + margin)
+def shrunk_classes(then: Mapping[str, int], now: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    """The classes that have lost over half of their images, with both counts."""
+    counts = {name: (count, now.get(name, 0)) for name, count in then.items()}
+    return {
+        name: (old, new) for name, (old, new) in counts.items() if old - new >= max(FEWEST_MISSED, new + 1)
+    }
 
 
-def drop_statistic(wins: int, losses: int, count: int, limit: float) -> float:
-    """Tango's score statistic for "recall fell by more than `limit`". Unlike Wald's, it holds up in the far
-    tail with a handful of images, which is where a thousand small classes are tested."""
-    excess = losses - wins - count * limit
-    if excess <= 0:
-        return 0.0
-    linear = (2 * count - losses + wins) * limit - wins - losses
-    win_rate = (math.sqrt(linear**2 + 8 * count * wins * limit * (1 - limit)) - linear) / (4 * count)
-    return excess / math.sqrt(count * (2 * win_rate + limit * (1 - limit)))
+def describe_shrinking(shrunk: Mapping[str, tuple[int, int]]) -> str:
+    names = sorted(shrunk, key=lambda name: shrunk[name][1] - shrunk[name][0])
+    then, now = map(sum, zip(*shrunk.values(), strict=True))
+    return (
+        f"The data has shrunk sharply since the champion was trained: {listed(names)} went from {then:,} "
+        f"images to {now:,}."
+    )
+
+
+def small_test_split(count: int, settings: Settings) -> str:
+    """A warning, or nothing when this many test images can show a modest gain."""
+    remedy = "Add images; test_fraction sets the share of new ones that are held out."
+    if count < FEWEST_COMPARED:
+        return (
+            f"The test split is too small to decide: with {count} images, and {FEWEST_COMPARED} needed, no "
+            f"model can replace a champion. {remedy}"
+        )
+    gain = smallest_clear_lead(round(USUAL_LOSSES * count), count, settings.confidence) / count
+    if gain <= NOTICEABLE_GAIN:
+        return ""
+    return (
+        f"The test split is too small to decide between close models: on {count:,} images, a model must be "
+        f"about {100 * gain:.0f} points ahead to be clearly better than a champion. {remedy}"
+    )
 
 
 def _floor(model: Scores, min_accuracy: float) -> Check:
@@ -106,136 +149,133 @@ def _floor(model: Scores, min_accuracy: float) -> Check:
         )
     accuracy = int(model.correct.sum()) / count
     passed = accuracy >= min_accuracy
+    low, high = accuracy_interval(accuracy, count)
     return Check(
         passed=passed,
         reason=f"Accuracy is {accuracy:.2%} on {count:,} test images, which "
-        f"{'meets' if passed else 'is below'} min_accuracy={min_accuracy:g}.",
+        f"{'meets' if passed else 'is below'} min_accuracy={min_accuracy:g}. "
+        f"Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
 
-def _lack_of_evidence(shared_classes: int, of_shared_class: np.ndarray, compared: np.ndarray) -> str:
-    if shared_classes < 2:
-        return (
-            f"the model and the champion share {'only one class' if shared_classes else 'no class'}. "
-            "For a different set of classes, use another model_name."
+def _never_right(model: Scores) -> Iterator[Check]:
+    counts = np.bincount(model.labels, minlength=len(model.classes))
+    counts[model.labels[model.correct]] = 0
+    if names := [model.classes[id_] for id_ in np.argsort(-counts, kind="stable") if counts[id_]]:
+        reason = (
+            f"The model never gets {listed(names)} right: 0 of {counts.sum():,} test images. "
+            "Check those labels, and add training images."
         )
-    if not of_shared_class.any():
-        return "no test image belongs to a class that both models know. Add images of those classes."
-    if not compared.any():
-        return (
-            f"the champion or this model trained on all {int(of_shared_class.sum()):,} test images of the "
-            "classes that they share. Add test images that neither has seen."
+        yield Check(passed=True, warning=True, reason=reason)
+
+
+def _classes_kept(lacking: frozenset[str], shrunk: set[str], past: Past) -> Iterator[Check]:
+    if lacking:
+        yield Check(
+            passed=False,
+            reason=f"The model lacks {listed(sorted(lacking))}, which the champion knows. If the images are "
+            f"missing, bring them back. If that is meant, {_retiring(lacking)}.",
         )
-    return ""
-
-
-def _compare(
-    model: Scores, champion: Scores, compared: np.ndarray, left_out: int, settings: Settings
-) -> Comparison:
-    labels = model.labels[compared]
-    right = model.predicted_among_shared[compared] == labels
-    champion_right = champion.predicted_among_shared[compared] == labels
-    wins, losses = int((right & ~champion_right).sum()), int((champion_right & ~right).sum())
-    lower, upper = difference_bounds(wins, losses, len(labels), settings.confidence)
-    return Comparison(
-        count=len(labels),
-        left_out=left_out,
-        wins=wins,
-        losses=losses,
-        accuracy=right.mean(),
-        champion_accuracy=champion_right.mean(),
-        lower=lower,
-        upper=upper,
-        added=sorted(model.known - champion.known),
-        removed=sorted(champion.known - model.known),
-        # By their real answers, so that a new class which swallows an old one shows as a drop.
-        per_class=_class_changes(
-            model.classes, labels, model.correct[compared], champion.correct[compared], settings
-        ),
-    )
-
-
-def _class_changes(
-    classes: list[str], labels: np.ndarray, right: np.ndarray, champion_right: np.ndarray, settings: Settings
-) -> list[ClassChange]:
-    counts, hits, champion_hits, both = (
-        np.bincount(chosen, minlength=len(classes)).tolist()
-        for chosen in (labels, labels[right], labels[champion_right], labels[right & champion_right])
-    )
-    tested = np.flatnonzero(counts).tolist()
-    # Bonferroni: the chance of any false alarm stays within 1 - confidence, however many classes there are.
-    threshold = -NormalDist().inv_cdf((1 - settings.confidence) / len(tested))
-    return [
-        ClassChange(
-            name=classes[id_],
-            count=counts[id_],
-            champion_recall=champion_hits[id_] / counts[id_],
-            recall=hits[id_] / counts[id_],
-            dropped=threshold
-            < drop_statistic(
-                hits[id_] - both[id_], champion_hits[id_] - both[id_], counts[id_], settings.max_class_drop
-            ),
+    if shrunk:
+        yield Check(
+            passed=False,
+            reason=f"{describe_shrinking({name: past.shrunk[name] for name in sorted(shrunk)})} If the images "
+            f"are missing, bring them back. If that is meant, promote the model with {BY_HAND}.",
         )
-        for id_ in tested
-    ]
 
 
-def _overall(model: Scores, comparison: Comparison, confidence: float) -> Check:
-    changes = [
-        f"{verb} {_listed(names)}"
-        for verb, names in (("adds", comparison.added), ("drops", comparison.removed))
-        if names
-    ]
-    figures = (
-        f"{comparison.accuracy:.2%} against the champion's {comparison.champion_accuracy:.2%} on the same "
-        f"{comparison.count:,} images{' of the shared classes' if changes else ''} "
-        f"({comparison.wins:,} won, {comparison.losses:,} lost; at confidence={confidence:g} the difference "
-        f"is at least {100 * comparison.lower:+.2f} and at most {100 * comparison.upper:+.2f} points)."
+def _retiring(names: frozenset[str]) -> str:
+    value = format_names(sorted(names))
+    setting = f"set retire_classes={value}" if len(value) <= 200 else "name them in retire_classes"
+    return f"{setting}, which judges this model again without training"
+
+
+def _no_evidence(comparison: Comparison) -> Check:
+    reason = (
+        f"There is no evidence either way: only {comparison.count} test images can be compared, and it takes "
+        f"{FEWEST_COMPARED}.{_left_out(comparison)} Add test images that neither model has seen."
     )
-    if comparison.left_out:
-        figures += f" Test images left out because a model trained on them: {comparison.left_out:,}."
+    return Check(passed=False, reason=reason)
+
+
+def _overall(
+    comparison: Comparison, with_best: Comparison, retired: frozenset[str], past: Past, settings: Settings
+) -> Check:
+    figures = _figures(comparison, settings.confidence)
     if comparison.lower > 0:
         return Check(passed=True, reason=f"Better than the champion: {figures}")
     if comparison.losses > comparison.wins:
         finding = "Worse than" if comparison.upper < 0 else "Behind"
         return Check(passed=False, reason=f"{finding} the champion: {figures}")
-    if changes:
-        of_new_class = _of_classes(model, frozenset(comparison.added))
-        if of_new_class.any() and not model.correct[of_new_class].any():
-            reason = f"It {changes[0]} but gets none of their test images right, and is no better: {figures}"
-            return Check(passed=False, reason=reason)
-        return Check(passed=True, reason=f"It {' and '.join(changes)} without losing on the rest: {figures}")
+    if retired:
+        return Check(
+            passed=True, reason=f"It retires {listed(sorted(retired))}, and is not behind: {figures}"
+        )
+    doubt = _against_refreshing(comparison, with_best, past, settings.refresh_margin)
+    if not doubt:
+        reason = f"A refresh on new data, within refresh_margin={settings.refresh_margin:g}: {figures}"
+        return Check(passed=True, reason=reason)
     if comparison.wins == comparison.losses:
-        return Check(passed=False, reason=f"Tied with the champion, which stays: {figures}")
+        return Check(passed=False, reason=f"Tied with the champion, which stays: {figures} {doubt}")
     return Check(
-        passed=False,
-        reason=f"Ahead of the champion, but by no more than chance explains: {figures} "
-        "More test images would tell; confidence=0.5 promotes any measured gain.",
+        passed=False, reason=f"Ahead of the champion, but by no more than chance explains: {figures} {doubt}"
     )
 
 
-def _classes(comparison: Comparison, settings: Settings) -> Check:
+def _against_refreshing(comparison: Comparison, with_best: Comparison, past: Past, margin: float) -> str:
+    """Why a model that is level, or a little ahead, does not pass. Nothing when it does."""
+    if not past.only_data_changed or comparison.added or comparison.removed:
+        note = (
+            " refresh_margin applies only when images changed, and no class or recipe did." if margin else ""
+        )
+        return f"More test images would tell.{note}"
+    if not margin:
+        return "More test images would tell; refresh_margin=0.02 lets a model on newer data through."
+    if comparison.lower <= -margin:
+        return f"It may be more than refresh_margin={margin:g} behind."
+    if past.best and (with_best.lower <= -margin or with_best.count < FEWEST_COMPARED):
+        return (
+            f"It may be more than refresh_margin={margin:g} behind version {past.best.version}, the best so "
+            f"far: {with_best.accuracy:.2%} against {with_best.champion_accuracy:.2%}."
+        )
+    return ""
+
+
+def _figures(comparison: Comparison, confidence: float) -> str:
+    text = (
+        f"{comparison.accuracy:.2%} against the champion's {comparison.champion_accuracy:.2%} on the same "
+        f"{comparison.count:,} images ({comparison.wins:,} won, {comparison.losses:,} lost; at "
+        f"confidence={confidence:g} the difference is at least {100 * comparison.lower:+.2f} and at most "
+        f"{100 * comparison.upper:+.2f} points).{_left_out(comparison)}"
+    )
+    if comparison.added:
+        text += f" It adds {listed(comparison.added)}."
+    if comparison.renamed:
+        text += f" A retired name for a new class counts as right for the champion: {comparison.renamed:,} images."
+    return text
+
+
+def _left_out(comparison: Comparison) -> str:
+    if not comparison.left_out:
+        return ""
+    return f" Test images left out because they trained a model or chose its epoch: {comparison.left_out:,}."
+
+
+def _recall(comparison: Comparison, settings: Settings) -> Check:
     limit = f"max_class_drop={settings.max_class_drop:g}"
     dropped = sorted(
         (change for change in comparison.per_class if change.dropped),
         key=lambda change: change.recall - change.champion_recall,
     )
-    if not dropped:
-        return Check(passed=True, reason=f"No class's recall clearly fell by more than {limit}.")
-    worst = dropped[0]
+    if dropped:
+        worst = dropped[0]
+        what = f"{listed([change.name for change in dropped])}. '{shortened(worst.name)}'"
+    elif comparison.old_classes and comparison.old_classes.dropped:
+        worst, what = comparison.old_classes, "the champion's classes together. It"
+    else:
+        return Check(passed=True, reason=f"No tested class's recall clearly fell by more than {limit}.")
     return Check(
         passed=False,
-        reason=f"Recall fell by more than {limit} for {_listed([change.name for change in dropped])}. "
-        f"'{shortened(worst.name)}' went from {worst.champion_recall:.1%} to {worst.recall:.1%} on "
-        f"{worst.count:,} images.",
+        reason=f"Recall fell by more than {limit} for {what} went from {worst.champion_recall:.1%} to "
+        f"{worst.recall:.1%} on {worst.count:,} images.",
     )
-
-
-def _of_classes(scores: Scores, names: frozenset[str]) -> np.ndarray:
-    return np.array([name in names for name in scores.classes], bool)[scores.labels]
-
-
-def _listed(names: list[str]) -> str:
-    shown = ", ".join(f"'{shortened(name)}'" for name in names[:NAMES_IN_A_REASON])
-    more = len(names) - NAMES_IN_A_REASON
-    return f"{shown} and {more:,} more" if more > 0 else shown

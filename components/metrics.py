@@ -1,15 +1,18 @@
 """How well a model did on a split, from one small row for each image."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 NO_ANSWER = -1  # the prediction of a model whose output was not a number
 TOP = 5
 SMALLEST_PROBABILITY = 1e-15  # keeps the log loss finite
 OTHER_CLASSES = "(all others)"
 LONGEST_NAME = 60
+NAMES_IN_A_SENTENCE = 5
+Z_95 = 1.959964
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,6 @@ class Scores:
     classes: list[str]
     labels: np.ndarray
     predicted: np.ndarray
-    predicted_among_shared: np.ndarray  # had it only the classes that the other model knows too
     confidence: np.ndarray  # the probability of the predicted class
     label_probability: np.ndarray
     label_in_top: np.ndarray
@@ -48,6 +50,19 @@ class Metrics(BaseModel):
     unanswered: int  # images for which the model's output was not a number
     per_class: dict[str, ClassMetrics]
     confusion: dict[str, dict[str, int]]  # true class, then predicted class; zeros are left out
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def accuracy_interval(self) -> tuple[float, float]:
+        return accuracy_interval(self.accuracy, self.count)
+
+
+def accuracy_interval(accuracy: float, count: int) -> tuple[float, float]:
+    """Wilson's, two-sided at 95%. It stays honest at 100% and with few images."""
+    centre = accuracy * count + Z_95**2 / 2
+    margin = Z_95 * math.sqrt(accuracy * (1 - accuracy) * count + Z_95**2 / 4)
+    total = count + Z_95**2
+    return max(0.0, round((centre - margin) / total, 9)), min(1.0, round((centre + margin) / total, 9))
 
 
 def measure(scores: Scores) -> Metrics:
@@ -113,6 +128,12 @@ def mistakes(metrics: Metrics) -> list[tuple[str, str, int]]:
 def shortened(name: str) -> str:
     half = LONGEST_NAME // 2
     return name if len(name) <= LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
+
+
+def listed(names: list[str]) -> str:
+    shown = ", ".join(f"'{shortened(name)}'" for name in names[:NAMES_IN_A_SENTENCE])
+    more = len(names) - NAMES_IN_A_SENTENCE
+    return f"{shown} and {more:,} more" if more > 0 else shown
 
 
 def _mean(values: np.ndarray) -> float:

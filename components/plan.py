@@ -9,9 +9,11 @@ from pathlib import Path
 import components
 import trainer
 from components import hardware, job_spec
+from components.champion import inspect_champion
 from components.data import listing as listings
 from components.deployment import Deployment
 from components.own_records import OwnRecords
+from components.registry import open_registry
 from components.run_plan import RunPlan
 from components.run_record import last_finished, now, record_unchanged
 from components.training_job import store_code, training_key, unused_force_token
@@ -35,6 +37,7 @@ def code_version(deployment: Deployment | None = None) -> str:
 def survey(data: str, settings: Settings, deployment: Deployment) -> "listings.Listing | OwnRecords":
     """Every check that needs neither pixels nor a write. The cheap ones come first."""
     job_spec.training_image(hardware.machine_for(settings), deployment)
+    user_code.check(settings)
     if settings.entry_point != "none":
         return OwnRecords.scan(data)
     check_model(settings.model)
@@ -64,6 +67,7 @@ def plan_run(
     found = survey(data, settings, deployment)
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = code_version(deployment)
+    inputs = (version, packed and hashlib.sha256(packed).hexdigest(), _weights_stamp(settings))
     plan = RunPlan(
         run_id=run_id,
         started=now(),
@@ -77,13 +81,8 @@ def plan_run(
         data_fingerprint=found.fingerprint,
         data_count=found.count,
         data_bytes=found.total_bytes,
-        signature=digest(
-            found.fingerprint,
-            settings.of_groups("data", "training", "gate"),
-            version,
-            packed and hashlib.sha256(packed).hexdigest(),
-            _weights_stamp(settings),
-        ),
+        signature=digest(found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs),
+        recipe=digest(settings.of_groups("training"), settings.shorter_side, settings.background, *inputs),
     )
     plan.code = store_code(packed, plan.workspace)
 
@@ -92,6 +91,10 @@ def plan_run(
         plan.force_token = unused_force_token(plan.workspace, key_for) if settings.force else ""
         changed = not model_folder.is_complete(plan.workspace.model(key_for(plan.force_token)))
     else:
+        registry = open_registry(plan.workspace, project, region)
+        plan.warnings = inspect_champion(registry, found.class_counts(), settings)
+        for warning in plan.warnings:
+            progress.warn(warning)
         last = last_finished(plan.workspace)
         # Not this run's id: a forced run that is cut short and started again should continue.
         plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
@@ -101,6 +104,10 @@ def plan_run(
             progress.say(f"Found {found.count:,} images in {data}")
         elif last:
             record_unchanged(plan, last)
+    if changed and project:
+        from components.quota import check_quota  # Google's client is slow to import
+
+        check_quota(project, region, settings)
     plan.save(plan.file("plan.json"))
     return plan, changed
 

@@ -2,14 +2,17 @@
 
 from typing import Any
 
-from components import hardware, job_spec
+from components import gate, hardware, job_spec
+from components.champion import shares_recipe
 from components.data.listing import Listing
 from components.data.prepare import prepare
 from components.plan import LISTING
-from components.registry import open_registry
-from components.run_plan import RunPlan
+from components.registry import Version, open_registry
+from components.run_plan import Preparation, RunPlan
+from components.run_record import last_finished
 from components.training_job import training_key, try_on_cpu, with_starting_weights
-from trainer import storage, user_code
+from trainer import model_folder, progress, storage, user_code
+from trainer.data.dataset import Dataset
 from trainer.job import Job
 from trainer.settings import Settings
 
@@ -39,18 +42,39 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         ), f"<p>{plan.data_count:,} TFRecord files, read as they are.".encode()
     prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace)
     dataset = prepared.dataset
-    champion = (
-        open_registry(plan.workspace, plan.project, plan.region).champion() if settings.warm_start else None
-    )
-    job = with_starting_weights(
-        draft_job(plan, dataset.location),
-        dataset,
-        champion.model if champion else None,
-        plan.code_version,
-        plan.force_token,
-    )
-    try_on_cpu(job, dataset, device_count(job.settings))
+    warnings = list(prepared.warnings)
+    if too_small := gate.small_test_split(dataset.count("test"), settings):
+        progress.warn(too_small)
+        warnings.append(too_small)
+    Preparation(warnings=warnings).save(plan.file("preparation.json"))
+
+    champion = open_registry(plan.workspace, plan.project, plan.region).champion()
+    job = draft_job(plan, dataset.location)
+    if finished := _finished_model(plan, dataset, champion):
+        job.key = storage.name(finished)
+    else:
+        # The plan step has warned of a damaged champion, which only force=true gets past.
+        start = champion.model if settings.warm_start and champion else None
+        start = None if start and model_folder.damage(start) else start
+        job = with_starting_weights(job, dataset, start, plan.code_version, plan.force_token)
+        try_on_cpu(job, dataset, device_count(settings))
     return _settle(plan, job, dataset.size), storage.read_bytes(prepared.report)
+
+
+def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -> str | None:
+    """The last run's or the champion's, if only the judging differs. Its key cannot be worked out again, since
+    that holds the champion or the force token of its day."""
+    if plan.settings.force:
+        return None
+    for earlier in (last_finished(plan.workspace), champion.lineage if champion else None):
+        if (
+            earlier
+            and storage.name(earlier.dataset) == dataset.manifest.fingerprint
+            and shares_recipe(plan, earlier.run_id)
+            and model_folder.is_complete(plan.workspace.model(storage.name(earlier.model)))
+        ):
+            return earlier.model
+    return None
 
 
 def _prepare_custom_loop(plan: RunPlan) -> dict[str, Any]:

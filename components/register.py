@@ -2,11 +2,22 @@
 
 import uuid
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
+from components.champion import former_default, only_by_hand
 from components.registry import Lineage, Registry, Version, lease, open_registry
 from components.run_plan import RunPlan
-from components.run_record import EVALUATION, RECORD, Evaluation, Outcome, RunRecord, mark_finished, now
-from trainer import model_folder
+from components.run_record import (
+    EVALUATION,
+    RECORD,
+    Evaluation,
+    Outcome,
+    RunRecord,
+    find_record,
+    mark_finished,
+    now,
+)
+from trainer import model_folder, storage
 from trainer.errors import InputError
 
 
@@ -26,15 +37,48 @@ def register_run(plan: RunPlan) -> RunRecord:
 def promote(registry: Registry, number: int) -> Version | None:
     """Makes a version the default, without the gate. Returns the default that it replaces."""
     version = registry.get(number)
-    if not model_folder.is_complete(version.model):
-        raise InputError(
-            f"Version {number} has no finished model at {version.model}, so no later run could be compared "
-            "with it. Restore that folder, or promote another version."
-        )
-    with lease.held(registry.workspace, f"`models promote` {uuid.uuid4().hex[:8]}"):
+    _refuse_damaged(version.model, f"version {number}")
+    with _a_persons_turn(registry):
         previous = registry.champion()
         registry.set_default(number)
     return previous
+
+
+def promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | None]:
+    """Makes a run's model the default, whatever the gate said. Returns it, and the default that it replaces."""
+    workspace = registry.workspace
+    record = find_record(workspace, run_id)
+    if record is None:
+        raise InputError(
+            f"No run {run_id} has ended in {workspace.location}. Give the run_id that `shardline run` or "
+            "`shardline submit` printed."
+        )
+    _refuse_damaged(record.model, f"run {run_id}")
+    judged_in = storage.parent(record.report)  # an unchanged run repeats an earlier one's model
+    plan, evaluation = RunPlan.of_run(judged_in), Evaluation.load(storage.join(judged_in, EVALUATION))
+    verdict = "passed" if evaluation.verdict.passed else "rejected"
+    lineage = _lineage(plan, evaluation).model_copy(
+        update={name: getattr(record, name) for name in ("workspace", "model", "dataset", "report")}
+        | {"by_hand": True, "best_version": None}
+    )
+    lineage.reasons.insert(0, f"A person promoted this model by hand. The gate had {verdict} it:")
+    with _a_persons_turn(registry):
+        previous = registry.champion()
+        version = registry.add(lineage, evaluation.metrics, plan.deployment)
+        registry.set_default(version.version)
+    return version, previous
+
+
+def _refuse_damaged(model: str, owner: str) -> None:
+    if fault := model_folder.damage(model):
+        raise InputError(
+            f"No later run could be compared with the model of {owner}: {fault}. Restore that folder, or "
+            "promote another model."
+        )
+
+
+def _a_persons_turn(registry: Registry) -> AbstractContextManager[object]:
+    return lease.held(registry.workspace, f"`models promote` {uuid.uuid4().hex[:8]}")
 
 
 def _settle(
@@ -49,7 +93,9 @@ def _settle(
             outcome=outcome,
             settled=settled,
             version=_number(default),
+            champion_model=default.model if default else None,
             reasons=reasons,
+            warnings=evaluation.warnings,
             **{
                 name: getattr(evaluation, name)
                 for name in ("champion_version", "dataset", "model", "report", "metrics", "training")
@@ -78,6 +124,9 @@ def _settle(
         return overtaken(champion)
     if not verdict.passed:
         return ending("rejected", champion, verdict.reasons, settled=True)
+    # Since the evaluation, another run may have promoted this model and a person rolled it back.
+    if former := former_default(registry, model_folder.ModelFolder.open(evaluation.model)):
+        return ending("rejected", champion, [only_by_hand(former)], settled=True)
 
     version = registry.add(_lineage(plan, evaluation), evaluation.metrics, plan.deployment)
     # An upload takes minutes, and the console moves the alias without asking for the lease.
@@ -110,4 +159,6 @@ def _lineage(plan: RunPlan, evaluation: Evaluation) -> Lineage:
         test_images=evaluation.metrics.count,
         reasons=evaluation.verdict.reasons,
         report=evaluation.report,
+        class_counts=evaluation.class_counts,
+        best_version=evaluation.best_version,
     )

@@ -9,7 +9,7 @@ import numpy as np
 import simplejpeg
 
 from components import html
-from components.gate import ClassChange
+from components.comparison import ClassChange
 from components.metrics import NO_ANSWER, ClassMetrics, Scores, mistakes, shortened, small_confusion
 from components.run_plan import RunPlan
 from components.run_record import Evaluation

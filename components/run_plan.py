@@ -8,6 +8,14 @@ from trainer.settings import Settings
 from trainer.workspace import Workspace
 
 
+class Preparation(Document):
+    """preparation.json: what the prepare step has to say."""
+
+    FORMAT = "shardline.preparation"
+
+    warnings: list[str] = []
+
+
 class RunPlan(Document):
     FORMAT = "shardline.plan"
 
@@ -25,7 +33,9 @@ class RunPlan(Document):
     data_bytes: int = 0
     code: str = ""  # the user's package, zipped when the run began
     signature: str  # of data, settings and code: a finished run with the same one makes this run needless
+    recipe: str = ""  # of all but the images that shapes a model
     force_token: str = ""
+    warnings: list[str] = []
 
     @property
     def workspace(self) -> Workspace:
@@ -41,6 +51,9 @@ class RunPlan(Document):
     def job(self) -> Job:
         """The training job, once the prepare step has settled it."""
         return Job.model_validate_json(storage.read_bytes(self.file("job.json")))
+
+    def preparation(self) -> Preparation:
+        return Preparation.find(self.file("preparation.json")) or Preparation()
 
     @classmethod
     def of_run(cls, folder: str) -> "RunPlan":

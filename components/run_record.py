@@ -1,5 +1,6 @@
 """What a run found (evaluation.json), how it ended (record.json), and which run finished last."""
 
+from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from components.run_plan import RunPlan
 from trainer import storage
 from trainer.documents import Document
 from trainer.model_folder import TrainingSummary
+from trainer.parallel import bounded_map
 from trainer.workspace import Workspace
 
 EVALUATION = "evaluation.json"
@@ -34,6 +36,9 @@ class Evaluation(Document):
     champion_version: int | None  # the default version when the model was judged
     is_champion: bool  # the model is that very version, so there was nothing to compare
     verdict: Verdict
+    best_version: int | None = None  # the version that stays the best so far if the model is promoted
+    class_counts: dict[str, int] = {}
+    warnings: list[str] = []  # of every step so far
 
 
 class RunRecord(Document):
@@ -53,6 +58,22 @@ class RunRecord(Document):
     report: str
     metrics: Metrics
     training: TrainingSummary
+    champion_model: str | None = None  # the folder of `version`, where `model` is the one that the run judged
+    warnings: list[str] = []
+
+    @property
+    def default_model(self) -> str | None:
+        """The first records name the default version's folder only when it is their own."""
+        return self.champion_model or (self.model if self.outcome == "promoted" else None)
+
+    def moved_to(self, workspace: Workspace) -> "RunRecord":
+        """The folder may have been moved or copied since."""
+        moved = {
+            name: location.replace(self.workspace, workspace.location, 1)
+            for name in ("dataset", "model", "champion_model", "report", "workspace")
+            if (location := getattr(self, name))
+        }
+        return self.model_copy(update=moved)
 
     def result(self) -> dict[str, Any]:
         """What `run --json` prints. With many classes it is far too large for a step's output."""
@@ -74,15 +95,18 @@ def now() -> str:
 def last_finished(workspace: Workspace) -> RunRecord | None:
     """The last run whose model was judged against the champion of its day."""
     pointer = LastFinished.find(storage.join(workspace.location, LAST_FINISHED))
-    record = RunRecord.find(storage.join(workspace.run(pointer.run_id), RECORD)) if pointer else None
-    if record is None:
-        return None
-    # The folder may have been moved or copied since.
-    moved = {
-        name: getattr(record, name).replace(record.workspace, workspace.location, 1)
-        for name in ("dataset", "model", "report", "workspace")
-    }
-    return record.model_copy(update=moved)
+    return find_record(workspace, pointer.run_id) if pointer else None
+
+
+def find_record(workspace: Workspace, run_id: str) -> RunRecord | None:
+    record = RunRecord.find(storage.join(workspace.run(run_id), RECORD))
+    return record.moved_to(workspace) if record else None
+
+
+def records(workspace: Workspace) -> Iterator[RunRecord]:
+    """Of every run that has ended."""
+    run_ids = storage.list_folders(storage.join(workspace.location, "runs"))
+    return filter(None, bounded_map(lambda run_id: find_record(workspace, run_id), run_ids, threads=16))
 
 
 def mark_finished(workspace: Workspace, record: RunRecord) -> None:
@@ -105,6 +129,8 @@ def record_unchanged(plan: RunPlan, last: RunRecord) -> RunRecord:
         "outcome": "unchanged",
         "version": champion.version if champion else None,
         "champion_version": None,
+        "champion_model": champion.model if champion else None,
+        "warnings": plan.warnings,
         "reasons": [f"{reason}. Set force=true to train again."],
     }
     return last.model_copy(update=changes).save_once(plan.file(RECORD))

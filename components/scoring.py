@@ -18,9 +18,17 @@ def known_classes(config: ModelConfig) -> frozenset[str]:
     return frozenset(name for id_, name in enumerate(config.classes) if id_ not in untrained)
 
 
-def score(
-    classifier: Classifier, dataset: Dataset, rival: ModelConfig | None = None, title: str = "Evaluating"
-) -> Scores:
+def stored_differently(config: ModelConfig, dataset: Dataset) -> str:
+    then, today = config.preprocessing, dataset.manifest
+    if (then.shorter_side, then.background.lower()) == (today.shorter_side, today.background.lower()):
+        return ""
+    return (
+        f"was trained on images stored at {then.shorter_side} px on {then.background}, and was scored on "
+        f"images stored at {today.shorter_side} px on {today.background}, which may cost it a little."
+    )
+
+
+def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -> Scores:
     """Classes are matched by name, since a model's ids may be those of another dataset."""
     config = classifier.config
     classes = list(dict.fromkeys([*dataset.classes, *config.classes]))
@@ -28,20 +36,16 @@ def score(
     id_of_output = np.array([ids[name] for name in config.classes])
     output_of_id = np.full(len(classes), -1)
     output_of_id[id_of_output] = np.arange(len(id_of_output))
-    known = known_classes(config)
-    shared = known & known_classes(rival) if rival else known
-    is_shared = np.array([name in shared for name in config.classes])
 
     labels = dataset.index(SPLIT)["label"].astype(np.int64)
     scores = Scores(
         classes=classes,
         labels=labels,
         predicted=np.full(len(labels), NO_ANSWER),
-        predicted_among_shared=np.full(len(labels), NO_ANSWER),
         confidence=np.zeros(len(labels)),
         label_probability=np.zeros(len(labels)),
         label_in_top=np.zeros(len(labels), bool),
-        known=known,
+        known=known_classes(config),
     )
     if not len(labels):
         return scores
@@ -62,8 +66,6 @@ def score(
             label_output = output_of_id[labels[rows]]
             of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
             scores.predicted[rows] = id_of_output[outputs.argmax(axis=1)]
-            among_shared = np.where(is_shared, outputs, -np.inf)
-            scores.predicted_among_shared[rows] = id_of_output[among_shared.argmax(axis=1)]
             scores.confidence[rows] = np.exp(outputs.max(axis=1))
             scores.label_probability[rows] = np.exp(of_label)
             # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.

@@ -1,5 +1,5 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
-BENCHMARKS := loaders prepare bucket steps checkpoint incremental serve accuracy full-size many-entries
+BENCHMARKS := loaders prepare bucket steps checkpoint incremental serve accuracy full-size many-entries gate
 .PHONY: bench faults gpu $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -36,6 +36,9 @@ benchmark-full-size: install
 
 benchmark-many-entries: install
 	$(BIN)/python -m benchmarks.many_entries
+
+benchmark-gate: install
+	$(BIN)/python -m benchmarks.gate_weeks
 
 faults: install
 	$(BIN)/python -m benchmarks.faults

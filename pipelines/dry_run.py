@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from components import hardware, job_spec, plan
+from components import gate, hardware, job_spec, plan
+from components.champion import inspect_champion
 from components.deployment import Deployment
 from components.own_records import OwnRecords
 from components.prepare_step import device_count
-from trainer import recipe, storage
+from components.registry import Registry
+from trainer import progress, recipe, storage
 from trainer.job import Job
 from trainer.settings import Settings
 from trainer.workspace import Workspace
@@ -14,7 +16,9 @@ from trainer.workspace import Workspace
 UNKNOWN = "known-at-run-time"
 
 
-def dry_run(data: str, settings: Settings, deployment: Deployment) -> tuple[dict[str, Any], str]:
+def dry_run(
+    data: str, settings: Settings, deployment: Deployment, registry: Registry | None = None
+) -> tuple[dict[str, Any], str]:
     data = storage.absolute(data)
     found = plan.survey(data, settings, deployment)
     machine = hardware.machine_for(settings)
@@ -36,6 +40,7 @@ def dry_run(data: str, settings: Settings, deployment: Deployment) -> tuple[dict
         "gpus": gpus,
         "max_gpu_hours": gpus * settings.max_hours,
         "max_cost": settings.price_per_hour * settings.replicas * settings.max_hours or None,
+        "warnings": [],
     }
 
     if isinstance(found, OwnRecords):
@@ -45,7 +50,10 @@ def dry_run(data: str, settings: Settings, deployment: Deployment) -> tuple[dict
         batch_size = recipe.batch_size_for(settings, training, devices, machine.accelerator)
         recipe.refuse_idle_devices(batch_size, devices)
         steps = settings.epochs * (training // batch_size)
+        warnings = inspect_champion(registry, found.class_counts(), settings) if registry else []
+        warnings.append(gate.small_test_split(found.expected_test_count(settings.test_fraction), settings))
         result |= {
+            "warnings": list(filter(None, warnings)),
             "images": found.count,
             "class_count": found.class_count,
             "batch_size": batch_size,
@@ -56,6 +64,8 @@ def dry_run(data: str, settings: Settings, deployment: Deployment) -> tuple[dict
             f"Training  {settings.model} at {settings.image_size} px, {settings.epochs} epochs: "
             f"about {steps:,} steps of {batch_size} images",
         ]
+    for warning in result["warnings"]:
+        progress.warn(warning)
     lines.append(
         f"Hardware  {settings.replicas} x {settings.hardware} ({machine.machine_type}), {settings.strategy}"
         + (f", {gpus} GPU{'s' * (gpus > 1)} in all" if gpus else "")

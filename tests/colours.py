@@ -107,8 +107,8 @@ class Runs:
         self._numbers = itertools.count(1)
         self.prepare()
 
-    def prepare(self):
-        settings = Settings(test_fraction=0.4)
+    def prepare(self, **settings):
+        settings = Settings(test_fraction=0.4, **settings)
         self.dataset = prepare(scan(self.data, settings), settings, self.workspace).dataset
 
     def planned(self, signature="", **settings):
@@ -124,6 +124,7 @@ class Runs:
             code_version="c0de",
             data_fingerprint=self.dataset.manifest.fingerprint,
             signature=signature,
+            recipe=digest(Settings(**settings).of_groups("training")),
         )
         plan.save(plan.file("plan.json"))
         return plan

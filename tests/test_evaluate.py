@@ -27,7 +27,7 @@ def runs(tmp_path):
 def test_metrics_agree_with_scikit_learn(pairs, most_classes):
     labels, predicted = np.array(pairs).T
     classes, ones = list("abcdefg"), np.ones(len(labels))
-    metrics = measure(Scores(classes, labels, predicted, predicted, ones, ones, ones > 0, frozenset(classes)))
+    metrics = measure(Scores(classes, labels, predicted, ones, ones, ones > 0, frozenset(classes)))
     assert metrics.accuracy == pytest.approx(sklearn.accuracy_score(labels, predicted))
     assert metrics.macro_f1 == pytest.approx(sklearn.f1_score(labels, predicted, average="macro"))
     expected = sklearn.precision_recall_fscore_support(labels, predicted, labels=range(7), zero_division=0)

@@ -5,18 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from components.gate import decide, difference_bounds, drop_statistic
-from components.metrics import NO_ANSWER, Scores
-from trainer.settings import Settings
+from components.gate import Best, Past, decide, shrunk_classes, small_test_split
+from components.metrics import NO_ANSWER, Scores, accuracy_interval
+from components.paired import difference_bounds, drop_statistic
+from tests.gate_simulation import OUTAGES, simulate
+from trainer.settings import Settings, format_overrides, parse_overrides, parse_settings
 
 CLASSES = ["cat", "dog", "fox"]
 LABELS = np.repeat([0, 1, 2], 100)
 
 
-def scores(predicted, labels=LABELS, classes=CLASSES, known=None, among_shared=None):
+def scores(predicted, labels=LABELS, classes=CLASSES, known=None):
     ones = np.ones(len(labels))
-    among_shared = predicted if among_shared is None else among_shared
-    return Scores(classes, labels, predicted, among_shared, ones, ones, ones > 0, frozenset(known or classes))
+    return Scores(classes, labels, predicted, ones, ones, ones > 0, frozenset(known or classes))
 
 
 def wrong_on(*rows, labels=LABELS, size=3):
@@ -26,9 +27,9 @@ def wrong_on(*rows, labels=LABELS, size=3):
     return predicted
 
 
-def verdict(model, champion, seen=None, **settings):
+def verdict(model, champion, seen=None, past=None, **settings):
     seen = np.zeros(len(model.labels), bool) if seen is None else seen
-    return decide(model, champion, seen, Settings(**settings))
+    return decide(model, champion, seen, Settings(**settings), past)
 
 
 CHAMPION = scores(wrong_on(slice(0, None, 10)))
@@ -94,51 +95,147 @@ def test_images_that_the_champion_trained_on_do_not_count():
     assert (result.comparison.count, result.comparison.left_out) == (150, 150)
 
 
-@pytest.mark.parametrize(
-    ("champion", "seen", "cause"),
-    [
-        (CHAMPION, np.ones(300, bool), "trained on all 300"),
-        (scores(LABELS, known=["owl", "bat"]), None, "share no class"),
-        (scores(LABELS, known=["cat", "bat"]), None, "share only one class"),
-    ],
-)
-def test_without_evidence_the_champion_stays_and_the_gate_says_so(champion, seen, cause):
-    result = verdict(scores(LABELS), champion, seen)
-    assert not result.passed
-    assert "no evidence" in result.reasons[0]
-    assert cause in result.reasons[0]
+@pytest.mark.parametrize(("unseen", "passed"), [(0, False), (9, False), (10, True)])
+def test_nothing_passes_on_a_handful_of_images(unseen, passed):
+    result = verdict(scores(LABELS), scores(wrong_on(slice(None))), np.arange(300) >= unseen, confidence=0.5)
+    assert result.passed == passed
+    assert passed or f"no evidence either way: only {unseen} test images" in result.reasons[0]
 
 
 WITHOUT_FOX = scores(np.minimum(LABELS, 1), known=["cat", "dog"])
 
 
-def test_a_new_class_ships_when_the_shared_ones_lose_nothing():
-    result = verdict(scores(LABELS), WITHOUT_FOX)
+def test_a_new_class_earns_its_wins_and_the_figures_are_real_answers():
+    model = scores(wrong_on([0]))
+    result = verdict(model, WITHOUT_FOX)
     assert result.passed
-    assert (result.comparison.count, result.comparison.added) == (200, ["fox"])
-    assert not verdict(scores(wrong_on([0])), WITHOUT_FOX).passed
+    comparison = result.comparison
+    assert (comparison.count, comparison.wins, comparison.losses, comparison.added) == (300, 100, 1, ["fox"])
+    assert (comparison.accuracy, comparison.champion_accuracy) == (model.correct.mean(), 2 / 3)
 
 
-def test_a_new_class_that_was_not_learnt_earns_nothing():
+def test_a_new_class_that_was_not_learnt_earns_nothing_and_is_named():
     result = verdict(scores(np.minimum(LABELS, 1)), WITHOUT_FOX)
     assert not result.passed
-    assert "none of their test images" in result.reasons[0]
+    assert "never gets 'fox' right: 0 of 100" in result.warnings[0]
+
+
+def test_a_class_that_is_never_right_is_named_in_the_first_run_too():
+    result = verdict(scores(np.minimum(LABELS, 1)), None)
+    assert result.passed
+    assert result.reasons[0].startswith("Warning: The model never gets 'fox' right")
+    assert not verdict(CHAMPION, None).warnings
+
+
+@pytest.mark.parametrize("margin", [0, 0.05])
+def test_a_stray_folder_leaves_a_tie_a_tie(margin):
+    stray = scores(CHAMPION.predicted, known=[*CLASSES, "New folder"])
+    assert not verdict(stray, CHAMPION, past=Past(only_data_changed=True), refresh_margin=margin).passed
 
 
 def test_a_new_class_may_not_swallow_an_old_one():
-    result = verdict(scores(np.where(LABELS == 1, 2, LABELS), among_shared=LABELS), WITHOUT_FOX)
+    result = verdict(scores(np.where(LABELS == 1, 2, LABELS)), WITHOUT_FOX)
     assert not result.passed
-    assert "'dog' went from 100.0% to 0.0%" in result.reasons[0]
+    assert "'dog' went from 100.0% to 0.0%" in " ".join(result.reasons)
 
 
-def test_a_removed_class_ships_on_the_same_terms():
-    labels = LABELS[:200]
-    model = scores(labels, labels, known=["cat", "dog"])
-    result = verdict(model, scores(labels, labels))
-    assert result.passed
-    assert result.comparison.removed == ["fox"]
-    worse = scores(wrong_on([0], labels=labels, size=2), labels, known=["cat", "dog"])
-    assert not verdict(worse, scores(labels, labels)).passed
+def test_a_new_class_does_not_excuse_a_fall_spread_over_many_small_ones():
+    classes, labels = [str(n) for n in range(21)], np.r_[np.repeat(np.arange(20), 5), np.full(50, 20)]
+    champion = scores(np.minimum(labels, 19), labels, classes, known=classes[:20])
+    result = verdict(scores(wrong_on(slice(0, 100, 5), labels=labels, size=21), labels, classes), champion)
+    assert result.comparison.lower > 0
+    assert not result.passed
+    assert "classes together. It went from 100.0% to 80.0%" in result.reasons[0]
+
+
+@pytest.mark.parametrize("tested", [300, 200])
+def test_a_lacking_class_is_rejected_until_it_is_retired(tested):
+    labels = LABELS[:tested]
+    model, champion = scores(np.minimum(labels, 1), labels, known=["cat", "dog"]), scores(labels, labels)
+    result = verdict(model, champion, retire_classes="owl")
+    assert not result.passed
+    assert "retire_classes=fox" in result.reasons[0]
+    assert result.comparison.losses == tested - 200
+    assert verdict(model, champion, retire_classes="owl, fox").passed
+    model.predicted[0] = 1
+    assert not verdict(model, champion, retire_classes="fox").passed
+
+
+def test_a_class_that_is_named_but_still_there_excuses_no_tie():
+    assert not verdict(CHAMPION, CHAMPION, retire_classes="fox").passed
+
+
+def test_a_renamed_class_carries_no_worse_model_through():
+    before = scores(np.where(LABELS == 2, 3, LABELS), classes=[*CLASSES, "Fox"], known=["cat", "dog", "Fox"])
+    assert not verdict(scores(LABELS), before).passed
+    assert verdict(scores(LABELS), before, retire_classes="Fox").passed
+    for mistake in (0, 299):
+        assert not verdict(scores(wrong_on([mistake])), before, retire_classes="Fox").passed
+
+
+@given(st.lists(st.sampled_from(["none", "None", "auto", "a,b", 'say "hi"', "é", "x;y", "1"]), unique=True))
+def test_any_classes_can_be_retired_through_the_form(names):
+    typed = Settings(retire_classes=names).retire_classes
+    settings = parse_settings(parse_overrides(format_overrides({"retire_classes": typed})))
+    assert all(map(settings.retires, names))
+    assert not settings.retires("a") and settings.retires("none") == ("none" in names)
+
+
+def test_an_outage_stops_even_a_better_model():
+    shrunk = shrunk_classes(
+        {"cat": 100, "dog": 100, "fox": 100, "rare": 9}, {"cat": 50, "dog": 300, "fox": 49}
+    )
+    assert shrunk == {"fox": (100, 49)}
+    result = verdict(scores(LABELS), CHAMPION, past=Past(shrunk))
+    assert not result.passed
+    assert "'fox' went from 100 images to 49" in result.reasons[0]
+
+
+def test_confidence_leaves_the_class_check_alone():
+    model = scores(wrong_on(slice(200, 208)))
+    for confidence in (0.5, 0.95, 0.9999):
+        changes = verdict(model, scores(LABELS), confidence=confidence).comparison.per_class
+        assert not any(change.dropped for change in changes)
+
+
+def test_a_refresh_needs_new_data_no_loss_and_both_margins():
+    def refreshed(model=CHAMPION, margin=0.02, only_data_changed=True, best=None):
+        best = best and Best(4, best, np.zeros(300, bool))
+        return verdict(model, CHAMPION, past=Past({}, only_data_changed, best), refresh_margin=margin)
+
+    assert refreshed().passed and not refreshed().is_best
+    assert not refreshed(margin=0).passed
+    assert not refreshed(only_data_changed=False).passed
+    assert not refreshed(scores(wrong_on(slice(0, None, 10), [1]))).passed
+    assert "may be more than" in refreshed(scores(wrong_on(slice(1, None, 10)))).reasons[0]
+    assert "behind version 4" in refreshed(best=scores(wrong_on(slice(100, None, 10)))).reasons[0]
+    assert refreshed(scores(LABELS), best=CHAMPION).is_best
+
+
+@pytest.mark.parametrize("images", [100, 500, 2000])
+@pytest.mark.parametrize("margin", [0, 0.02])
+def test_years_of_weekly_runs(images, margin):
+    passed, _ = simulate(images, margin, years=40 if images == 500 else 8)
+    assert [passed[kind] for kind in OUTAGES] == [0] * len(OUTAGES)
+    assert passed["new class, equal"] > 0.9
+    if images >= 500:
+        assert max(passed["-3 points"], passed["renamed class, -3 points"]) < 0.02
+        assert passed["+1 point"] >= 0.6 or not margin
+
+
+@pytest.mark.parametrize(("count", "said"), [(3, "no model can"), (100, "about 7 points"), (500, None)])
+def test_a_small_test_split_is_said_to_be_so(count, said):
+    warning = small_test_split(count, Settings())
+    assert said in warning if said else not warning
+
+
+@given(st.integers(1, 5000), st.floats(0, 1))
+def test_the_accuracy_interval_is_wilsons(count, share):
+    from scipy.stats import binomtest
+
+    right = round(share * count)
+    expected = binomtest(right, count).proportion_ci(method="wilson")
+    assert accuracy_interval(right / count, count) == pytest.approx(tuple(expected), abs=1e-6)
 
 
 def test_a_gain_overall_does_not_excuse_one_class():
@@ -180,7 +277,7 @@ def test_losses_cannot_add_up_over_a_year_of_runs(seed, confidence, classes_chan
         known = [*CLASSES, f"class of week {week}"] if classes_change else CLASSES
         model = scores(wrong_on(random.random(300) < 0.11), known=known)
         if verdict(model, champion, confidence=confidence).passed:
-            assert model.correct.sum() >= champion.correct.sum() + (not classes_change)
+            assert model.correct.sum() >= champion.correct.sum() + 1
             champion = model
 
 

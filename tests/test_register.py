@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from components.deployment import Deployment
-from components.register import promote, register_run
+from components.register import promote, promote_run, register_run
 from components.registry import lease, open_registry
 from components.registry import vertex as vertex_registry
 from components.run_record import RECORD, last_finished, record_unchanged
@@ -71,7 +71,10 @@ def test_after_a_rollback_the_champion_is_the_old_version(runs):
     assert ending(record_unchanged(runs.planned(), best)) == ("unchanged", 1)
     record = runs.run(BETTER)
     assert (*ending(record), record.champion_version) == ("promoted", 3, 1)
-    assert ending(runs.run(BEST)) == ("promoted", 2)  # one model is never two versions
+    again = runs.run(BEST)
+    assert (*ending(again), again.model, again.champion_model) == ("rejected", 3, best.model, record.model)
+    assert "models promote 2" in again.reasons[0]
+    assert "Rejected: version 3 stays" in Path(again.report).read_text()
     assert len(runs.registry.versions()) == 3
 
 
@@ -115,6 +118,30 @@ def test_of_two_racing_runs_one_wins_and_the_other_is_tried_again(runs, first_ru
     assert runs.registry.champion().model == winner.model
 
 
+def test_a_rollback_between_the_gate_and_the_registry_stands(runs):
+    runs.run(GOOD)
+    slow = runs.evaluated(BEST)
+    runs.run(BEST)
+    promote(runs.registry, 1)
+    assert ending(register_run(slow)) == ("rejected", 1)
+
+
+def test_a_person_promotes_a_rejected_run_and_the_lineage_says_so(runs):
+    runs.run(BETTER)
+    rejected = runs.run(GOOD)
+    repeated = record_unchanged(runs.planned(), rejected)
+    for run_id in (repeated.run_id, rejected.run_id):
+        assert promote_run(runs.registry, run_id)[0].version == 2
+    champion = runs.registry.champion()
+    assert (champion.model, champion.lineage.by_hand) == (rejected.model, True)
+    assert champion.lineage.reasons == [
+        "A person promoted this model by hand. The gate had rejected it:",
+        *rejected.reasons,
+    ]
+    with pytest.raises(InputError, match="No run typo"):
+        promote_run(runs.registry, "typo")
+
+
 def test_classes_come_and_go(on_folder, tmp_path):
     on_folder.run()
     draw(tmp_path / "images", ["cyan"])
@@ -124,7 +151,8 @@ def test_classes_come_and_go(on_folder, tmp_path):
     assert any("adds 'cyan'" in reason for reason in added.reasons)
     shutil.rmtree(tmp_path / "images/red")
     on_folder.prepare()
-    removed = on_folder.run(model={"untrained": ["red"]})
+    assert ending(on_folder.run(model={"untrained": ["red"]})) == ("rejected", 2)
+    removed = on_folder.run(model={"untrained": ["red"]}, retire_classes="red")
     assert ending(removed) == ("promoted", 3)
     assert "red" not in removed.metrics.per_class
 
@@ -134,16 +162,6 @@ def test_a_champion_that_saw_the_test_images_cannot_be_judged(on_folder):
     record = on_folder.run(BEST)
     assert ending(record) == ("rejected", 1)
     assert "no evidence" in record.reasons[0]
-
-
-def test_a_lost_champion_folder_is_named_with_a_way_out(on_folder):
-    on_folder.run(GOOD)
-    shutil.rmtree(on_folder.run(BETTER).model)
-    with pytest.raises(InputError, match=r"version 2, cannot be scored.*models promote"):
-        on_folder.evaluated(BEST)
-    promote(on_folder.registry, 1)
-    with pytest.raises(InputError, match="no finished model"):
-        promote(on_folder.registry, 2)
 
 
 def test_a_moved_folder_keeps_its_champion(on_folder, tmp_path):

@@ -1,4 +1,4 @@
-"""A finished model: model.safetensors, config.json, trained_on.ids, and complete.json written last."""
+"""A finished model: its weights, its description, the images that it has seen, and complete.json written last."""
 
 import contextlib
 import hashlib
@@ -16,6 +16,7 @@ from trainer.errors import CorruptDataError, InputError
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
 TRAINED_ON = "trained_on.ids"
+VALIDATED_ON = "validated_on.ids"
 CODE = "code.zip"
 MARKER = "complete.json"
 
@@ -95,15 +96,25 @@ class ModelFolder:
             )
         return cls(location, completion)
 
+    @property
+    def weights_sha256(self) -> str:
+        return self.completion.sha256[WEIGHTS]
+
     def read(self, name: str) -> bytes:
-        location = storage.join(self.location, name)
+        data = self.read_if_whole(name)
+        if data is None:
+            raise CorruptDataError(
+                f"{storage.join(self.location, name)} is missing or differs from what training wrote. "
+                "Restore it, or train again with force=true."
+            )
+        return data
+
+    def read_if_whole(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
-            data = storage.read_bytes(location)
+            data = storage.read_bytes(storage.join(self.location, name))
             if hashlib.sha256(data).hexdigest() == self.completion.sha256.get(name):
                 return data
-        raise CorruptDataError(
-            f"{location} is missing or differs from what training wrote. Restore it, or train again with force=true."
-        )
+        return None
 
     def config(self) -> ModelConfig:
         return ModelConfig.from_bytes(self.read(CONFIG), storage.join(self.location, CONFIG))
@@ -111,6 +122,27 @@ class ModelFolder:
     def trained_on(self) -> np.ndarray:
         """Ids of the images that shaped these weights, those of a warm start's ancestors included."""
         return np.frombuffer(self.read(TRAINED_ON), "<u8")
+
+    def validated_on(self) -> np.ndarray:
+        """Ids of the images that chose the epoch, likewise. None are known of the first release's models."""
+        return np.frombuffer(
+            self.read(VALIDATED_ON) if VALIDATED_ON in self.completion.sha256 else b"", "<u8"
+        )
+
+
+def damage(location: str) -> str:
+    """What is wrong with a model folder, or nothing. Reads every file."""
+    marker = storage.join(location, MARKER)
+    try:
+        completion = Completion.find(marker)
+    except CorruptDataError:
+        return f"{marker} is damaged"
+    if completion is None:
+        return f"there is no finished model at {location}"
+    for name in completion.sha256:
+        if ModelFolder(location, completion).read_if_whole(name) is None:
+            return f"{storage.join(location, name)} is missing or differs from what training wrote"
+    return ""
 
 
 def is_complete(location: str) -> bool:

@@ -1,9 +1,13 @@
 """Every setting, with its default and its rule."""
 
+import csv
+import functools
 import hashlib
+import io
 import json
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -16,6 +20,7 @@ Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Group = Literal["run", "data", "training", "gate", "machines"]
 
 CENTRE_CROP_FRACTION = 0.875
+_MAY_BE_NONE = ("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column")
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -130,6 +135,17 @@ class Settings(BaseModel):
     max_class_drop: float = _setting(
         "gate", 0.05, "How far any one class's recall may fall against the champion; 0 to 1.", ge=0, le=1
     )
+    retire_classes: str = _setting(
+        "gate", "none", "Classes of the champion's that a new model may lack, with commas between them."
+    )
+    refresh_margin: float = _setting(
+        "gate",
+        0.0,
+        "When only the images changed, a model that is not behind passes if it is surely within this much "
+        "accuracy of the champion and of the best version so far; 0 (off) to 0.2.",
+        ge=0,
+        le=0.2,
+    )
 
     hardware: str = _setting(
         "machines",
@@ -188,9 +204,16 @@ class Settings(BaseModel):
     def _accept_any_letter_case(cls, values: Any) -> Any:
         tidied = dict(values)
         for name, value in values.items():
+            if name == "retire_classes" and isinstance(value, list | tuple):
+                tidied[name] = format_names(map(str, value))
             if not isinstance(value, str):
                 continue
-            if value.lower() == "auto" or name in ("hardware", "class_weights", "precision"):
+            word = value.lower()
+            if name in _MAY_BE_NONE and word == "none":
+                tidied[name] = word
+            elif name == "retire_classes":
+                continue  # a class may be called Auto
+            elif word == "auto" or name in ("hardware", "class_weights", "precision"):
                 tidied[name] = value.lower()
             elif name == "strategy":
                 tidied[name] = value.lower().replace("-", "_")
@@ -203,8 +226,29 @@ class Settings(BaseModel):
             return self.stored_size
         return max(256, round(self.image_size / CENTRE_CROP_FRACTION))
 
+    def retires(self, class_name: str) -> bool:
+        return class_name in _names_in(self.retire_classes)
+
     def of_groups(self, *groups: Group) -> dict[str, Any]:
         return {name: value for name, value in self.model_dump().items() if group_of(name) in groups}
+
+
+def format_names(names: Iterable[str]) -> str:
+    """As one row of CSV. A lone class called "none" is quoted, to tell it from no class."""
+    names, row = list(names), io.StringIO()
+    is_word = [name.lower() for name in names] == ["none"]
+    csv.writer(row, quoting=csv.QUOTE_ALL if is_word else csv.QUOTE_MINIMAL).writerow(names)
+    return row.getvalue().removesuffix("\r\n") or "none"
+
+
+@functools.lru_cache(maxsize=8)
+def _names_in(text: str) -> frozenset[str]:
+    if text == "none":
+        return frozenset()
+    cells = [
+        cell for row in csv.reader(io.StringIO(text, newline=None), skipinitialspace=True) for cell in row
+    ]
+    return frozenset(unicodedata.normalize("NFC", name.strip()) for name in (text, *cells))
 
 
 def group_of(name: str) -> str:
@@ -223,7 +267,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
             raise InputError(f"Unknown setting '{name}'.{hint}")
         if isinstance(value, str):
             value = value.strip()
-        if value != "":
+        if value is not None and value != "":
             given[name] = value
     try:
         return Settings(**given)

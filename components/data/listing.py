@@ -74,6 +74,16 @@ class Listing:
         rows = self.rows.take(np.argsort(self.rows["key"], kind="stable"))
         return digest(self.header.classes, hashlib.sha256(rows.tobytes()).hexdigest())
 
+    def class_counts(self) -> dict[str, int]:
+        counts = np.bincount(self.rows["label"], minlength=len(self.header.classes))
+        return dict(zip(self.header.classes, counts.tolist(), strict=True))
+
+    def expected_test_count(self, test_fraction: float) -> int:
+        """Of a first preparation, if every image is readable."""
+        may_be_tested = self.rows["allowed"] & (1 << TEST) > 0
+        given = int((self.rows["allowed"] == 1 << TEST).sum())
+        return given + round(test_fraction * (int(may_be_tested.sum()) - given))
+
     def location(self, row: int) -> str:
         return located(self.base, self.paths[row])
 

@@ -75,7 +75,7 @@ class _Preparation:
             changes=_changes(last, selection, fingerprint, self.conversion),
         )
         files = catalogue.files[columns.positions(np.sort(keys), catalogue.files["key"]) >= 0]
-        state = State(header, layout.records, files, selection.history)
+        state = State(header, layout.records, files, selection.history, selection.names, selection.edits)
         state.commit(self.datasets, generation)
         if not existing:
             shards.publish(location, state, self.settings)

@@ -1,6 +1,7 @@
 """Which images a version holds, under which class id and in which split."""
 
 import hashlib
+import posixpath
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from components.data import columns, splits
 from components.data.listing import Listing
 from components.data.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, refuse_few_classes
-from components.data.state import RECORD, State, past_splits
+from components.data.state import RECORD, State, links, past_splits
 from trainer.errors import InputError
 from trainer.settings import Settings, digest
 
@@ -25,6 +26,8 @@ class Selection:
     records: np.ndarray  # sorted by image id; where the pixels lie is not filled in
     rows: np.ndarray  # each record's row of the listing
     history: np.ndarray
+    names: np.ndarray
+    edits: np.ndarray
     conflicts: list[Reject]
     duplicates: list[Duplicate]
     across_splits: int  # images that the user had put in more than one split
@@ -53,7 +56,9 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     records["image_id"], records["name"] = image_ids[rows], listing.rows["name"][rows]
     records["label"] = class_ids[listing.rows["label"][rows]]
     groups = _joined_groups(listing.rows["group"][order], starts, copies)[agreed]
-    earlier = _earlier_splits(records, groups, state)
+    stems = np.fromiter((_stem(listing.paths[row]) for row in rows.tolist()), np.uint64, len(rows))
+    replaced = _replaced_images(records, stems, state)
+    earlier = _earlier_splits(state, records["image_id"], replaced, groups)
     allowed = np.bitwise_and.reduceat(listing.rows["allowed"][order], starts)[agreed]
     torn = allowed == 0
     either = np.bitwise_or.reduceat(listing.rows["allowed"][order], starts)[agreed]
@@ -76,7 +81,12 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     history = columns.merged(
         "key", past_splits(records["image_id"], records["split"]), of_groups, state.history
     )
-    return Selection(classes, records, rows, history, conflicts, duplicates, int(torn.sum()))
+    names = columns.merged("key", links(stems, records["image_id"]), state.names)
+    edited = replaced > 0
+    edits = columns.merged(
+        "key", state.edits, links(records["image_id"][edited], state.originals(replaced[edited]))
+    )
+    return Selection(classes, records, rows, history, names, edits, conflicts, duplicates, int(torn.sum()))
 
 
 def _copies_together(listing: Listing, image_ids: np.ndarray, state: State) -> np.ndarray:
@@ -134,17 +144,35 @@ def _joined_groups(groups: np.ndarray, starts: np.ndarray, copies: np.ndarray) -
     return np.where(roots > 0, roots, of_image)
 
 
-def _earlier_splits(records: np.ndarray, groups: np.ndarray, state: State) -> np.ndarray:
-    """By content; else by group; else by file name, as an edited picture is still the same picture."""
-    history, last = state.history, state.records
-    earlier = columns.look_up(history["key"], history["split"], records["image_id"], NO_SPLIT)
-    unknown = earlier == NO_SPLIT
-    earlier[unknown] = columns.look_up(history["key"], history["split"], groups[unknown], NO_SPLIT)
-    unknown = (earlier == NO_SPLIT) & (groups == 0)
-    by_name = np.argsort(last["name"])
-    earlier[unknown] = columns.look_up(
-        last["name"][by_name], last["split"][by_name], records["name"][unknown], NO_SPLIT
-    )
+def _stem(path: str) -> int:
+    """Saving a picture again may change its ending. A record's place in its file is no ending."""
+    stem, ending = posixpath.splitext(path)
+    return columns.hash64(stem if ending[1:].isalnum() else path)
+
+
+def _replaced_images(records: np.ndarray, stems: np.ndarray, state: State) -> np.ndarray:
+    """For new bytes under a known name, the image that had it: an edited picture is still the same picture."""
+    replaced = np.zeros(len(records), np.uint64)
+    is_new = columns.positions(state.history["key"], records["image_id"]) < 0
+    by_name = state.records[np.argsort(state.records["name"])]
+    for keys, table, wanted in (
+        (by_name["name"], by_name, records["name"]),
+        (state.names["key"], state.names, stems),
+        (state.names["key"], state.names, records["name"]),  # as version 1 of the state left them
+    ):
+        unknown = is_new & (replaced == 0)
+        replaced[unknown] = columns.look_up(keys, table["image_id"], wanted[unknown], 0)
+    return replaced
+
+
+def _earlier_splits(state: State, *keys: np.ndarray) -> np.ndarray:
+    """By the first of each image's keys that has a past."""
+    earlier = np.full(len(keys[0]), NO_SPLIT, np.uint8)
+    for wanted in keys:
+        unknown = earlier == NO_SPLIT
+        earlier[unknown] = columns.look_up(
+            state.history["key"], state.history["split"], wanted[unknown], NO_SPLIT
+        )
     return earlier
 
 

@@ -16,6 +16,7 @@ STATE = "state.npz"
 RECORD = np.dtype([*INDEX_ROW.descr, ("name", "<u8"), ("split", "u1")])
 KNOWN_FILE = np.dtype([("key", "<u8"), ("image_id", "<u8")])
 PAST_SPLIT = np.dtype([("key", "<u8"), ("split", "u1")])  # of an image or a group
+LINK = np.dtype([("key", "<u8"), ("image_id", "<u8")])
 
 
 class Changes(BaseModel):
@@ -31,6 +32,7 @@ class Changes(BaseModel):
 
 class StateHeader(Document):
     FORMAT = "shardline.dataset-state"
+    FORMAT_VERSION = 2  # adds `names` and `edits`
 
     fingerprint: str = ""
     classes: list[str] = []
@@ -48,6 +50,14 @@ class State:
     records: np.ndarray = field(default_factory=lambda: np.empty(0, RECORD))
     files: np.ndarray = field(default_factory=lambda: np.empty(0, KNOWN_FILE))
     history: np.ndarray = field(default_factory=lambda: np.empty(0, PAST_SPLIT))
+    names: np.ndarray = field(
+        default_factory=lambda: np.empty(0, LINK)
+    )  # the last image under each name ever
+    edits: np.ndarray = field(default_factory=lambda: np.empty(0, LINK))  # an edited image's first id
+
+    def originals(self, image_ids: np.ndarray) -> np.ndarray:
+        first = columns.look_up(self.edits["key"], self.edits["image_id"], image_ids, 0)
+        return np.where(first > 0, first, image_ids)
 
     @classmethod
     def read(cls, datasets: str) -> "tuple[State, int]":
@@ -58,10 +68,15 @@ class State:
         except FileNotFoundError:
             return _recovered(datasets), storage.ABSENT
         header, tables = columns.unpack(StateHeader, data, location)
+        if "names" not in tables:
+            tables["names"] = columns.merged(
+                "key", links(tables["records"]["name"], tables["records"]["image_id"])
+            )
         return cls(header, **tables), generation
 
     def commit(self, datasets: str, generation: int) -> None:
-        packed = columns.pack(self.header, records=self.records, files=self.files, history=self.history)
+        tables = {name: table for name, table in vars(self).items() if name != "header"}
+        packed = columns.pack(self.header, **tables)
         storage.write_bytes(storage.join(datasets, STATE), packed, generation)
 
 
@@ -78,6 +93,12 @@ def versions(datasets: str) -> list[tuple[Dataset, float]]:
 def past_splits(keys: np.ndarray, splits: np.ndarray | int) -> np.ndarray:
     table = np.empty(len(keys), PAST_SPLIT)
     table["key"], table["split"] = keys, splits
+    return table
+
+
+def links(keys: np.ndarray, image_ids: np.ndarray) -> np.ndarray:
+    table = np.empty(len(keys), LINK)
+    table["key"], table["image_id"] = keys, image_ids
     return table
 
 

@@ -31,6 +31,9 @@ class Lineage(Document):
     test_images: int
     reasons: list[str]
     report: str
+    class_counts: dict[str, int] = {}  # over all splits
+    best_version: int | None = None  # the best so far when this one was promoted, unless that is itself
+    by_hand: bool = False  # a person registered it, without the gate
 
 
 class Version(BaseModel):

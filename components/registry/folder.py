@@ -1,5 +1,7 @@
 """The registry of a laptop: one file in the workspace."""
 
+from collections.abc import Callable
+
 from pydantic import Field
 
 from components.deployment import Deployment
@@ -21,8 +23,13 @@ class FolderRegistry(Registry):
     def location(self) -> str:
         return storage.join(self.workspace.location, "registry", "versions.json")
 
+    @property
+    def _backup(self) -> str:
+        """Read when the file is gone, so that removing a damaged one loses nothing."""
+        return storage.join(storage.parent(self.location), "versions.backup.json")
+
     def versions(self) -> list[Version]:
-        catalogue = Catalogue.find(self.location) or Catalogue()
+        catalogue = Catalogue.find(self.location) or Catalogue.find(self._backup) or Catalogue()
         lineages = {number: self._relocated(lineage) for number, lineage in catalogue.versions.items()}
         return [
             Version(version=number, default=number == catalogue.default, model=lineage.model, lineage=lineage)
@@ -33,19 +40,22 @@ class FolderRegistry(Registry):
         return next((version for version in self.versions() if version.default), None)
 
     def add(self, lineage: Lineage, metrics: Metrics, deployment: Deployment) -> Version:
-        def append(catalogue: Catalogue | None) -> Catalogue:
-            catalogue = catalogue or Catalogue()
+        def append(catalogue: Catalogue) -> Catalogue:
             catalogue.versions[max(catalogue.versions, default=0) + 1] = lineage
             return catalogue
 
-        return self.holding(lineage) or self.get(max(Catalogue.update(self.location, append).versions))
+        return self.holding(lineage) or self.get(max(self._update(append).versions))
 
     def set_default(self, version: int) -> None:
         self.get(version)
-        Catalogue.update(
-            self.location,
-            lambda catalogue: (catalogue or Catalogue()).model_copy(update={"default": version}),
+        self._update(lambda catalogue: catalogue.model_copy(update={"default": version}))
+
+    def _update(self, change: Callable[[Catalogue], Catalogue]) -> Catalogue:
+        changed = Catalogue.update(
+            self.location, lambda stored: change(stored or Catalogue.find(self._backup) or Catalogue())
         )
+        changed.save(self._backup)
+        return changed
 
     def _relocated(self, lineage: Lineage) -> Lineage:
         """The folder may have been moved or copied since the version was made."""

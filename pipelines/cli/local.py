@@ -51,15 +51,26 @@ def run(data: str, out: str, assignments: Sequence[str], config_file: str | None
 
 @click.command()
 @click.argument("data")
+@out_option("The folder given to `run`, to check the data against its champion.", default=None)
 @settings_options
-def plan(data: str, assignments: Sequence[str], config_file: str | None, as_json: bool) -> None:
+def plan(
+    data: str, out: str | None, assignments: Sequence[str], config_file: str | None, as_json: bool
+) -> None:
     """Show what a Vertex AI run would train, and may use at most."""
+    from components.registry import open_registry
     from pipelines.config import load_config
     from pipelines.dry_run import dry_run
+    from trainer import storage
     from trainer.settings import parse_settings
+    from trainer.workspace import Workspace
 
-    deployment = load_config(config_file).deployment()
-    finish(as_json, *dry_run(data, parse_settings(_typed(config_file, assignments)), deployment))
+    config, chosen = load_config(config_file), parse_settings(_typed(config_file, assignments))
+    registry = None
+    if out:
+        registry = open_registry(Workspace.of(out, chosen.model_name), "", "")
+    elif config.project and config.region and config.root and storage.is_bucket(storage.absolute(data)):
+        registry = open_registry(Workspace.of(config.root, chosen.model_name), config.project, config.region)
+    finish(as_json, *dry_run(data, chosen, config.deployment(), registry))
 
 
 @click.command()
@@ -188,10 +199,18 @@ def _run(data: str, out: str, typed: Mapping[str, Any], as_json: bool) -> None:
         headline += f": version {result['version']} {'is' if result['outcome'] == 'promoted' else 'stays'} the default"
     lines = [f"\n{headline}.", *result.get("reasons", [])]
     if metrics := result.get("metrics"):
-        lines.append(f"Accuracy  {metrics['accuracy']:.3f} on {metrics['count']:,} test images")
+        interval = "{:.3f} to {:.3f}".format(*metrics["accuracy_interval"])
+        lines.append(
+            f"Accuracy  {metrics['accuracy']:.3f} on {metrics['count']:,} test images (95%: {interval})"
+        )
     if result["outcome"] != "unchanged":
         lines += _speed(result["training"])
-    finish(as_json, result, "\n".join(lines + _places(result, "model", "report")))
+    lines += _places(result, "model", "report")
+    if result.get("champion_model") not in (None, result["model"]):
+        lines.append(f"Champion  {result['champion_model']}")
+    if "run_id" in result:
+        lines.append(f"Run       {result['run_id']}")
+    finish(as_json, result, "\n".join(lines))
 
 
 def _speed(training: Mapping[str, Any]) -> list[str]:

@@ -34,8 +34,10 @@ def evaluate(model: str, dataset: str, as_json: bool) -> None:
 
     metrics = evaluate_model(model, dataset)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
+    interval = "{:.1%} to {:.1%}".format(*metrics.accuracy_interval)
     lines = [
-        f"Accuracy {metrics.accuracy:.2%} on {metrics.count:,} images{top5}, macro F1 {metrics.macro_f1:.3f}"
+        f"Accuracy {metrics.accuracy:.2%} (95%: {interval}) on {metrics.count:,} images{top5}, "
+        f"macro F1 {metrics.macro_f1:.3f}"
     ]
     classes = list(metrics.per_class.items())
     if len(classes) > CLASSES_SHOWN:
@@ -143,13 +145,22 @@ def show(version: int | None, as_json: bool, **where: Any) -> None:
 
 
 @models.command()
-@click.argument("version", type=int)
+@click.argument("version", type=int, required=False)
+@click.option(
+    "--run", "run_id", metavar="RUN", help="In place of VERSION: this run's model, even if rejected."
+)
 @_registry_options
-def promote(version: int, as_json: bool, **where: Any) -> None:
+def promote(version: int | None, run_id: str | None, as_json: bool, **where: Any) -> None:
     """Make VERSION the default, without the gate: a rollback. The next run must beat it."""
     from components import register
 
-    previous = register.promote(_open_registry(**where), version)
+    if version is not None and run_id is None:
+        previous = register.promote(_open_registry(**where), version)
+    elif run_id is not None and version is None:
+        promoted, previous = register.promote_run(_open_registry(**where), run_id)
+        version = promoted.version
+    else:
+        raise click.UsageError("Give either VERSION or --run RUN.")
     text = f"Version {version} is the default."
     if previous and previous.version != version:
         text += f" It replaces version {previous.version}. An endpoint keeps serving what was deployed to it."

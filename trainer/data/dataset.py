@@ -94,6 +94,11 @@ class Dataset:
     def count(self, split: str) -> int:
         return self._split(split).count
 
+    def class_counts(self) -> dict[str, int]:
+        """Over all splits, of the classes that have images."""
+        counts = np.bincount(np.concatenate([self.index(split)["label"] for split in SPLITS]))
+        return {self.classes[label]: int(counts[label]) for label in np.flatnonzero(counts)}
+
     def shard_locations(self, split: str) -> list[str]:
         folder = storage.join(storage.parent(self.location), "shards")
         return [storage.join(folder, shard.name) for shard in self._split(split).shards]

@@ -167,8 +167,14 @@ def _report(session: Session, curves: Curves, step: int, epoch: Epoch) -> None:
 def _model_files(
     session: Session, config: ModelConfig, dataset: Dataset, code: bytes | None
 ) -> dict[str, bytes]:
-    seen = dataset.index("train")["image_id"]
+    trained, validated = ([dataset.index(split)["image_id"]] for split in TRAINING_SPLITS)
     if session.job.champion:
-        seen = np.concatenate([seen, ModelFolder.open(session.job.champion).trained_on()])
-    files = {model_folder.CONFIG: config.to_bytes(), model_folder.TRAINED_ON: np.unique(seen).tobytes()}
+        ancestor = ModelFolder.open(session.job.champion)
+        trained.append(ancestor.trained_on())
+        validated.append(ancestor.validated_on())
+    files = {
+        model_folder.CONFIG: config.to_bytes(),
+        model_folder.TRAINED_ON: np.unique(np.concatenate(trained)).tobytes(),
+        model_folder.VALIDATED_ON: np.unique(np.concatenate(validated)).tobytes(),
+    }
     return files | ({model_folder.CODE: code} if code else {})

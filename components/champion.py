@@ -1,0 +1,97 @@
+"""What a workspace's past says about its champion: whether it is whole, and what it was made from."""
+
+from collections.abc import Mapping
+
+from components import gate
+from components.registry import Registry, Version
+from components.run_plan import RunPlan
+from components.run_record import last_finished, records
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError
+from trainer.model_folder import ModelFolder, damage
+from trainer.settings import Settings
+from trainer.workspace import Workspace
+
+
+def standing_champion(registry: Registry) -> Version | None:
+    """An empty registry lets any model in, so one that has lost its versions is refused."""
+    champion = registry.champion()
+    last = None if champion else last_finished(registry.workspace)
+    if last is None or last.version is None:
+        return champion
+    made_by = [record.run_id for record in records(registry.workspace) if record.model == last.default_model]
+    raise InputError(
+        f"The registry has no version, but run {last.run_id} in {registry.workspace.location} ended with "
+        f"version {last.version} as the default. Restore the registry, or check the project and region. Or "
+        f"register the model again, with `shardline models promote --run {made_by[0] if made_by else 'RUN'}`. "
+        "Another model_name starts afresh."
+    )
+
+
+def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settings: Settings) -> list[str]:
+    """Refuses, before training, a champion that could not be scored after it. Returns warnings."""
+    champion = standing_champion(registry)
+    if champion is None:
+        return []
+    if fault := damage(champion.model):
+        if settings.force:
+            return [f"{unscorable(champion, fault)} Only {gate.BY_HAND} can promote this run's model."]
+        raise InputError(
+            f"{unscorable(champion, fault)} Restore its folder, or choose another version with `shardline "
+            f"models promote VERSION`. Or train with force=true, and promote that run with {gate.BY_HAND}."
+        )
+    shrunk = shrunk_since(champion, class_counts)
+    if shrunk := {name: counts for name, counts in shrunk.items() if not settings.retires(name)}:
+        return [
+            f"{gate.describe_shrinking(shrunk)} The gate will keep the champion. Bring the images back, or "
+            "name classes that are meant to go in retire_classes."
+        ]
+    return []
+
+
+def unscorable(champion: Version, fault: str) -> str:
+    return f"The champion, version {champion.version}, cannot be scored: {fault}."
+
+
+def dataset_of(version: Version) -> Dataset | None:
+    """None when `clean` has removed it, or something else registered the version."""
+    try:
+        return Dataset.open(version.lineage.dataset) if version.lineage else None
+    except InputError:
+        return None
+
+
+def shrunk_since(champion: Version, class_counts: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    then = champion.lineage.class_counts if champion.lineage else {}
+    if not then and (dataset := dataset_of(champion)):  # the first lineages held no counts
+        then = dataset.class_counts()
+    return gate.shrunk_classes(then, class_counts)
+
+
+def shares_recipe(plan: RunPlan, run_id: str) -> bool:
+    earlier = RunPlan.find(storage.join(plan.workspace.run(run_id), "plan.json"))
+    return earlier is not None and bool(plan.recipe) and earlier.recipe == plan.recipe
+
+
+def former_default(registry: Registry, folder: ModelFolder) -> Version | None:
+    """The version with these very weights, if it was the default once and is no longer."""
+    for version in registry.versions():
+        lineage = version.lineage
+        if version.default or lineage is None or lineage.weights_sha256 != folder.weights_sha256:
+            continue
+        # A version can also be uploaded by a run that is then overtaken, and never get the alias.
+        if lineage.by_hand or _was_default(registry.workspace, version.version):
+            return version
+    return None
+
+
+def only_by_hand(version: Version) -> str:
+    return (
+        f"The model is version {version.version}, which was rolled back or replaced. Only a person can bring it "
+        f"back, with `shardline models promote {version.version}`."
+    )
+
+
+def _was_default(workspace: Workspace, number: int) -> bool:
+    return any(number in (record.version, record.champion_version) for record in records(workspace))

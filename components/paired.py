@@ -1,0 +1,34 @@
+"""Statistics of two models' answers to the same images."""
+
+import itertools
+import math
+from statistics import NormalDist
+
+
+def difference_bounds(wins: int, losses: int, count: int, confidence: float) -> tuple[float, float]:
+    """Bonett and Price's interval for paired proportions: Wald's, after adding one win and one loss."""
+    total = count + 2
+    centre = (wins - losses) / total
+    error = math.sqrt(((wins + losses + 2) / total - centre**2) / total)
+    margin = NormalDist().inv_cdf(confidence) * error
+    return max(-1.0, centre - margin), min(1.0, centre + margin)
+
+
+def drop_statistic(wins: int, losses: int, count: int, limit: float) -> float:
+    """Tango's score statistic for "recall fell by more than `limit`". Unlike Wald's, it holds up in the far
+    tail with a handful of images, which is where a thousand small classes are tested."""
+    excess = losses - wins - count * limit
+    if excess <= 0:
+        return 0.0
+    linear = (2 * count - losses + wins) * limit - wins - losses
+    win_rate = (math.sqrt(linear**2 + 8 * count * wins * limit * (1 - limit)) - linear) / (4 * count)
+    return excess / math.sqrt(count * (2 * win_rate + limit * (1 - limit)))
+
+
+def smallest_clear_lead(losses: int, count: int, confidence: float) -> int:
+    """How many more images must be won than lost for the lower bound to be above zero."""
+    return next(
+        lead
+        for lead in itertools.count(1)
+        if 2 * losses + lead >= count or difference_bounds(losses + lead, losses, count, confidence)[0] > 0
+    )
