@@ -3,18 +3,20 @@ import io
 import struct
 import subprocess
 import sys
-import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
+from tests.declared_images import png_declaring
 from tests.image_sets import picture
 from tests.support import CHECKOUT, SAMPLES, needs_samples
-from trainer.data import images
+from trainer.data import image_headers, images
 from trainer.data.images import UnreadableImage, is_litter, to_pixels, to_stored_jpeg
 
 FORMATS = SAMPLES / "formats"
@@ -27,7 +29,7 @@ def quadrants():
 
 
 def saved(image, kind, **options):
-    images._register_heif()
+    pillow_heif.register_heif_opener()
     file = io.BytesIO()
     image.save(file, kind, **options)
     return file.getvalue()
@@ -141,11 +143,8 @@ def test_damage_gives_a_picture_or_a_reason(kind, position, value):
 
 @pytest.mark.parametrize("side", [15_000, 65_000])
 def test_a_huge_declared_image_is_refused_without_being_decoded(tmp_path, side):
-    png, jpeg = picture(1, "PNG"), picture(1)
-    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
-    (tmp_path / "png").write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
-    frame = jpeg.index(b"\xff\xc0") + 5
-    (tmp_path / "jpeg").write_bytes(jpeg[:frame] + struct.pack(">HH", side, side) + jpeg[frame + 4 :])
+    (tmp_path / "png").write_bytes(png_declaring(side, side))
+    (tmp_path / "jpeg").write_bytes(jpeg_declaring(side))
     script = """
 import resource, sys
 from trainer.data.images import UnreadableImage, to_stored_jpeg
@@ -211,3 +210,94 @@ def test_real_files_match_their_references(pattern, reference, tolerance):
         file.name: error(seen(file, 64), seen(FORMATS / reference, 64)) for file in FORMATS.glob(pattern)
     }
     assert max(errors.values()) <= tolerance, errors
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16", "F"])
+def test_bands_change_no_pixel_and_narrowed_ones_only_round(mode, monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (150, 210, 4), np.uint8)
+    image = Image.fromarray(noise)
+    if mode in ("I;16", "F"):  # brighter in each band than in the one above
+        image = Image.fromarray(
+            (noise[..., 0] * np.arange(150)[:, None]).astype("f4" if mode == "F" else "u2")
+        )
+    options = {"transparency": 3} if mode in ("L", "P", "I;16") else {}
+    data = saved(image.convert(mode), "TIFF" if mode in ("CMYK", "F") else "PNG", **options)
+    whole = seen(data, 32)
+    monkeypatch.setattr(images, "BAND_PIXELS", 1500)
+    assert error(seen(data, 32), whole) == 0
+    monkeypatch.setattr(image_headers, "decoding_memory", lambda *_: images.MAX_MEMORY)
+    assert np.abs(seen(data, 32).astype(int) - whole).max() <= 1
+
+
+def test_converting_takes_one_copy_of_the_pixels():
+    data = saved(Image.new("P", (4000, 4000)), "PNG", transparency=0)
+    script = """
+import re, sys
+from trainer.data.images import to_pixels
+peak = lambda: 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+before = peak()
+assert to_pixels(sys.stdin.buffer.read(), 256, "#ff0000")[0, 0].tolist() == [255, 0, 0]
+print((peak() - before) / 4000**2)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], input=data, cwd=CHECKOUT)) < 8
+
+
+def webp_declaring(side):
+    data = saved(Image.new("RGB", (8, 8)), "WEBP", lossless=True)
+    return data[:21] + struct.pack("<I", (side - 1) * (1 + (1 << 14))) + data[25:]
+
+
+def jpeg_declaring(side, **options):
+    data = saved(quadrants(), "JPEG", subsampling=0, **options)
+    frame = data.index(b"\xff\xc2" if options else b"\xff\xc0") + 5
+    return data[:frame] + struct.pack(">HH", side, side) + data[frame + 4 :]
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (webp_declaring(9000), "1 GB: 9,000 x 9,000 as WEBP"),
+        (jpeg_declaring(14_000, progressive=True), "1 GB: 14,000 x 14,000 as JPEG"),
+        (struct.pack("<3H4B2H2I", 0, 1, 1, 0, 0, 0, 0, 1, 32, 99, 22) + png_declaring(9000, 9000), "as ICO"),
+        (png_declaring(1, 150_000_000), "1,000,000 pixels a side"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_would_take_over_a_gigabyte_is_refused_by_its_header(data, reason):
+    assert images.pixels_to_decode(data) == 0
+    with pytest.raises(UnreadableImage, match=reason):
+        seen(data, 256)
+
+
+def test_a_plain_jpeg_or_a_png_may_have_200_million_pixels():
+    for data in (jpeg_declaring(14_000), png_declaring(14_000, 14_000)):
+        assert images.pixels_to_decode(data) == 14_000**2
+
+
+def test_a_decoders_lack_of_memory_is_not_blamed_on_the_file(monkeypatch):
+    monkeypatch.setattr(images, "_shrink", lambda pixels, *_: cv2.resize(pixels, (1 << 24, 1 << 24)))
+    with pytest.raises(MemoryError):
+        seen(picture(1))
+
+
+def test_importing_and_decoding_leave_the_process_as_it_was():
+    script = """
+import sys, warnings, cv2, numpy, simplejpeg
+from PIL import Image
+Image.init()
+state = lambda: (Image.MAX_IMAGE_PIXELS, list(warnings.filters), dict(Image.OPEN))
+before = state()
+from trainer.data.images import to_pixels
+assert to_pixels(sys.stdin.buffer.read(), 32, "#ffffff").shape == (32, 48, 3)
+assert state() == before
+"""
+    subprocess.run([sys.executable, "-c", script], input=saved(quadrants(), "HEIF"), cwd=CHECKOUT, check=True)
+
+
+def test_threads_get_the_same_pixels():
+    files = [
+        saved(quadrants(), kind) for kind in ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "AVIF", "HEIF", "ICO")
+    ]
+    alone = [to_stored_jpeg(file, 32, MAGENTA) for file in files]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda file: to_stored_jpeg(file, 32, MAGENTA), files * 8)) == alone * 8

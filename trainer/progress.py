@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,6 +67,11 @@ class Display:
 
 
 display = Display()
+
+
+def hide_pillow_warnings() -> None:
+    """For a program's start. Pillow remarks on odd files without naming them; what matters is reported."""
+    warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
 def say(text: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+from trainer import progress
 from trainer.parallel import Item, Result, bounded_map
 
 # Reading small files from a bucket is bound by latency, not by bandwidth.
@@ -25,6 +26,7 @@ def process_map(work: Callable[[Item], Result], items: Iterable[Item], processes
 def _begin(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    progress.hide_pillow_warnings()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends a worker without a traceback
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

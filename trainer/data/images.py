@@ -6,7 +6,7 @@ import io
 import math
 import re
 import threading
-import warnings
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import cv2
@@ -14,17 +14,22 @@ import numpy as np
 import simplejpeg
 from PIL import Image, ImageCms, UnidentifiedImageError
 
+from trainer.data import image_headers
+from trainer.data.image_headers import MAX_MEMORY, UnreadableImage
+
 MAX_BYTES = 256 << 20
-MAX_PIXELS = 200_000_000
+MAX_PIXELS = image_headers.MAX_PIXELS
 MAX_ASPECT = 10  # the stored long side is at most this many times `shorter_side`
 JPEG_QUALITY = 90
 # Larger images are decoded one at a time, so that memory does not grow with the number of threads.
-LARGE_PIXELS = 40_000_000
+LARGE_PIXELS, LARGE_MEMORY = 40_000_000, 200_000_000
+BAND_PIXELS = 1 << 20  # colours are converted this many at a time, since that makes several copies
 
-# Named, because some of Pillow's other readers start programs or take arbitrary bytes for an image.
-_FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "ICO")
-_TOO_MANY_PIXELS = f"over the limit of {MAX_PIXELS:,} pixels"
-_ORIENTATION_TAG, _BITS_PER_SAMPLE_TAG = 0x0112, 0x0102
+_ORIENTATION_TAG = 0x0112
+# Each decoder has its own words. A header that asks for more than libheif's "limit" is the file's fault.
+_NO_MEMORY = re.compile(
+    r"(?!.*limit).*(out of memory|insufficient memory|bad_alloc|memory allocation)", re.I | re.S
+)
 _PNG_BIT_DEPTH = 24  # its position in the file
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avi|hei|mif)", re.S)
 _LITTER = re.compile(
@@ -33,16 +38,6 @@ _LITTER = re.compile(
     re.IGNORECASE,
 )
 _one_large_image = threading.Lock()
-
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS
-# Pillow remarks on odd metadata without naming the file. What matters becomes an UnreadableImage.
-warnings.filterwarnings("ignore", module=r"PIL\.")
-
-
-class UnreadableImage(ValueError):
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
 
 
 class StoredImage(NamedTuple):
@@ -72,52 +67,73 @@ def to_stored_jpeg(data: bytes, shorter_side: int, background: str) -> StoredIma
 
 def to_pixels(data: bytes, shorter_side: int, background: str) -> np.ndarray:
     """What `to_stored_jpeg` encodes, as uint8 H x W x 3."""
+    with _opened(data) as image:
+        scale = _scale(image, shorter_side)
+        memory = _decoding_memory(image, data, scale)
+        large = image.width * image.height > LARGE_PIXELS or memory > LARGE_MEMORY
+        with _one_large_image if large else contextlib.nullcontext(), contextlib.closing(image):
+            return _render(image, data, scale, background, MAX_MEMORY - memory)
+
+
+def pixels_to_decode(data: bytes) -> int:
+    """By the header alone. A file that would be refused unread has none."""
+    try:
+        with _opened(data) as image:
+            _decoding_memory(image, data, scale=0)
+            return image.width * image.height
+    except UnreadableImage:
+        return 0
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    """Whatever goes wrong inside is an UnreadableImage or a MemoryError."""
     if fault := size_fault(len(data)):
         raise UnreadableImage(fault)
     try:
-        with _open(data) as image:
-            area = image.width * image.height
-            if area > MAX_PIXELS:
-                raise UnreadableImage(f"{_TOO_MANY_PIXELS}: {image.width:,} x {image.height:,}")
-            with _one_large_image if area > LARGE_PIXELS else contextlib.nullcontext():
-                return _render(image, data, shorter_side, background)
+        with image_headers.open_image(data) as image:
+            yield image
     except (UnreadableImage, MemoryError):
         raise
-    except Image.DecompressionBombError:
-        raise UnreadableImage(_TOO_MANY_PIXELS) from None
+    except Image.DecompressionBombError as error:  # the TIFF and GIF readers consult Pillow's own limit
+        raise UnreadableImage(f"too large: {str(error).partition(', could')[0]}; shrink it") from None
     except UnidentifiedImageError:
         reason = "truncated or damaged: unreadable header" if _SIGNATURE.match(data) else "not an image"
         raise UnreadableImage(reason) from None
     except Exception as error:  # decoders raise nearly every type on damaged input
+        if _NO_MEMORY.match(str(error)):
+            raise MemoryError(str(error)) from None
         raise UnreadableImage(f"truncated or damaged: {str(error).strip()}") from None
 
 
-def _open(data: bytes) -> Image.Image:
-    if data[4:8] != b"ftyp":
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
-    _register_heif()
-    with contextlib.suppress(UnidentifiedImageError, RuntimeError):
-        return Image.open(io.BytesIO(data), formats=("AVIF",))
-    return Image.open(io.BytesIO(data), formats=("HEIF",))
+def _scale(image: Image.Image, shorter_side: int) -> float:
+    return min(1, shorter_side / min(image.size), MAX_ASPECT * shorter_side / max(image.size))
 
 
-@functools.cache
-def _register_heif() -> None:
-    import pillow_heif  # slow to import, and few sets need it
-
-    pillow_heif.register_heif_opener()
+def _jpeg_step(scale: float) -> int:
+    """libjpeg has fast code for halves, quarters and eighths only."""
+    return next(step for step in (8, 4, 2, 1) if step * scale <= 1)
 
 
-def _render(image: Image.Image, data: bytes, shorter_side: int, background: str) -> np.ndarray:
-    scale = min(1, shorter_side / min(image.size), MAX_ASPECT * shorter_side / max(image.size))
+def _decoding_memory(image: Image.Image, data: bytes, scale: float) -> int:
+    memory = image_headers.decoding_memory(image, data, _jpeg_step(scale))
+    if memory > MAX_MEMORY:
+        raise image_headers.too_large(image.format, *image.size)
+    return memory
+
+
+def _render(image: Image.Image, data: bytes, scale: float, background: str, spare_memory: int) -> np.ndarray:
     pixels = _quick_jpeg(image, data, scale) if image.format in ("JPEG", "MPO") else None
     width, height = image.size
     if pixels is None:
         image.draft(None, (math.ceil(width * scale), math.ceil(height * scale)))
         _mend_transparent_level(image, data)
-        pixels = _opaque_rgb(image, background)
+        image.load()
         if (image.width > image.height) != (width > height) and image.format == "TIFF":
             width, height = height, width  # some versions of Pillow turn a TIFF only as they load it
+        # Where a second copy would not fit, each band is narrowed at once, which differs only by rounding.
+        fits = 3 * image.width * image.height <= spare_memory
+        pixels = _in_bands(image, background, image.width if fits else max(1, round(width * scale)))
     pixels = _shrink(pixels, max(1, round(width * scale)), max(1, round(height * scale)))
     if image.mode in ("RGB", "P") and not image.has_transparency_data:
         pixels = _in_srgb(pixels, image)
@@ -126,8 +142,7 @@ def _render(image: Image.Image, data: bytes, shorter_side: int, background: str)
 
 def _quick_jpeg(image: Image.Image, data: bytes, scale: float) -> np.ndarray | None:
     """None for what Pillow reads better: print colours, and files with harmless flaws."""
-    # libjpeg has fast code for halves, quarters and eighths only.
-    step = next(step for step in (8, 4, 2, 1) if step * scale <= 1)
+    step = _jpeg_step(scale)
     try:
         # The marker mends a file that lacks nothing else; missing pixels are still an error.
         pixels = simplejpeg.decode_jpeg(
@@ -150,10 +165,29 @@ def _mend_transparent_level(image: Image.Image, data: bytes) -> None:
             image.info["transparency"] *= 255 // white
 
 
+def _in_bands(image: Image.Image, background: str, width: int) -> np.ndarray:
+    """Opaque RGB of the image's height and this width."""
+    to_eight_bits = _grey_mapping(image) if image.mode.startswith(("I", "F")) else lambda band: band
+    if width == image.width and image.width * image.height <= BAND_PIXELS:
+        return _opaque_rgb(to_eight_bits(image), background)
+    pixels = np.empty((image.height, width, 3), np.uint8)
+    top = 0
+    for band in _bands(image):
+        rgb = _opaque_rgb(to_eight_bits(band), background)
+        if width != image.width:
+            rgb = cv2.resize(rgb, (width, band.height), interpolation=cv2.INTER_AREA)
+        pixels[top : top + band.height] = rgb
+        top += band.height
+    return pixels
+
+
+def _bands(image: Image.Image) -> Iterator[Image.Image]:
+    rows = max(1, BAND_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
 def _opaque_rgb(image: Image.Image, background: str) -> np.ndarray:
-    image.load()
-    if image.mode.startswith(("I", "F")):
-        image = _eight_bit_grey(image)
     if image.mode == "CMYK" and (transform := _to_srgb(image.info.get("icc_profile"), "CMYK")):
         return np.asarray(transform.apply(image))
     if not image.has_transparency_data:
@@ -165,17 +199,25 @@ def _opaque_rgb(image: Image.Image, background: str) -> np.ndarray:
     return np.asarray(canvas)
 
 
-def _eight_bit_grey(image: Image.Image) -> Image.Image:
+def _grey_mapping(image: Image.Image) -> Callable[[Image.Image], Image.Image]:
     """Pillow's own conversion clips at 255, which turns nearly every deep image white."""
-    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
-    bits = getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE_TAG, (16,))[0]
+
+    def values_of(band: Image.Image) -> np.ndarray:
+        return np.nan_to_num(np.asarray(band, np.float32), posinf=0, neginf=0)
+
+    bits = getattr(image, "tag_v2", {}).get(image_headers.BITS_PER_SAMPLE_TAG, (16,))[0]
     black, white = 0.0, 1.0 if image.mode == "F" else 2.0 ** min(bits, 16) - 1
-    if values.min() < black or values.max() > white:  # measurements, with no agreed range
+    for values in map(values_of, _bands(image)):  # measurements have no agreed range
         black, white = min(black, float(values.min())), max(white, float(values.max()))
-    grey = Image.fromarray(np.rint((values - black) * (255 / (white - black))).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
-    return grey
+
+    def to_eight_bits(band: Image.Image) -> Image.Image:
+        values = values_of(band)
+        grey = Image.fromarray(np.rint((values - black) * (255 / (white - black))).astype(np.uint8))
+        if "transparency" in image.info:
+            grey.putalpha(Image.fromarray(values != image.info["transparency"]).convert("L"))
+        return grey
+
+    return to_eight_bits
 
 
 def _shrink(pixels: np.ndarray, width: int, height: int) -> np.ndarray:
