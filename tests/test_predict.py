@@ -1,6 +1,8 @@
 import csv
+import errno
 import io
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from tests.colours import FOUR, draw, write_model
 from tests.serving import Server, encoded
 from tests.support import SAMPLES, command, needs_samples, refusal
 from trainer import model_folder, storage
-from trainer.predict import predict_paths
+from trainer.data import images
+from trainer.predict import NO_MEMORY, predict_paths
 
 
 def write_timm_model(location, architecture, classes, image_size=32, shorter_side=48):
@@ -172,3 +175,27 @@ def test_odd_formats_get_a_label_or_a_reason(model):
     rows = list(predict_paths(model, [str(SAMPLES / "formats")]))
     assert all((row.label is None) != (row.error is None) for row in rows)
     assert all(row.label for row in rows if "/exif-orientation/" in row.path and row.path.endswith(".jpg"))
+
+
+def test_what_cannot_be_listed_or_decoded_costs_one_row(model, tmp_path, monkeypatch):
+    folder = Path(draw(tmp_path / "images", per_class=1))
+    (folder / "loop").symlink_to("loop")
+    scandir, convert = os.scandir, images.to_stored_jpeg
+    huge = (folder / "red" / "0-0.png").read_bytes()
+
+    def guarded(path):  # permissions do not bind root
+        if str(path).endswith("green"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", guarded)
+    monkeypatch.setattr(
+        images, "to_stored_jpeg", lambda file, *rest: bytes(1 << 60) if file == huge else convert(file, *rest)
+    )
+    assert [(row.path, row.label or row.error) for row in predict_paths(model, ["images"])] == [
+        ("images/blue/0-0.png", "blue"),
+        ("images/green", "Permission denied"),
+        ("images/loop", "a link that leads back to itself"),
+        ("images/red/0-0.png", NO_MEMORY),
+        ("images/yellow/0-0.png", "yellow"),
+    ]

@@ -3,9 +3,11 @@ import contextlib
 import json
 import socket
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,9 +16,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.colours import FOUR, draw, write_model
+from tests.declared_images import png_declaring
 from tests.services.storage import StorageService
 from tests.serving import Server, encoded
 from tests.support import refusal
+from trainer import serve
 from trainer.serve import MAX_BODY_BYTES, MAX_REQUESTS
 
 ROUTE = "/v1/endpoints/12/deployedModels/34"
@@ -159,3 +163,60 @@ def test_a_full_server_refuses_stays_healthy_and_recovers(server, images):
 def test_what_keeps_it_from_starting_is_one_message(server, tmp_path):
     assert "not a finished model" in refusal("serve", tmp_path, "--port", 0)
     assert "another --host or --port" in refusal("serve", tmp_path, "--port", urlsplit(server.url).port)
+
+
+def test_a_request_has_a_budget_of_pixels(server, images):
+    def declaring(side):
+        return base64.b64encode(png_declaring(side, side)).decode()
+
+    reply = server.predict([images["red"], *[declaring(14_000)] * 3])
+    assert reply.status_code == 413
+    assert "the first 3 fit" in reply.json()["error"]
+    assert labels(server.predict([images["red"], declaring(30_000)])) == ["red", None]
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The service and its address, with a short patience for headers."""
+    monkeypatch.setattr(serve, "HEADER_SECONDS", 0.3)
+    service = serve.Service()
+    server = serve.http_server(service)
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        pool.submit(server.run, [listener])
+        yield service, listener.getsockname()
+        server.should_exit = True
+
+
+@pytest.mark.parametrize("sent", [b"", b"POST /pre", b"GET /health HTTP/1.1\r\nHost: x\r\n\r\nGET /hea"])
+def test_a_connection_without_headers_is_closed(in_this_process, sent):
+    with socket.create_connection(in_this_process[1], timeout=4) as connection:
+        connection.sendall(sent)
+        assert connection.makefile("rb").read().count(b"HTTP/1.1") == sent.count(b"HTTP/1.1")
+
+
+@pytest.mark.parametrize(("hangs_up", "decoded"), [(True, 1), (False, 5)])
+def test_work_is_dropped_only_when_its_client_has_gone(in_this_process, images, hangs_up, decoded):
+    service, address = in_this_process
+    begun, go_on, squares = threading.Event(), threading.Event(), []
+
+    def square(file):
+        squares.append(file)
+        begun.set()
+        go_on.wait(30)
+
+    service.predictor = SimpleNamespace(batch_size=8, square=square, rank=lambda found, _: [[]] * len(found))
+    body = json.dumps({"instances": [images["red"]] * 5})
+    with socket.create_connection(address, timeout=30) as client:
+        client.sendall(
+            f"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        assert begun.wait(30)
+        if hangs_up:
+            client.close()
+        with socket.create_connection(address, timeout=30) as silent:
+            assert silent.recv(1) == b""  # so the wait for headers has passed for the client too
+        go_on.set()
+        assert hangs_up or b" 200 " in client.recv(100)
+    while service._requests:
+        time.sleep(0.01)
+    assert len(squares) == decoded

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -9,6 +10,7 @@ if TYPE_CHECKING:
 
 MAX_INSTANCES = 1024
 MAX_TOP_K = 100
+MAX_REQUEST_PIXELS = 400_000_000  # a few kilobytes can hold seconds of decoding
 # Parsed JSON can be twenty times its size. Base64 has no commas, so they count the other values.
 MAX_COMMAS = 64 * MAX_INSTANCES
 IMAGE_FIELDS = ("b64", "data", "content", "image", "image_bytes")
@@ -21,20 +23,38 @@ class Refusal(Exception):
         self.status = status
 
 
-def answer(predictor: "Predictor", body: bytes | bytearray) -> dict[str, Any]:
+def answer(
+    predictor: "Predictor", body: bytes | bytearray, abandoned: Callable[[], bool] = lambda: False
+) -> dict[str, Any]:
     """A bad instance gets an error in its place, so that it does not fail a batch job's other images."""
-    from trainer.predict import NOT_A_NUMBER  # loaded by now, with the model
+    from trainer.predict import NO_MEMORY, NOT_A_NUMBER  # loaded by now, with the model
 
+    def stop_if_abandoned() -> None:
+        if abandoned():
+            raise Refusal(408, "The client has gone.")
+
+    stop_if_abandoned()
     instances, top_k = _parse(body)
     predictions: list[dict[str, Any]] = [_key(instance) for instance in instances]
-    readable = 0
-    for start in range(0, len(instances), predictor.batch_size):
+    files = {}
+    for place, instance in enumerate(instances):
+        try:
+            files[place] = _image_bytes(instance)
+        except ValueError as error:
+            predictions[place]["error"] = str(error)
+    _refuse_many_pixels(list(files.values()))
+    places, readable = list(files), 0
+    for start in range(0, len(places), predictor.batch_size):
         squares = {}
-        for place, instance in enumerate(instances[start : start + predictor.batch_size], start):
+        for place in places[start : start + predictor.batch_size]:
+            stop_if_abandoned()
             try:
-                squares[place] = predictor.square(_image_bytes(instance))
+                squares[place] = predictor.square(files.pop(place))
             except ValueError as error:
                 predictions[place]["error"] = str(error)
+            except MemoryError:
+                predictions[place]["error"] = NO_MEMORY
+        stop_if_abandoned()
         readable += len(squares)
         for place, ranking in zip(squares, predictor.rank(list(squares.values()), top_k or 1), strict=True):
             top = [{"label": label, "score": score} for label, score in ranking]
@@ -66,6 +86,20 @@ def _parse(body: bytes | bytearray) -> tuple[list[Any], int | None]:
     if top_k is not None and (isinstance(top_k, bool) or top_k not in range(1, MAX_TOP_K + 1)):
         raise Refusal(400, f"top_k must be a whole number from 1 to {MAX_TOP_K}.")
     return instances, top_k and int(top_k)
+
+
+def _refuse_many_pixels(files: list[bytes]) -> None:
+    from trainer.data.images import pixels_to_decode
+
+    pixels = 0
+    for count, file in enumerate(files):
+        pixels += pixels_to_decode(file)
+        if pixels > MAX_REQUEST_PIXELS:
+            raise Refusal(
+                413,
+                f"The images hold over {MAX_REQUEST_PIXELS:,} pixels together. "
+                f"Send smaller ones, or fewer: the first {count:,} fit.",
+            )
 
 
 def _key(instance: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From image files to labels, through the very steps that preparation and evaluation take."""
 
 import contextlib
+import errno
 import itertools
 import sys
 import threading
@@ -19,6 +20,7 @@ from trainer.parallel import bounded_map
 
 PARALLEL_READS = 32  # a bucket answers slowly, but many requests at once
 NOT_A_NUMBER = "the model's output is not a number"
+NO_MEMORY = "memory ran out while decoding it; shrink it, or use a machine with more memory"
 
 Ranking = list[tuple[str, float]]  # classes and their probabilities, the likeliest first
 
@@ -78,16 +80,18 @@ def predict_paths(model: str, paths: Iterable[str]) -> Iterator[Row]:
 
 
 def _expand(path: str) -> list[_Input]:
+    found: list[_Input] = []
+
+    def unlisted(below: str, error: OSError) -> None:
+        found.append(_Input(storage.join(path, below) if below else path, fault=_reason(error)))
+
     try:
         location = storage.absolute(path)
         if entry := storage.stat(location):
             return [_Input(path, location, images.size_fault(entry.size))]
-        found = [
-            _Input(
-                storage.join(path, item.path), storage.join(location, item.path), images.size_fault(item.size)
-            )
-            for item in storage.list_files(location, skip=images.is_litter)
-        ]
+        for item in storage.list_files(location, skip=images.is_litter, on_error=unlisted):
+            fault = images.size_fault(item.size)
+            found.append(_Input(storage.join(path, item.path), storage.join(location, item.path), fault))
     except (InputError, OSError) as error:
         return [_Input(path, fault=_reason(error))]
     return found or [_Input(path, fault="no such file, and no folder with files in it")]
@@ -118,7 +122,7 @@ def _squares(predictor: Predictor, inputs: list[_Input]) -> Iterator[tuple[str, 
     def read(item: _Input) -> tuple[str, np.ndarray | str]:
         try:
             return item.path, item.fault or predictor.square(storage.read_bytes(item.location))
-        except (images.UnreadableImage, InputError, OSError) as error:
+        except (images.UnreadableImage, InputError, OSError, MemoryError) as error:
             return item.path, _reason(error)
 
     remote = any(storage.is_bucket(item.location) for item in inputs)
@@ -129,4 +133,8 @@ def _squares(predictor: Predictor, inputs: list[_Input]) -> Iterator[tuple[str, 
 def _reason(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such file"
+    if isinstance(error, MemoryError):
+        return NO_MEMORY
+    if isinstance(error, OSError) and error.errno == errno.ELOOP:
+        return "a link that leads back to itself"
     return getattr(error, "strerror", None) or str(error)

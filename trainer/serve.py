@@ -18,6 +18,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trainer import machine, progress
 from trainer.errors import InputError, PermanentError
@@ -31,6 +32,33 @@ MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # of all requests together
 MAX_REQUESTS = 64  # being received, waiting or being answered
 MAX_DISCARDED_BYTES = 8 * MAX_BODY_BYTES
 RECEIVE_SECONDS = 30
+HEADER_SECONDS = 10
+
+
+class Connection(H11Protocol):
+    """Closed when a request's headers are late. uvicorn would wait for good, until no descriptor is left."""
+
+    _deadline: asyncio.TimerHandle
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._await_headers()
+
+    def on_response_complete(self) -> None:
+        self._deadline.cancel()
+        self._await_headers()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def _await_headers(self) -> None:
+        self._deadline = self.loop.call_later(HEADER_SECONDS, self._close_unless_asked, self.cycle)
+
+    def _close_unless_asked(self, previous: object) -> None:
+        if self.cycle is previous:  # each request's headers begin a new cycle
+            self.transport.close()
 
 
 class Service:
@@ -65,8 +93,7 @@ class Service:
             await asyncio.wait_for(self._receive(request, body), RECEIVE_SECONDS)
             if self.predictor is None:
                 raise Refusal(503, "The model is still loading. Try again in a moment.")
-            loop = asyncio.get_running_loop()
-            return _reply(200, await loop.run_in_executor(self._threads, answer, self.predictor, body))
+            return _reply(200, await self._answer(request, self.predictor, body))
         except Refusal as refusal:
             return _reply(refusal.status, {"error": str(refusal)})
         except (asyncio.TimeoutError, ClientDisconnect):
@@ -75,6 +102,14 @@ class Service:
             self._requests -= 1
             self._held_bytes -= len(body)
             body.clear()  # an exception's traceback would keep it until the next garbage collection
+
+    async def _answer(self, request: Request, predictor: "Predictor", body: bytearray) -> dict[str, Any]:
+        hang_up = asyncio.ensure_future(request.receive())  # after the body, the only message is a disconnect
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._threads, answer, predictor, body, hang_up.done)
+        finally:
+            hang_up.cancel()
 
     async def _receive(self, request: Request, body: bytearray) -> None:
         """A refused body is still read and dropped: many clients see no reply until they have sent it all."""
@@ -98,14 +133,24 @@ class Service:
             raise Refusal(429, "The server has all the requests that it can hold. Try again in a moment.")
 
 
+def http_server(service: Service) -> uvicorn.Server:
+    config = uvicorn.Config(
+        service.app(),
+        http=Connection,
+        ws="none",
+        log_level="warning",
+        lifespan="off",
+        timeout_graceful_shutdown=25,
+    )
+    return uvicorn.Server(config)
+
+
 def run_server(model: str, host: str = "127.0.0.1", port: int | None = None) -> None:
     """Serves until it is told to stop. Raises what kept the model from loading."""
     listener = _listen(host, _port_from_environment() if port is None else port)
     address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     service = Service()
-    server = uvicorn.Server(
-        uvicorn.Config(service.app(), log_level="warning", lifespan="off", timeout_graceful_shutdown=25)
-    )
+    server = http_server(service)
     faults: list[Exception] = []
 
     def load() -> None:
@@ -157,6 +202,7 @@ def main() -> None:
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 in a container")
     parser.add_argument("--port", type=int, help="by default $AIP_HTTP_PORT, or 8080")
     arguments = parser.parse_args()
+    progress.hide_pillow_warnings()
     try:
         if not arguments.model:
             raise InputError("There is no model to serve. Name its folder, or set AIP_STORAGE_URI.")

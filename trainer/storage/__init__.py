@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from trainer.errors import InputError
 from trainer.storage import disk
-from trainer.storage.base import ABSENT, Conflict, Entry
+from trainer.storage.base import ABSENT, Conflict, Entry, OnError
 
 __all__ = ["ABSENT", "Conflict", "Entry"]
 
@@ -27,6 +27,20 @@ def absolute(location: str) -> str:
     if not location or re.match(r"[A-Za-z][A-Za-z0-9]+://|gs:/", location):
         raise InputError(f"Cannot use the location {location!r}. Give a local path or gs://BUCKET/FOLDER.")
     return os.path.abspath(os.path.expanduser(location))
+
+
+def is_text(location: str) -> bool:
+    """False for a name whose bytes are not UTF-8, which neither a template nor a job can carry."""
+    return not re.search("[\ud800-\udfff]", location)
+
+
+def require_text(name: str, location: str) -> None:
+    if not is_text(location):
+        shown = os.fsencode(location).decode(errors="backslashreplace")
+        raise InputError(
+            f"{name} is {shown}, which is not a UTF-8 name. Rename it, or pass the whole path of a link to it "
+            "that has a plain name."
+        )
 
 
 def join(location: str, *parts: str) -> str:
@@ -76,14 +90,17 @@ def upload(file: str, location: str) -> None:
     _backend(location).upload(file, location)
 
 
-def list_files(folder: str, skip: Callable[[str], bool] = lambda _: False) -> Iterator[Entry]:
+def list_files(
+    folder: str, skip: Callable[[str], bool] = lambda _: False, on_error: OnError | None = None
+) -> Iterator[Entry]:
     """Every file below the folder, at any depth. A missing folder is an empty one.
 
     `skip` is given relative paths. A folder that it accepts is not opened, so it must accept its files too.
+    With `on_error`, what cannot be listed on a disk is passed to it by its relative path, and the rest goes on.
     """
     if is_bucket(folder):
         return (entry for entry in _backend(folder).list_files(folder) if not skip(entry.path))
-    return disk.list_files(folder, skip)
+    return disk.list_files(folder, skip, on_error)
 
 
 def list_folders(folder: str) -> list[str]:

@@ -1,6 +1,9 @@
 """What the two kinds of storage have in common."""
 
+from collections.abc import Callable
 from typing import NamedTuple
+
+OnError = Callable[[str, OSError], None]
 
 
 class Entry(NamedTuple):

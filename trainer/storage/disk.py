@@ -1,6 +1,7 @@
 """Local files, with a bucket's guarantees: a write is whole or invisible, and may be conditional."""
 
 import contextlib
+import errno
 import hashlib
 import os
 import shutil
@@ -12,7 +13,7 @@ from typing import BinaryIO
 
 from filelock import FileLock
 
-from trainer.storage.base import ABSENT, Conflict, Entry
+from trainer.storage.base import ABSENT, Conflict, Entry, OnError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -68,14 +69,14 @@ def stat(location: str) -> Entry | None:
     return None if stat_flags.S_ISDIR(status.st_mode) else _entry(os.path.basename(location), status)
 
 
-def list_files(folder: str, skip: Callable[[str], bool]) -> Iterator[Entry]:
-    return _walk(folder, "", frozenset(), skip)
+def list_files(folder: str, skip: Callable[[str], bool], on_error: OnError | None = None) -> Iterator[Entry]:
+    return _walk(folder, "", frozenset(), skip, on_error or _raise)
 
 
 def list_folders(folder: str) -> list[str]:
     if not os.path.isdir(folder):
         return []
-    return sorted(child.name for child in os.scandir(folder) if child.is_dir())
+    return sorted(child.name for child in os.scandir(folder) if os.path.isdir(child))
 
 
 def delete(location: str) -> None:
@@ -88,7 +89,7 @@ def delete_folder(folder: str) -> None:
 
 
 def _walk(
-    folder: str, prefix: str, ancestors: frozenset[str], skip: Callable[[str], bool]
+    folder: str, prefix: str, ancestors: frozenset[str], skip: Callable[[str], bool], on_error: OnError
 ) -> Iterator[Entry]:
     real = os.path.realpath(folder)
     if real in ancestors:  # a link that points back up
@@ -97,16 +98,37 @@ def _walk(
         children = sorted(os.scandir(folder), key=lambda child: child.name)
     except (FileNotFoundError, NotADirectoryError):
         return
+    except OSError as error:
+        on_error(prefix.rstrip("/"), error)
+        return
     for child in children:
-        if skip(prefix + child.name):
+        if skip(path := prefix + child.name):
             continue
-        if child.is_dir():
-            yield from _walk(child.path, f"{prefix}{child.name}/", ancestors | {real}, skip)
-        elif child.is_file():
-            with contextlib.suppress(FileNotFoundError):
-                yield _entry(prefix + child.name, child.stat())
-        elif child.is_symlink():  # broken, and listed so that it is reported as missing
-            yield _entry(prefix + child.name, child.stat(follow_symlinks=False))
+        try:
+            status = _status(child)
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            on_error(path, error)
+            continue
+        if stat_flags.S_ISDIR(status.st_mode):
+            yield from _walk(child.path, f"{path}/", ancestors | {real}, skip, on_error)
+        elif stat_flags.S_ISREG(status.st_mode) or stat_flags.S_ISLNK(status.st_mode):
+            yield _entry(path, status)
+
+
+def _status(child: os.DirEntry[str]) -> os.stat_result:
+    """A link that leads nowhere stands for itself, so that reading it reports the fault."""
+    try:
+        return child.stat()
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        return child.stat(follow_symlinks=False)
+
+
+def _raise(path: str, error: OSError) -> None:
+    raise error
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
@@ -120,5 +142,12 @@ def partial_beside(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
     try:
         yield partial
+    except OSError as error:
+        if error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+        ):  # a failed write names no file, or only the partial one
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
