@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from components.deployment import Deployment
+from components.file_uri import from_parameter
 from components.run_plan import RunPlan
-from trainer import storage
+from trainer import progress, storage
 from trainer.errors import InputError, PermanentError
 from trainer.failure import recording_crashes, stopping_retries
 from trainer.settings import parse_overrides, parse_settings
@@ -53,7 +54,7 @@ def start_run(
             if custom_loop != (settings.entry_point != "none"):
                 raise InputError("entry_point must be set in the custom-loop template, and in no other.")
             planned, changed = plan.plan_run(
-                data,
+                from_parameter(data),
                 storage.absolute(root),
                 settings,
                 Deployment.model_validate_json(deployment),
@@ -66,6 +67,7 @@ def start_run(
 
 @contextlib.contextmanager
 def _one_message() -> Iterator[None]:
+    progress.hide_pillow_warnings()
     try:
         yield
     except PermanentError as error:

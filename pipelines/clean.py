@@ -8,10 +8,12 @@ from typing import NamedTuple
 from components.data.usage import delete_datasets
 from components.registry import Registry, Version
 from components.run_record import RECORD, RunRecord, last_finished
+from pipelines import run_lock
 from trainer import model_folder, progress, storage
 from trainer.errors import InputError
 from trainer.failure import find_failure
 from trainer.job import Job
+from trainer.storage import space
 from trainer.workspace import Workspace
 
 DAY = 86_400
@@ -34,6 +36,7 @@ class _Run(NamedTuple):
     outcome: str = ""
     version: int | None = None  # the default version once it had ended
     custom_loop: bool = False
+    stopped: float = 0.0  # when it ended, if that was before it had a dataset
 
 
 def clean_workspace(
@@ -64,7 +67,7 @@ def clean_workspace(
     if undecided := [run.id for run in runs if run.open and not run.key]:
         progress.warn(
             f"run {undecided[0]} has not chosen its dataset yet, so datasets and models stay. "
-            "If it is no longer running, lower --abandoned-after."
+            "If it is no longer running, add --abandoned-after 0."
         )
         return [removal for removal in removals if removal.bytes]
 
@@ -81,11 +84,24 @@ def clean_workspace(
         storage.name(item.dataset) for item in (*(version.lineage for version in kept), last) if item
     }
     locations = {storage.join(workspace.datasets, name) for name in datasets if name}
-    # `shardline prepare` on its own has no run folder, and shows only by its staging files.
-    preparing = _written(storage.join(workspace.datasets, "staging")) >= cutoff
+    preparing = _may_be_preparing(workspace, runs, cutoff)
+    if preparing:
+        progress.warn(
+            "a `shardline prepare` may be under way, so recent datasets stay. "
+            "If it is no longer running, add --abandoned-after 0."
+        )
     for location, size in delete_datasets(workspace, locations, dry_run, cutoff if preparing else started):
         removals.append(Removal("dataset", location, size))
     return [removal for removal in removals if removal.bytes]
+
+
+def _may_be_preparing(workspace: Workspace, runs: list[_Run], cutoff: float) -> bool:
+    """`shardline prepare` on its own has no run folder, and shows only by staging files that no run left."""
+    staged = _written(storage.join(workspace.datasets, "staging"))
+    if staged < cutoff:
+        return False
+    written = max(staged, _written(storage.join(workspace.datasets, "shards")))
+    return all(written > run.stopped for run in runs) and not space.is_full(workspace.location)
 
 
 def _refuse_missing_versions(workspace: Workspace, runs: list[_Run], versions: list[Version]) -> None:
@@ -119,7 +135,9 @@ def _inspect(workspace: Workspace, run_id: str, cutoff: float) -> _Run:
     try:
         job = Job.model_validate_json(storage.read_bytes(storage.join(folder, "job.json")))
     except FileNotFoundError:
-        return _Run(run_id, open=_written(folder) >= cutoff and not find_failure(folder))
+        if run_lock.has_ended(folder) or find_failure(folder):
+            return _Run(run_id, stopped=_written(folder))
+        return _Run(run_id, open=_written(folder) >= cutoff)
     written = max(map(_written, (folder, workspace.checkpoints(job.key), workspace.model(job.key))))
     custom_loop = job.settings.entry_point != "none"
     return _Run(run_id, job.key, storage.name(job.data), open=written >= cutoff, custom_loop=custom_loop)

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from components.deployment import STEP_OUTPUTS, UNPUBLISHED_IMAGE, Deployment
+from components.file_uri import to_parameter
+from trainer import storage
 from trainer.settings import Settings, format_overrides, parse_settings
 
 SHARED_FIELDS = (
@@ -76,10 +78,14 @@ def parameters(
     data: str, root: str, typed: Mapping[str, Any], custom_loop: bool | None = None
 ) -> dict[str, Any]:
     """Only what was typed. Settings that have no field of their own go into `overrides`."""
+    for name, value in {"--out": root, **typed}.items():
+        storage.require_text(name, str(value))
     settings = parse_settings(typed)
     if custom_loop is None:
         custom_loop = settings.entry_point != "none"
     fields = CUSTOM_LOOP_FIELDS if custom_loop else IMAGE_FIELDS
+    data = data if custom_loop else to_parameter(data)  # a custom loop's job has to carry the name itself
+    storage.require_text("The data", data)
     given = sorted(settings.model_fields_set)
     values = {"data": data} | _form_values(settings, tuple(name for name in given if name in fields))
     if others := {name: getattr(settings, name) for name in given if name not in fields}:

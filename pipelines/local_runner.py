@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
+from pipelines import run_lock
 from pipelines.local_job import GRACE_SECONDS
 from pipelines.run_result import run_result
 from trainer import progress, storage
@@ -23,6 +24,7 @@ from trainer.errors import PermanentError
 from trainer.failure import find_crash, find_failure
 from trainer.launch import processes
 from trainer.settings import parse_overrides
+from trainer.storage import space
 from trainer.workspace import Workspace
 
 LOG = "log.txt"
@@ -58,10 +60,12 @@ def run_module(module: str, request: Mapping[str, Any], run: str) -> None:
 
     Its working folder is a new one, so that a user's own trainer.py or components/ is not imported for ours.
     """
-    with tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as scratch:
+    with (
+        run_lock.holding(run),
+        tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as scratch,
+    ):
         Path(scratch, "request.json").write_text(json.dumps(request))
         log = Path(scratch if storage.is_bucket(run) else run, LOG)
-        log.parent.mkdir(parents=True, exist_ok=True)
         status = _follow(module, Path(scratch), log)
         if storage.is_bucket(run):
             with contextlib.suppress(OSError):
@@ -71,6 +75,11 @@ def run_module(module: str, request: Mapping[str, Any], run: str) -> None:
         if failure := find_failure(run):
             raise failure.as_error()
         lines = (find_crash(run) or log.read_text(errors="replace")).strip().splitlines()
+        # A full disk takes neither the failure's record nor the log.
+        if full := next((folder for folder in (str(log.parent), scratch) if space.is_full(folder)), None):
+            raise space.full_disk(f"in {full}")
+        if space.mentions_full_disk("\n".join(lines[-LOG_TAIL_LINES:])):
+            raise space.full_disk("")
         raise PermanentError(
             "The run failed, and so did its retries:\n\n" + "\n".join(lines[-LOG_TAIL_LINES:]) + "\n\n"
             f"The whole log is {storage.join(run, LOG)}. The same command continues from the last checkpoint."
@@ -104,7 +113,8 @@ def _follow(module: str, scratch: Path, log: Path) -> int:
                 status = child.poll()
                 *lines, unread = (unread + stream.read()).split("\n")
                 for line in lines:
-                    progress.display.show(json.loads(line))
+                    with contextlib.suppress(json.JSONDecodeError):  # cut short by a full disk
+                        progress.display.show(json.loads(line))
                 if status is not None:
                     return status
                 time.sleep(0.1)

@@ -48,6 +48,8 @@ def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
     if settings.warm_start:
         raise InputError("warm_start needs a champion, so use `shardline run`; or set initial_weights=FILE.")
     workspace = Workspace(storage.absolute(out))
+    storage.require_text("--out", workspace.location)
+    storage.require_text("The data", storage.absolute(data))
     job = Job(
         settings=settings,
         data=storage.absolute(data),

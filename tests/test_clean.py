@@ -8,6 +8,7 @@ import pytest
 from components.evaluate import evaluate_model
 from components.register import promote, register_run
 from components.registry import open_registry
+from pipelines import run_lock
 from pipelines.clean import DAY, clean_workspace
 from tests.colours import Runs, draw, write_model
 from tests.support import refusal, shardline
@@ -146,3 +147,22 @@ def test_a_deleted_version_loses_its_dataset_but_never_its_model(runs):
     removed = shardline("clean", "--out", runs.root, "--versions-deleted")["removed"]
     assert promoted.dataset in {item["location"] for item in removed}
     assert files(promoted.model)
+
+
+def test_a_run_that_ended_without_a_word_holds_nothing_back(runs):
+    rejected = four_weeks(runs)[1]
+    plan = runs.planned()
+    with run_lock.holding(plan.folder):
+        storage.write_bytes(staged := f"{runs.workspace.datasets}/staging/half.pixels", b"converted")
+        assert not {rejected.dataset, staged} & clean(runs)
+    assert {rejected.model, rejected.dataset, staged} <= clean(runs)
+
+
+def test_a_preparation_that_began_after_a_run_ended_keeps_its_files(runs, capsys):
+    with run_lock.holding(runs.planned().folder):
+        pass
+    age(runs, 1)
+    storage.write_bytes(staged := f"{runs.workspace.datasets}/staging/half.pixels", b"converted")
+    assert staged not in clean(runs)
+    assert "--abandoned-after 0" in capsys.readouterr().err
+    assert staged in clean(runs, days=0)

@@ -5,8 +5,13 @@ import shutil
 
 import pytest
 
+from components.data import convert
+from components.deployment import Deployment
+from components.run_plan import RunPlan
+from components.step_runtime import start_run
+from pipelines.compiler import parameters
 from tests.image_sets import contents, counts, fill, picture, prepared, put
-from trainer.errors import InputError
+from trainer.errors import InputError, OutOfMemoryError
 
 
 @pytest.fixture
@@ -178,3 +183,50 @@ def test_tables_named_for_splits_divide_class_folders(data):
 def test_a_stray_image_does_not_become_the_whole_missing_split(data):
     fill(data, {"cat/train": 30, "dog/train": 30, "cat/val": 2, "dog/val": 2, "cat": 1})
     assert counts(prepared(data).dataset)[2] >= 6
+
+
+def test_a_link_to_itself_is_set_aside(data):
+    fill(data, {"cat": 20, "dog": 20})
+    (data / "cat" / "loop").symlink_to("loop")
+    assert [reject[:2] for reject in prepared(data).rejected] == [(f"{data}/cat/loop", convert.SELF_LINK)]
+
+
+@pytest.mark.parametrize("link", ["data", "data/labels.csv"])
+def test_a_source_that_links_to_itself_is_one_message(data, link):
+    (path := data.parent / link).parent.mkdir(exist_ok=True)
+    path.symlink_to(path.name)
+    with pytest.raises(InputError, match=f"Cannot read {path}"):
+        prepared(data)
+
+
+def test_the_file_is_named_when_memory_runs_out(data, monkeypatch):
+    fill(data, {"cat": 10, "dog": 10})
+    (data / "cat" / "huge.png").write_bytes(huge := picture(999, "PNG"))
+    real = convert.to_stored_jpeg
+    monkeypatch.setattr(
+        convert, "to_stored_jpeg", lambda file, *rest: bytes(1 << 60) if file == huge else real(file, *rest)
+    )
+    with pytest.raises(OutOfMemoryError, match=r"cat/huge\.png"):
+        prepared(data)
+
+
+def test_a_latin_1_folder_passes_through_the_template_and_the_plan(tmp_path):
+    data = str(fill(tmp_path / os.fsdecode(b"caf\xe9 100%41"), {"cat": 10, "dog": 10}))
+    form = parameters(data, str(tmp_path / "out"), {})
+    sent = form["data"].encode().decode()
+    deployment = Deployment().model_dump_json()
+    run = start_run(sent, form["root"], "none", deployment, False, "run", "", "", "", model_name="m")[1]
+    assert (RunPlan.of_run(run).data, RunPlan.of_run(run).data_count) == (data, 20)
+
+
+@pytest.mark.parametrize(
+    ("data", "root", "typed", "name"),
+    [
+        ("/d", "/caf\udce9", {}, "--out"),
+        ("/d", "/o", {"initial_weights": "/caf\udce9"}, "initial_weights"),
+        ("/caf\udce9", "/o", {"entry_point": "mine:train"}, "The data"),
+    ],
+)
+def test_a_latin_1_name_that_a_job_would_have_to_carry_is_refused(data, root, typed, name):
+    with pytest.raises(InputError, match=rf"{name} is /caf\\xe9, which is not a UTF-8 name"):
+        parameters(data, root, typed)

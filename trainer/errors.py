@@ -30,6 +30,10 @@ class OutOfMemoryError(PermanentError):
     kind = "out_of_memory"
 
 
+class DiskFullError(PermanentError):
+    kind = "disk_full"
+
+
 class BudgetError(PermanentError):
     kind = "budget"
 

@@ -1,12 +1,14 @@
 """failure.json: how a permanent fault stops every layer of retries and reaches the user."""
 
 import contextlib
+import errno
 import traceback
 from collections.abc import Iterator
 
 from trainer import storage
 from trainer.documents import Document
-from trainer.errors import PermanentError
+from trainer.errors import InputError, PermanentError
+from trainer.storage import space
 
 
 class Failure(Document):
@@ -53,10 +55,9 @@ def recording_crashes(run: str) -> Iterator[None]:
         storage.delete(storage.join(run, "crash.txt"))
     try:
         yield
-    except PermanentError:
-        raise
-    except Exception:
-        record_crash(run, traceback.format_exc())
+    except Exception as error:
+        if not _as_permanent(error, run):
+            record_crash(run, traceback.format_exc())
         raise
 
 
@@ -67,6 +68,18 @@ def stopping_retries(run: str) -> Iterator[None]:
         raise failure.as_error()
     try:
         yield
-    except PermanentError as error:
-        record_failure(run, error)
-        raise
+    except Exception as error:
+        if not (permanent := _as_permanent(error, run)):
+            raise
+        record_failure(run, permanent)
+        if permanent is error:
+            raise
+        raise permanent from error
+
+
+def _as_permanent(error: Exception, run: str) -> PermanentError | None:
+    if isinstance(error, PermanentError):
+        return error
+    if isinstance(error, OSError) and error.errno == errno.ELOOP:
+        return InputError(f"{error.filename} is a link that leads back to itself. Mend or remove it.")
+    return space.as_full_disk(error, run)

@@ -1,6 +1,7 @@
 """Reads and converts source images on all cores, into staged chunks."""
 
 import contextlib
+import errno
 import functools
 import itertools
 import threading
@@ -19,6 +20,7 @@ from components.data.parallel import BUCKET_REQUESTS, process_map
 from components.data.rows import file_key
 from trainer import machine, progress, storage
 from trainer.data.images import UnreadableImage, to_stored_jpeg
+from trainer.errors import OutOfMemoryError
 from trainer.parallel import bounded_map
 from trainer.settings import Settings, digest
 
@@ -29,6 +31,7 @@ CHUNK_IMAGES, CHUNK_BYTES, CHUNK_SECONDS = 256, 32 << 20, 20
 READ_BYTES = 512 << 20
 IMAGES_PER_PROCESS, TASK_IMAGES, LARGE_FILE = 2500, 2 * CHUNK_IMAGES, 2 << 20
 CHANGED = "changed after the run began; the next run takes it"
+SELF_LINK = "a link that leads back to itself"
 
 
 class Source(NamedTuple):
@@ -128,11 +131,24 @@ class _Converter:
 
     def _outcome(self, decoders: threading.Semaphore, source: Source) -> Outcome:
         try:
+            return self._convert(decoders, source)
+        except MemoryError:  # the machine's fault, so the file is not set aside
+            raise OutOfMemoryError(
+                f"Memory ran out while converting {source.location}. Shrink or remove that image, or use a "
+                "machine with more memory; one image may take 1 GB."
+            ) from None
+
+    def _convert(self, decoders: threading.Semaphore, source: Source) -> Outcome:
+        try:
             data = storage.read_bytes(source.location) if source.data is None else source.data
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return Outcome(source.key, fault="missing", passing=True)
         except PermissionError:
             return Outcome(source.key, fault="no permission to read it", passing=True)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+            return Outcome(source.key, fault=SELF_LINK, passing=True)
         if len(data) != source.size:
             return Outcome(source.key, fault=CHANGED, passing=True)
         image_id = hash64(data)

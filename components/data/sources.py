@@ -1,5 +1,6 @@
 """Tells what kind of source a location is, and says so when it could be two."""
 
+import errno
 import re
 
 from components.data import tfrecords
@@ -42,6 +43,12 @@ def read_source(data: str, settings: Settings) -> Rows:
     except PermissionError as error:
         raise InputError(
             f"No permission to read {error.filename}. Grant it, or move that out of the data."
+        ) from None
+    except OSError as error:
+        if error.errno not in (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOENT):  # an outage is worth a retry
+            raise
+        raise InputError(
+            f"Cannot read {error.filename}: {error.strerror}. Mend it, or move it out of the data."
         ) from None
 
 

@@ -1,11 +1,14 @@
 """The `shardline` command. Commands import their work when they run, so that --help answers at once."""
 
+import errno
 import importlib
+import io
 import json
 import sys
 
 import click
 
+from trainer import progress
 from trainer.errors import PermanentError
 
 # Each command, and the module of this package that defines it under the same name.
@@ -47,6 +50,9 @@ def shardline() -> None:
 
 
 def main() -> None:
+    progress.hide_pillow_warnings()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a file's name is printed as its own bytes
     try:
         sys.exit(shardline.main(prog_name="shardline", standalone_mode=False))
     except click.ClickException as error:
@@ -55,11 +61,14 @@ def main() -> None:
     except click.Abort:
         click.echo("Stopped. The same command continues where this one left off.", err=True)
         _exit("interrupted", 130)
-    except (PermanentError, OSError) as error:
+    except (PermanentError, OSError) as caught:
+        from trainer.storage import space
+
+        error = (isinstance(caught, OSError) and space.as_full_disk(caught)) or caught
         click.echo(f"Error: {error}", err=True)
         wrong_path = isinstance(
             error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
-        )
+        ) or getattr(error, "errno", None) in (errno.ELOOP, errno.ENAMETOOLONG)
         _exit(str(error), 2 if wrong_path else getattr(error, "exit_status", 1))
 
 
