@@ -15,6 +15,7 @@ from components.step_runtime import start_run
 from pipelines import kfp_process, local_job
 from pipelines.compiler import compile_template
 from tests.image_sets import fill
+from tests.services.quotas import Quotas
 from tests.support import command, refusal, shardline
 from tests.training import TINY
 from trainer import storage
@@ -140,7 +141,7 @@ def job_request(spec, outputs):
     "hardware, replicas, pools, gpus",
     [("v100x4", 1, [1], 4), ("v100x4", 4, [1, 3], 4), ("a100x8", 2, [1, 1], 8)],
 )
-def test_one_template_gives_any_hardware(template, bucket, hardware, replicas, pools, gpus):
+def test_one_template_gives_any_hardware(template, bucket, model_registry, hardware, replicas, pools, gpus):
     data = fill(f"{bucket}/images", {"a": 12, "b": 12})
     root = f'{bucket}/a "quoted\\ $(HOME) {{root}}'
     chosen = {"model": "test_resnet", "image_size": 32.0, "overrides": "pretrained=false", "strategy": "Spot"}
@@ -177,6 +178,14 @@ def test_the_plan_step_records_its_refusal(template, bucket, values, said):
         start(template, **{"data": f"{bucket}/images", "root": bucket} | values)
     assert stopped.value.code == 2
     assert said in find_failure(f"{bucket}/image-classifier/runs/shardline-20270101").message
+
+
+def test_the_plan_step_refuses_a_job_above_the_quota(template, bucket, google_api, model_registry):
+    Quotas(google_api)
+    with pytest.raises(SystemExit) as stopped:
+        start(template, data=fill(f"{bucket}/images", {"a": 12, "b": 12}), root=bucket, hardware="t4x4")
+    failure = find_failure(f"{bucket}/image-classifier/runs/shardline-20270101")
+    assert stopped.value.code == 2 and "needs 4 t4" in failure.message
 
 
 def test_any_change_to_one_image_is_a_change(template, tmp_path):
