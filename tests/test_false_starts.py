@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,7 @@ from tests.training import job_for
 from trainer import model_folder
 from trainer.data import records
 from trainer.failure import find_failure
-from trainer.launch import activity, false_starts
+from trainer.launch import activity, false_starts, roll_call
 from trainer.launch.cluster import Cluster
 from trainer.launch.false_starts import FalseStarts
 from trainer.launch.watchdog import Status, Watchdog
@@ -147,3 +148,24 @@ def test_a_stall_beside_a_lost_replica_is_not_counted(machines):
 
 def test_the_idle_limit_follows_stall_seconds():
     assert [false_starts.idle_limit(stall) for stall in (10, 60, 900, 8000)] == [10, 30, 112.5, 1000]
+
+
+@pytest.mark.parametrize("other_stays, stopped", [(0, False), (100, False), (1000, True)])
+def test_replicas_that_are_all_up_and_never_meet_stop_the_job(data, monkeypatch, other_stays, stopped):
+    clock = types.SimpleNamespace(monotonic=lambda: second)
+    monkeypatch.setattr(roll_call, "time", clock)
+    job = job_for(data, **LOOP)
+    for attempt in "12":
+        assert not find_failure(job.run)
+        watchdogs = [Watchdog(f"{attempt}-{position}", 900) for position in range(2)]
+        for watchdog in watchdogs:
+            watchdog.expects_workers = True
+        primary, other = (FalseStarts(job, Cluster(["a:1", "b:1"], n), watchdogs[n]) for n in range(2))
+        for second in range(15, 450, 15):
+            if second < other_stays:
+                other.review()
+            if gave_up := primary.review():
+                break
+        assert gave_up is stopped
+    failure = find_failure(job.run)
+    assert bool(failure and "have not met at a:1" in failure.message) is stopped

@@ -7,16 +7,18 @@ from collections.abc import Callable
 
 from pydantic import BaseModel
 
-from trainer import storage
+from trainer import progress, storage
 from trainer.documents import Document
 from trainer.errors import PermanentError
-from trainer.failure import record_failure
+from trainer.failure import record_crash, record_failure
 from trainer.job import Job
 from trainer.launch.activity import Activity
 from trainer.launch.cluster import Cluster
 from trainer.launch.endings import Ending
+from trainer.launch.roll_call import RollCall
 from trainer.launch.watchdog import HANG, Status, Watchdog
 
+NO_MEETING = "no meeting"
 IDLE_SHARE_OF_STALL = 1 / 8
 SHORTEST_IDLE_SECONDS = 30.0
 
@@ -56,6 +58,7 @@ class FalseStarts:
         self._limit = idle_limit(job.settings.stall_seconds)
         self._launch = uuid.uuid4().hex
         self._activity = Activity()
+        self._roll_call = RollCall(job, cluster)
         self._silence: Silence | None = None
         self._stepped: set[str] = set()  # attempts
         self._lock = threading.Lock()
@@ -69,8 +72,8 @@ class FalseStarts:
             if own.failures[ending.kind] != attempt:
                 record_failure(self._run, _stopped(ending))
 
-    def review(self) -> None:
-        """Call it often, from a thread that may wait for storage."""
+    def review(self) -> bool:
+        """Whether this replica should give up. Call it often, from a thread that may wait for storage."""
         with self._lock, contextlib.suppress(OSError, PermanentError):
             for status in list(self._watchdog.newly_ended()):
                 if status.stage == "training":
@@ -78,6 +81,21 @@ class FalseStarts:
                 elif self._is_false_start(status):
                     self.count(status.ending, status.attempt)
             self._look_for_a_hang()
+            return self._cannot_meet()
+        return False
+
+    def _cannot_meet(self) -> bool:
+        meeting = self._watchdog.expects_workers and not self._watchdog.starts
+        if not meeting or not self._roll_call.all_wait_in_vain():
+            return False
+        text = (
+            f"All replicas have been up for {self._roll_call.limit:.0f} s, but they have not met at "
+            f"{self._cluster.addresses[0]}. Check that the network lets them reach it, or set replicas=1."
+        )
+        progress.warn(text)
+        record_crash(self._run, text)
+        self.count(Ending(NO_MEETING, text))
+        return True
 
     def _is_false_start(self, status: Status) -> bool:
         if not status.ending or status.attempt in self._stepped:
@@ -134,12 +152,11 @@ class FalseStarts:
 
 
 def _stopped(ending: Ending) -> FalseStartError:
-    remedy = "The log has the traceback. Mend the cause, and run it again."
-    if ending.kind == HANG:
-        remedy = (
-            "The log has the workers' stacks. Check that replicas can reach each other's own addresses, or set "
-            "replicas=1. If the wait is expected, raise stall_seconds."
-        )
+    remedy = {
+        HANG: "The log has the workers' stacks. If they wait for each other, check that replicas can reach each "
+        "other's own addresses, or set replicas=1. If the wait is expected, raise stall_seconds.",
+        NO_MEETING: "Then run it again.",
+    }.get(ending.kind, "The log has the traceback. Mend the cause, and run it again.")
     return FalseStartError(
         f"Training failed twice in the same way before its first step, so it is not retried: {ending.text}\n{remedy}"
     )

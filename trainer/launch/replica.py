@@ -39,6 +39,7 @@ def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
     address = own_address(cluster.hosts, job.settings.join_seconds)
     use_interface_of(address, alone=len(cluster.addresses) == 1)
     _start_fork_server(job)
+    watchdog.expects_workers = True
     _run_elastic(job, cluster, watchdog, address)
 
 

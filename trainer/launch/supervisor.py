@@ -32,13 +32,13 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._note_signal)
 
-    def run(self, launch: Callable[[], None], review: Callable[[], None] = lambda: None) -> int:
+    def run(self, launch: Callable[[], None], gives_up: Callable[[], bool] = lambda: False) -> int:
         """The exit status. It is 0 only beside a finished model, because Vertex takes that for success."""
         self._record_usage()
         workers = threading.Thread(target=launch, daemon=True)
         workers.start()
         threading.Thread(target=self._watch_storage, daemon=True).start()  # an outage must not blind us
-        threading.Thread(target=self._keep_calling, args=(review,), daemon=True).start()
+        threading.Thread(target=self._keep_asking, args=(gives_up,), daemon=True).start()
         while workers.is_alive() and not self._settled.wait(POLL_SECONDS):
             if self._signal == signal.SIGINT or processes.owner_has_gone():
                 return 128 + signal.SIGINT
@@ -76,9 +76,10 @@ class Supervisor:
                     self._record_usage()
                     last_write = time.monotonic()
 
-    def _keep_calling(self, review: Callable[[], None]) -> None:
+    def _keep_asking(self, gives_up: Callable[[], bool]) -> None:
         while not self._settled.wait(REVIEW_SECONDS) and not self._signal:
-            review()
+            if gives_up():
+                self._settled.set()
 
     def _stop_after_checkpoint(self) -> None:
         workers = self._watchdog.workers()

@@ -73,6 +73,7 @@ class Watchdog:
     def __init__(self, folder: str, stall_seconds: float) -> None:
         self.folder = folder
         self._stall_seconds = stall_seconds
+        self.expects_workers = False  # the machine is ready, and only the rendezvous remains
         self._collected: set[str] = set()
         os.makedirs(folder)
 
