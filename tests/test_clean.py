@@ -143,7 +143,7 @@ def test_a_deleted_version_loses_its_dataset_but_never_its_model(runs):
     promoted = runs.run(["red"])  # the model that was just rejected
     new_images(runs, 1)
     runs.run(["red", "blue"])
-    storage.delete(runs.registry.location)
+    storage.delete_folder(storage.parent(runs.registry.location))
     removed = shardline("clean", "--out", runs.root, "--versions-deleted")["removed"]
     assert promoted.dataset in {item["location"] for item in removed}
     assert files(promoted.model)

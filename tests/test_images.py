@@ -274,10 +274,19 @@ def test_a_plain_jpeg_or_a_png_may_have_200_million_pixels():
         assert images.pixels_to_decode(data) == 14_000**2
 
 
-def test_a_decoders_lack_of_memory_is_not_blamed_on_the_file(monkeypatch):
-    monkeypatch.setattr(images, "_shrink", lambda pixels, *_: cv2.resize(pixels, (1 << 24, 1 << 24)))
-    with pytest.raises(MemoryError):
-        seen(picture(1))
+@pytest.mark.parametrize(("kind", "options"), [("WEBP", {"method": 0}), ("JPEG", {"progressive": True})])
+def test_a_decoders_lack_of_memory_is_not_blamed_on_the_file(kind, options):
+    script = """
+import resource, sys, psutil, PIL.WebPImagePlugin
+from trainer.data.images import to_pixels
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (16 << 20),) * 2)
+try:
+    to_pixels(sys.stdin.buffer.read(), 256, "#ffffff")
+except MemoryError:
+    print("no memory")
+"""
+    data = saved(Image.new("RGB", (3000, 3000)), kind, **options)
+    assert subprocess.check_output([sys.executable, "-c", script], input=data, cwd=CHECKOUT) == b"no memory\n"
 
 
 def test_importing_and_decoding_leave_the_process_as_it_was():

@@ -55,9 +55,9 @@ def main() -> None:
         sys.stdout.reconfigure(errors="surrogateescape")  # a file's name is printed as its own bytes
     try:
         sys.exit(shardline.main(prog_name="shardline", standalone_mode=False))
-    except click.ClickException as error:
-        error.show()
-        _exit(error.format_message(), error.exit_code)
+    except click.ClickException as misuse:
+        misuse.show()
+        _exit(misuse.format_message(), misuse.exit_code)
     except click.Abort:
         click.echo("Stopped. The same command continues where this one left off.", err=True)
         _exit("interrupted", 130)

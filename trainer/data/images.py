@@ -26,10 +26,7 @@ LARGE_PIXELS, LARGE_MEMORY = 40_000_000, 200_000_000
 BAND_PIXELS = 1 << 20  # colours are converted this many at a time, since that makes several copies
 
 _ORIENTATION_TAG = 0x0112
-# Each decoder has its own words. A header that asks for more than libheif's "limit" is the file's fault.
-_NO_MEMORY = re.compile(
-    r"(?!.*limit).*(out of memory|insufficient memory|bad_alloc|memory allocation)", re.I | re.S
-)
+_DECODER_MEMORY = 100_000_000  # for its code, threads and tables
 _PNG_BIT_DEPTH = 24  # its position in the file
 _SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP|....ftyp(avi|hei|mif)", re.S)
 _LITTER = re.compile(
@@ -90,8 +87,10 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     """Whatever goes wrong inside is an UnreadableImage or a MemoryError."""
     if fault := size_fault(len(data)):
         raise UnreadableImage(fault)
+    needed = MAX_MEMORY if data.startswith(b"RIFF") else 0  # WebP takes its canvases as it is opened
     try:
         with image_headers.open_image(data) as image:
+            needed = min(MAX_MEMORY, 24 * image.width * image.height)
             yield image
     except (UnreadableImage, MemoryError):
         raise
@@ -101,8 +100,8 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
         reason = "truncated or damaged: unreadable header" if _SIGNATURE.match(data) else "not an image"
         raise UnreadableImage(reason) from None
     except Exception as error:  # decoders raise nearly every type on damaged input
-        if _NO_MEMORY.match(str(error)):
-            raise MemoryError(str(error)) from None
+        # Most also report a lack of memory as damage. Asking for as much tells the two apart, and touches none.
+        np.empty(needed + _DECODER_MEMORY, np.uint8)
         raise UnreadableImage(f"truncated or damaged: {str(error).strip()}") from None
 
 
