@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tomli
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -14,6 +14,10 @@ from components.deployment import FORMS, Deployment
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings, parse_assignment, parse_settings
+from trainer.workspace import Workspace
+
+if TYPE_CHECKING:
+    from components.registry import Registry
 
 DEFAULT_FILE = "shardline.toml"
 PATH_SETTINGS = ("code", "initial_weights")
@@ -69,6 +73,13 @@ class Config(BaseModel):
         fields = self.model_dump(include=set(Deployment.model_fields)) | {"root": self.root}
         fields |= {name: value for name, value in (given | {"emails": list(email)}).items() if value}
         return Deployment(**{name: value for name, value in fields.items() if value})
+
+    def registry(self, model_name: str) -> "Registry":
+        from components import vertex  # Google's client is slow to import
+        from components.registry import open_registry
+
+        vertex.count_calls_against(self.project)
+        return open_registry(Workspace.of(self.root, model_name), self.project, self.region)
 
     def require_cloud(self) -> "Config":
         if missing := [name for name in ("project", "region", "bucket") if not getattr(self, name)]:

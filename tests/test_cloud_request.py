@@ -115,9 +115,7 @@ def test_the_confusion_of_200_000_images_in_a_thousand_classes_fits_a_steps_outp
     classes = [f"{'猫' * 100}{number}" for number in range(1000)]
     labels, predicted = random.integers(0, 1000, (2, count))
     chances = random.random(count)
-    scores = Scores(
-        classes, labels, predicted, predicted, chances, chances, chances > 0.5, frozenset(classes)
-    )
+    scores = Scores(classes, labels, predicted, chances, chances, chances > 0.5, frozenset(classes))
     confusion = dsl.ClassificationMetrics()
     confusion.log_confusion_matrix(*small_confusion(measure(scores), CLASSES_IN_METADATA))
     assert confusion.metadata["confusionMatrix"]["rows"]

@@ -69,7 +69,7 @@ def plan(
     if out:
         registry = open_registry(Workspace.of(out, chosen.model_name), "", "")
     elif config.project and config.region and config.root and storage.is_bucket(storage.absolute(data)):
-        registry = open_registry(Workspace.of(config.root, chosen.model_name), config.project, config.region)
+        registry = config.registry(chosen.model_name)
     finish(as_json, *dry_run(data, chosen, config.deployment(), registry))
 
 

@@ -227,7 +227,7 @@ def _open_registry(out: str | None, config_file: str | None, assignments: Sequen
                 "Pass --out DIR, the folder that you gave to `shardline run`; or, for Vertex, set project, "
                 "region and bucket in shardline.toml (`shardline init` writes one)."
             )
-        return open_registry(Workspace.of(config.root, name), config.project, config.region)
+        return config.registry(name)
     out = storage.absolute(out)
     names = [
         folder
