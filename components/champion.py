@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from components import gate
 from components.registry import Registry, Version
 from components.run_plan import RunPlan
-from components.run_record import last_finished, records
+from components.run_record import find_record, last_finished, records
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
@@ -20,11 +20,16 @@ def standing_champion(registry: Registry) -> Version | None:
     last = None if champion else last_finished(registry.workspace)
     if last is None or last.version is None:
         return champion
-    made_by = [record.run_id for record in records(registry.workspace) if record.model == last.default_model]
+    ended = sorted(records(registry.workspace), key=lambda record: record.finished)
+    promoted = [
+        record.model for record in ended if (record.outcome, record.version) == ("promoted", last.version)
+    ]
+    model = last.champion_model or next(reversed(promoted), last.model)
+    made_by = next(record.run_id for record in ended if record.model == model or record.run_id == last.run_id)
     raise InputError(
         f"The registry has no version, but run {last.run_id} in {registry.workspace.location} ended with "
         f"version {last.version} as the default. Restore the registry, or check the project and region. Or "
-        f"register the model again, with `shardline models promote --run {made_by[0] if made_by else 'RUN'}`. "
+        f"register the model again, with `shardline models promote --run {made_by}`. "
         "Another model_name starts afresh."
     )
 
@@ -69,29 +74,40 @@ def shrunk_since(champion: Version, class_counts: Mapping[str, int]) -> dict[str
     return gate.shrunk_classes(then, class_counts)
 
 
+def tested_counts(champion: Version) -> dict[str, int]:
+    record = (
+        find_record(Workspace(champion.lineage.workspace), champion.lineage.run_id)
+        if champion.lineage
+        else None
+    )
+    return {name: of.count for name, of in record.metrics.per_class.items()} if record else {}
+
+
 def shares_recipe(plan: RunPlan, run_id: str) -> bool:
     earlier = RunPlan.find(storage.join(plan.workspace.run(run_id), "plan.json"))
     return earlier is not None and bool(plan.recipe) and earlier.recipe == plan.recipe
 
 
-def former_default(registry: Registry, folder: ModelFolder) -> Version | None:
-    """The version with these very weights, if it was the default once and is no longer."""
+def bar_on_return(registry: Registry, folder: ModelFolder) -> str:
+    """Why no run may promote these weights, which are not the champion's folder: they were the default once."""
+    ended = list(records(registry.workspace))
+    # A version can also be uploaded by a run that is then overtaken, and never get the alias.
+    defaults = {number for record in ended for number in (record.version, record.champion_version)}
     for version in registry.versions():
         lineage = version.lineage
         if version.default or lineage is None or lineage.weights_sha256 != folder.weights_sha256:
             continue
-        # A version can also be uploaded by a run that is then overtaken, and never get the alias.
-        if lineage.by_hand or _was_default(registry.workspace, version.version):
-            return version
-    return None
+        if lineage.by_hand or version.version in defaults:
+            command = (
+                gate.BY_HAND if damage(version.model) else f"`shardline models promote {version.version}`"
+            )
+            return _only_by_hand(version.version, command)
+    deleted = (record.version for record in ended if record.default_model == folder.location)
+    return next((_only_by_hand(number, gate.BY_HAND) for number in deleted if number), "")
 
 
-def only_by_hand(version: Version) -> str:
+def _only_by_hand(number: int, command: str) -> str:
     return (
-        f"The model is version {version.version}, which was rolled back or replaced. Only a person can bring it "
-        f"back, with `shardline models promote {version.version}`."
+        f"The model is version {number}, which was rolled back or replaced. Only a person can bring it back, "
+        f"with {command}."
     )
-
-
-def _was_default(workspace: Workspace, number: int) -> bool:
-    return any(number in (record.version, record.champion_version) for record in records(workspace))

@@ -34,7 +34,7 @@ class Comparison(BaseModel):
     removed: list[str]
     per_class: list[ClassChange]
     old_classes: ClassChange | None = None  # the champion's classes as one, when the model adds others
-    renamed: int = 0  # images of a new class that the champion gave a retired name, counted as right
+    renamed: int = 0  # images that the champion gave a retired name, counted as right
 
 
 def compare(
@@ -45,8 +45,11 @@ def compare(
     wanted = ~_among(model.labels, model.classes, retired - model.known)
     compared = wanted & ~seen
     is_new = _among(model.labels, model.classes, added)
-    # Otherwise a new name for an old class would win all of that class's images.
-    renamed = is_new & _among(champion.predicted, champion.classes, retired)
+    # Otherwise a new name for an old class would win all of its images, and so would a merger.
+    # In a class that stays, the retired name may as well be a mistake, so there it only cancels a win.
+    renamed = (
+        _among(champion.predicted, champion.classes, retired) & ~champion.correct & (is_new | model.correct)
+    )
 
     labels, right = model.labels[compared], model.correct[compared]
     champion_right = (champion.correct | renamed)[compared]

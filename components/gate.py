@@ -14,6 +14,7 @@ from trainer.settings import Settings, format_names
 
 FEWEST_COMPARED = 10
 FEWEST_MISSED = 10  # images, for a class to count as shrunk
+FEWEST_TESTED = 5  # images, for a class to be missed from the test split
 USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
 NOTICEABLE_GAIN = 0.03
 BY_HAND = "`shardline models promote --run RUN`"
@@ -63,6 +64,7 @@ class Past:
     shrunk: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # from `shrunk_classes`
     only_data_changed: bool = False
     best: Best | None = None
+    test_counts: Mapping[str, int] = field(default_factory=dict)  # when the champion was judged
 
 
 def decide(
@@ -79,7 +81,8 @@ def decide(
     past = past or Past()
     lacking = champion.known - model.known
     retired = frozenset(name for name in (*lacking, *past.shrunk) if settings.retires(name))
-    verdict.checks += _classes_kept(lacking - retired, past.shrunk.keys() - lacking - retired, past)
+    verdict.checks += _classes_kept(lacking - retired, (past.shrunk.keys() & model.known) - retired, past)
+    verdict.checks += _classes_tested(model, lacking | past.shrunk.keys(), past)
     comparison = compare(model, champion, seen, retired, settings)
     if comparison.count < FEWEST_COMPARED:
         verdict.checks.append(_no_evidence(comparison))
@@ -109,9 +112,17 @@ def judge_alone(model: Scores, settings: Settings) -> Verdict:
 def shrunk_classes(then: Mapping[str, int], now: Mapping[str, int]) -> dict[str, tuple[int, int]]:
     """The classes that have lost over half of their images, with both counts."""
     counts = {name: (count, now.get(name, 0)) for name, count in then.items()}
+    # Small classes come and go by chance, unless they all do.
+    together = _has_shrunk(sum(then.values()), sum(new for _, new in counts.values()))
     return {
-        name: (old, new) for name, (old, new) in counts.items() if old - new >= max(FEWEST_MISSED, new + 1)
+        name: (old, new)
+        for name, (old, new) in counts.items()
+        if old > 2 * new and (together or not new or _has_shrunk(old, new))
     }
+
+
+def _has_shrunk(old: int, new: int) -> bool:
+    return old > 2 * new and old - new >= FEWEST_MISSED
 
 
 def describe_shrinking(shrunk: Mapping[str, tuple[int, int]]) -> str:
@@ -184,6 +195,17 @@ def _classes_kept(lacking: frozenset[str], shrunk: set[str], past: Past) -> Iter
         )
 
 
+def _classes_tested(model: Scores, reported: frozenset[str], past: Past) -> Iterator[Check]:
+    tested = {model.classes[label] for label in np.unique(model.labels)}
+    usual = {name for name, count in past.test_counts.items() if count >= FEWEST_TESTED}
+    if untested := sorted(usual - tested - reported):
+        yield Check(
+            passed=False,
+            reason=f"No test image is left of {listed(untested)}, so a loss there would go unseen. Bring test "
+            f"images back, or promote the model with {BY_HAND}.",
+        )
+
+
 def _retiring(names: frozenset[str]) -> str:
     value = format_names(sorted(names))
     setting = f"set retire_classes={value}" if len(value) <= 200 else "name them in retire_classes"
@@ -251,7 +273,7 @@ def _figures(comparison: Comparison, confidence: float) -> str:
     if comparison.added:
         text += f" It adds {listed(comparison.added)}."
     if comparison.renamed:
-        text += f" A retired name for a new class counts as right for the champion: {comparison.renamed:,} images."
+        text += f" Where the champion answers with a retired class, it counts as right: {comparison.renamed:,} images."
     return text
 
 

@@ -65,11 +65,12 @@ def judge(
         champions.shrunk_since(champion, dataset.class_counts()),
         _only_data_changed(plan, champion, dataset),
         _best(registry, champion, dataset, exposure, seen) if plan.settings.refresh_margin else None,
+        champions.tested_counts(champion),
     )
     rival_scores = _score_version(champion, dataset)
     verdict = gate.decide(scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past)
-    if former := champions.former_default(registry, folder):
-        verdict.checks.insert(0, gate.Check(passed=False, reason=champions.only_by_hand(former)))
+    if bar := champions.bar_on_return(registry, folder):
+        verdict.checks.insert(0, gate.Check(passed=False, reason=bar))
     if difference := stored_differently(rival.config(), dataset):
         verdict.checks.append(gate.Check(passed=True, reason=f"Note that the champion {difference}"))
     best_version = past.best.version if past.best else champion.version

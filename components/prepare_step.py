@@ -14,7 +14,7 @@ from components.training_job import training_key, try_on_cpu, with_starting_weig
 from trainer import model_folder, progress, storage, user_code
 from trainer.data.dataset import Dataset
 from trainer.job import Job
-from trainer.settings import Settings
+from trainer.settings import Settings, digest
 
 
 def draft_job(plan: RunPlan, data: str) -> Job:
@@ -57,6 +57,9 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         start = champion.model if settings.warm_start and champion else None
         start = None if start and model_folder.damage(start) else start
         job = with_starting_weights(job, dataset, start, plan.code_version, plan.force_token)
+        while model_folder.is_complete(job.model) and (fault := model_folder.damage(job.model)):
+            progress.warn(f"Training again, because {fault}.")
+            job.key = digest(job.key, "again")
         try_on_cpu(job, dataset, device_count(settings))
     return _settle(plan, job, dataset.size), storage.read_bytes(prepared.report)
 
@@ -71,7 +74,7 @@ def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -
             earlier
             and storage.name(earlier.dataset) == dataset.manifest.fingerprint
             and shares_recipe(plan, earlier.run_id)
-            and model_folder.is_complete(plan.workspace.model(storage.name(earlier.model)))
+            and not model_folder.damage(plan.workspace.model(storage.name(earlier.model)))
         ):
             return earlier.model
     return None

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from components.champion import former_default, only_by_hand
+from components.champion import bar_on_return
 from components.registry import Lineage, Registry, Version, lease, open_registry
 from components.run_plan import RunPlan
 from components.run_record import (
@@ -125,8 +125,8 @@ def _settle(
     if not verdict.passed:
         return ending("rejected", champion, verdict.reasons, settled=True)
     # Since the evaluation, another run may have promoted this model and a person rolled it back.
-    if former := former_default(registry, model_folder.ModelFolder.open(evaluation.model)):
-        return ending("rejected", champion, [only_by_hand(former)], settled=True)
+    if bar := bar_on_return(registry, model_folder.ModelFolder.open(evaluation.model)):
+        return ending("rejected", champion, [bar], settled=True)
 
     version = registry.add(_lineage(plan, evaluation), evaluation.metrics, plan.deployment)
     # An upload takes minutes, and the console moves the alias without asking for the lease.

@@ -19,7 +19,13 @@ pytest_plugins = ["tests.services.storage", "tests.services.google", "tests.serv
 
 def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
-    slowest = ("test_pipeline.py", "test_faults.py", "test_custom_loop.py", "test_replicas.py")
+    slowest = (
+        "test_pipeline.py",
+        "test_faults.py",
+        "test_custom_loop.py",
+        "test_replicas.py",
+        "test_false_starts.py",
+    )
     items.sort(key=lambda item: item.path.name not in slowest)
 
 

@@ -11,6 +11,7 @@ from components.deployment import Deployment
 from components.plan import plan_run
 from components.prepare_step import prepare_run
 from components.register import promote, promote_run, register_run
+from components.registry.folder import Catalogue
 from components.run_record import EVALUATION, Evaluation
 from tests.colours import FOUR, Runs, draw, write_model
 from tests.image_sets import contents
@@ -135,6 +136,31 @@ def test_files_saved_again_as_groups_appear_keep_their_splits(runs, tmp_path, en
     assert splits(runs) == before
 
 
+def test_an_export_that_reuses_its_names_for_new_groups_is_new(runs, tmp_path):
+    for week in (1, 2):
+        shutil.rmtree(tmp_path / "images")
+        draw(tmp_path / "images", seed=week)
+        files = [
+            file.rename(file.with_name(f"w{file.name[1:]}")) for file in sorted(tmp_path.glob("images/*/*"))
+        ]
+        lines = [f"{file},{file.parent.name},{week}-{number // 5}" for number, file in enumerate(files)]
+        (tmp_path / "images/labels.csv").write_text("\n".join(["file,label,patient", *lines]))
+        runs.prepare(group_column="patient")
+        assert runs.dataset.count("test") == 40
+        record = runs.run(["red"] * (2 - week), {"trained_on": runs.dataset.index("train")["image_id"]})
+        assert record.outcome == "promoted"
+
+
+def test_a_rolled_back_model_stays_away_when_its_version_is_deleted(runs):
+    runs.run(["red"])
+    runs.run()
+    promote(runs.registry, 1)
+    catalogue = Catalogue.load(runs.registry.location)
+    del catalogue.versions[2]
+    catalogue.save(runs.registry.location)
+    assert "Only a person" in runs.run(min_accuracy=0.1).reasons[0]
+
+
 def test_a_class_that_is_away_and_returns_edited_keeps_its_splits(runs, tmp_path):
     before = splits(runs)
     (tmp_path / "images/red").rename(tmp_path / "away")
@@ -182,6 +208,11 @@ def test_a_gate_setting_judges_the_finished_model_again(runs, first):
 
     assert job("gate", min_accuracy=0.5).model == plan.job().model
     assert job("training", seed=1).model != plan.job().model
+
+    runs.run(["red"], {"classes": FOUR})
+    promote_run(runs.registry, "run-1")
+    Path(plan.job().model, "model.safetensors").write_bytes(b"damaged")
+    assert not Path(job("mended", warm_start=False).model).exists()
 
 
 @pytest.mark.parametrize("nothing", [None, "None", "NONE"])

@@ -173,6 +173,27 @@ def test_a_renamed_class_carries_no_worse_model_through():
         assert not verdict(scores(wrong_on([mistake])), before, retire_classes="Fox").passed
 
 
+def test_nor_does_a_merger_into_a_class_that_stays():
+    labels = np.minimum(LABELS, 1)
+    champion, two = scores(LABELS, labels), ["cat", "dog"]
+    assert verdict(scores(labels, labels, known=two), champion, retire_classes="fox").passed
+    worse = scores(wrong_on(slice(0, None, 12), labels=labels, size=2), labels, known=two)
+    assert "Worse than" in verdict(worse, champion, retire_classes="fox").reasons[0]
+
+
+def test_a_class_that_loses_its_test_images_stops_the_model():
+    labels = LABELS[:200]
+    better, champion = scores(labels, labels), scores(wrong_on(slice(0, 50), labels=labels), labels)
+    assert verdict(better, champion, past=Past(test_counts={"fox": 4})).passed
+    assert "left of 'fox'" in verdict(better, champion, past=Past(test_counts={"fox": 5})).reasons[0]
+
+
+def test_small_classes_count_when_they_vanish_or_all_shrink():
+    then = dict.fromkeys(map(str, range(50)), 12)
+    assert len(shrunk_classes(then, dict.fromkeys(then, 3))) == 50
+    assert shrunk_classes(then | {"stray": 1}, then | {"0": 3}) == {"stray": (1, 0)}
+
+
 @given(st.lists(st.sampled_from(["none", "None", "auto", "a,b", 'say "hi"', "é", "x;y", "1"]), unique=True))
 def test_any_classes_can_be_retired_through_the_form(names):
     typed = Settings(retire_classes=names).retire_classes
@@ -183,7 +204,7 @@ def test_any_classes_can_be_retired_through_the_form(names):
 
 def test_an_outage_stops_even_a_better_model():
     shrunk = shrunk_classes(
-        {"cat": 100, "dog": 100, "fox": 100, "rare": 9}, {"cat": 50, "dog": 300, "fox": 49}
+        {"cat": 100, "dog": 100, "fox": 100, "rare": 9}, {"cat": 50, "dog": 300, "fox": 49, "rare": 1}
     )
     assert shrunk == {"fox": (100, 49)}
     result = verdict(scores(LABELS), CHAMPION, past=Past(shrunk))

@@ -10,7 +10,7 @@ import numpy as np
 from components.data import columns, splits
 from components.data.listing import Listing
 from components.data.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, refuse_few_classes
-from components.data.state import RECORD, State, links, past_splits
+from components.data.state import EDIT, NAME, RECORD, State, past_splits, table_of
 from trainer.errors import InputError
 from trainer.settings import Settings, digest
 
@@ -57,7 +57,7 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     records["label"] = class_ids[listing.rows["label"][rows]]
     groups = _joined_groups(listing.rows["group"][order], starts, copies)[agreed]
     stems = np.fromiter((_stem(listing.paths[row]) for row in rows.tolist()), np.uint64, len(rows))
-    replaced = _replaced_images(records, stems, state)
+    replaced = _replaced_images(records, stems, groups, state)
     earlier = _earlier_splits(state, records["image_id"], replaced, groups)
     allowed = np.bitwise_and.reduceat(listing.rows["allowed"][order], starts)[agreed]
     torn = allowed == 0
@@ -81,10 +81,10 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     history = columns.merged(
         "key", past_splits(records["image_id"], records["split"]), of_groups, state.history
     )
-    names = columns.merged("key", links(stems, records["image_id"]), state.names)
+    names = _names(records, stems, groups, state)
     edited = replaced > 0
     edits = columns.merged(
-        "key", state.edits, links(records["image_id"][edited], state.originals(replaced[edited]))
+        "key", state.edits, table_of(EDIT, records["image_id"][edited], state.originals(replaced[edited]))
     )
     return Selection(classes, records, rows, history, names, edits, conflicts, duplicates, int(torn.sum()))
 
@@ -150,19 +150,27 @@ def _stem(path: str) -> int:
     return columns.hash64(stem if ending[1:].isalnum() else path)
 
 
-def _replaced_images(records: np.ndarray, stems: np.ndarray, state: State) -> np.ndarray:
-    """For new bytes under a known name, the image that had it: an edited picture is still the same picture."""
+def _replaced_images(records: np.ndarray, stems: np.ndarray, groups: np.ndarray, state: State) -> np.ndarray:
+    """For new bytes under a known name, the image that had it: an edited picture is still the same picture.
+
+    Not so in another group, where an export has only numbered its files from the start again.
+    """
+    places = columns.positions(state.names["key"], records["name"])
+    places = np.where(places >= 0, places, columns.positions(state.names["key"], stems))
+    rows = np.flatnonzero((places >= 0) & (columns.positions(state.history["key"], records["image_id"]) < 0))
+    before = state.names[places[rows]]
+    same = (before["group"] == groups[rows]) | (before["group"] == 0) | (groups[rows] == 0)
     replaced = np.zeros(len(records), np.uint64)
-    is_new = columns.positions(state.history["key"], records["image_id"]) < 0
-    by_name = state.records[np.argsort(state.records["name"])]
-    for keys, table, wanted in (
-        (by_name["name"], by_name, records["name"]),
-        (state.names["key"], state.names, stems),
-        (state.names["key"], state.names, records["name"]),  # as version 1 of the state left them
-    ):
-        unknown = is_new & (replaced == 0)
-        replaced[unknown] = columns.look_up(keys, table["image_id"], wanted[unknown], 0)
+    replaced[rows[same]] = before["image_id"][same]
     return replaced
+
+
+def _names(records: np.ndarray, stems: np.ndarray, groups: np.ndarray, state: State) -> np.ndarray:
+    """Every stem; and the whole name too where stems clash, or where it is known already."""
+    _, stem_of, uses = np.unique(stems, return_inverse=True, return_counts=True)
+    in_full = (uses[stem_of] > 1) | (columns.positions(state.names["key"], records["name"]) >= 0)
+    whole = table_of(NAME, records["name"], records["image_id"], groups)[in_full]
+    return columns.merged("key", whole, table_of(NAME, stems, records["image_id"], groups), state.names)
 
 
 def _earlier_splits(state: State, *keys: np.ndarray) -> np.ndarray:

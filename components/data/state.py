@@ -16,7 +16,8 @@ STATE = "state.npz"
 RECORD = np.dtype([*INDEX_ROW.descr, ("name", "<u8"), ("split", "u1")])
 KNOWN_FILE = np.dtype([("key", "<u8"), ("image_id", "<u8")])
 PAST_SPLIT = np.dtype([("key", "<u8"), ("split", "u1")])  # of an image or a group
-LINK = np.dtype([("key", "<u8"), ("image_id", "<u8")])
+EDIT = np.dtype([("key", "<u8"), ("image_id", "<u8")])  # an edited image, and the first of its line
+NAME = np.dtype([("key", "<u8"), ("image_id", "<u8"), ("group", "<u8")])  # the last image that had a name
 
 
 class Changes(BaseModel):
@@ -50,10 +51,8 @@ class State:
     records: np.ndarray = field(default_factory=lambda: np.empty(0, RECORD))
     files: np.ndarray = field(default_factory=lambda: np.empty(0, KNOWN_FILE))
     history: np.ndarray = field(default_factory=lambda: np.empty(0, PAST_SPLIT))
-    names: np.ndarray = field(
-        default_factory=lambda: np.empty(0, LINK)
-    )  # the last image under each name ever
-    edits: np.ndarray = field(default_factory=lambda: np.empty(0, LINK))  # an edited image's first id
+    names: np.ndarray = field(default_factory=lambda: np.empty(0, NAME))
+    edits: np.ndarray = field(default_factory=lambda: np.empty(0, EDIT))
 
     def originals(self, image_ids: np.ndarray) -> np.ndarray:
         first = columns.look_up(self.edits["key"], self.edits["image_id"], image_ids, 0)
@@ -69,9 +68,8 @@ class State:
             return _recovered(datasets), storage.ABSENT
         header, tables = columns.unpack(StateHeader, data, location)
         if "names" not in tables:
-            tables["names"] = columns.merged(
-                "key", links(tables["records"]["name"], tables["records"]["image_id"])
-            )
+            last = tables["records"]
+            tables["names"] = columns.merged("key", table_of(NAME, last["name"], last["image_id"], 0))
         return cls(header, **tables), generation
 
     def commit(self, datasets: str, generation: int) -> None:
@@ -90,16 +88,15 @@ def versions(datasets: str) -> list[tuple[Dataset, float]]:
     return sorted(found, key=lambda version: version[1])
 
 
+def table_of(kind: np.dtype, keys: np.ndarray, *values: np.ndarray | int) -> np.ndarray:
+    table = np.empty(len(keys), kind)
+    for name, column in zip(kind.names or (), (keys, *values), strict=True):
+        table[name] = column
+    return table
+
+
 def past_splits(keys: np.ndarray, splits: np.ndarray | int) -> np.ndarray:
-    table = np.empty(len(keys), PAST_SPLIT)
-    table["key"], table["split"] = keys, splits
-    return table
-
-
-def links(keys: np.ndarray, image_ids: np.ndarray) -> np.ndarray:
-    table = np.empty(len(keys), LINK)
-    table["key"], table["image_id"] = keys, image_ids
-    return table
+    return table_of(PAST_SPLIT, keys, splits)
 
 
 def _recovered(datasets: str) -> State:
