@@ -11,6 +11,7 @@ from trainer.settings import Settings
 
 # Not `confidence`: lowering that makes promotion easier, and would make this check stricter.
 FALSE_ALARMS = 0.05
+HEIR_SHARE = 0.25  # of the main heir's; less is taken for the champion's mistakes
 
 
 class ClassChange(BaseModel):
@@ -47,9 +48,8 @@ def compare(
     is_new = _among(model.labels, model.classes, added)
     # Otherwise a new name for an old class would win all of its images, and so would a merger.
     # In a class that stays, the retired name may as well be a mistake, so there it only cancels a win.
-    renamed = (
-        _among(champion.predicted, champion.classes, retired) & ~champion.correct & (is_new | model.correct)
-    )
+    merged = _took_over(model.labels, champion, retired) & model.correct
+    renamed = _among(champion.predicted, champion.classes, retired) & ~champion.correct & (is_new | merged)
 
     labels, right = model.labels[compared], model.correct[compared]
     champion_right = (champion.correct | renamed)[compared]
@@ -72,6 +72,16 @@ def compare(
         old_classes=pooled[0] if added and pooled else None,
         renamed=int(renamed[compared].sum()),
     )
+
+
+def _took_over(labels: np.ndarray, champion: Scores, retired: frozenset[str]) -> np.ndarray:
+    """Images whose class now holds much of what the champion gives their retired name to."""
+    found = np.zeros(len(labels), bool)
+    for id_ in (id_ for id_, name in enumerate(champion.classes) if name in retired):
+        rows = np.flatnonzero(champion.predicted == id_)
+        counts = np.bincount(labels[rows], minlength=1)
+        found[rows] = counts[labels[rows]] >= HEIR_SHARE * counts.max()
+    return found
 
 
 def _class_changes(
