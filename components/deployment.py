@@ -37,6 +37,7 @@ class Deployment(BaseModel):
     tpu_image: str = UNPUBLISHED_IMAGE
     # With a package, the job runs it on a pre-built container and not in the images above.
     package_uri: str = ""
+    package_code: str = ""  # names the training code in a package that Shardline built
     prebuilt_image: str = ""  # blank: Google's newest for the hardware
     root: str = ""  # the default of the template's `root` parameter
     service_account: str = ""  # blank: that of the pipeline run

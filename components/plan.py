@@ -11,11 +11,13 @@ import trainer
 from components import hardware, job_spec
 from components.champion import inspect_champion
 from components.data import listing as listings
+from components.data.convert import conversion_key
 from components.deployment import Deployment
 from components.own_records import OwnRecords
 from components.registry import open_registry
 from components.run_plan import RunPlan
 from components.run_record import last_finished, now, record_unchanged
+from components.training_code import training_code
 from components.training_job import store_code, training_key, unused_force_token
 from trainer import model_folder, progress, storage, user_code
 from trainer.errors import InputError
@@ -25,7 +27,7 @@ LISTING = "listing"
 
 
 def code_version(deployment: Deployment | None = None) -> str:
-    """A hash of the code that shapes a model: the steps, the trainer and the package that may replace it."""
+    """For the lineage: a hash of the steps, the trainer and the package that may replace it."""
     checksum = hashlib.sha256(deployment.package_uri.encode() if deployment else b"")
     for package in (components, trainer):
         folder = Path(package.__path__[0])
@@ -66,8 +68,13 @@ def plan_run(
         _refuse_local_paths(data=data, code=settings.code, initial_weights=settings.initial_weights)
     found = survey(data, settings, deployment)
     packed = None if settings.code == "none" else user_code.pack(settings.code)
-    version = code_version(deployment)
-    inputs = (version, packed and hashlib.sha256(packed).hexdigest(), _weights_stamp(settings))
+    version = training_code(deployment)
+    inputs = (
+        version,
+        packed and hashlib.sha256(packed).hexdigest(),
+        _weights_stamp(settings),
+        conversion_key(settings),
+    )
     plan = RunPlan(
         run_id=run_id,
         started=now(),
@@ -77,12 +84,13 @@ def plan_run(
         deployment=deployment,
         project=project,
         region=region,
-        code_version=version,
+        code_version=code_version(deployment),
+        training_code=version,
         data_fingerprint=found.fingerprint,
         data_count=found.count,
         data_bytes=found.total_bytes,
         signature=digest(found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs),
-        recipe=digest(settings.of_groups("training"), settings.shorter_side, settings.background, *inputs),
+        recipe=digest(settings.of_groups("training"), *inputs),
     )
     plan.code = store_code(packed, plan.workspace)
 

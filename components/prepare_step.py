@@ -26,7 +26,11 @@ def draft_job(plan: RunPlan, data: str) -> Job:
         output=plan.workspace.location,
         run=plan.folder,
         key=training_key(
-            plan.settings, plan.data_fingerprint, plan.code_version, plan.force_token, code=plan.code
+            plan.settings,
+            plan.data_fingerprint,
+            plan.training_code or plan.code_version,
+            plan.force_token,
+            code=plan.code,
         ),
         accelerator=hardware.machine_for(plan.settings).accelerator,
         code=plan.code,
@@ -56,7 +60,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         # The plan step has warned of a damaged champion, which only force=true gets past.
         start = champion.model if settings.warm_start and champion else None
         start = None if start and model_folder.damage(start) else start
-        job = with_starting_weights(job, dataset, start, plan.code_version, plan.force_token)
+        job = with_starting_weights(job, dataset, start, plan.training_code, plan.force_token)
         while model_folder.is_complete(job.model) and (fault := model_folder.damage(job.model)):
             progress.warn(f"Training again, because {fault}.")
             job.key = digest(job.key, "again")

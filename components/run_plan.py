@@ -28,6 +28,7 @@ class RunPlan(Document):
     project: str  # blank on a laptop, where the registry is a folder
     region: str
     code_version: str
+    training_code: str = ""  # names the code and libraries that shape a model; blank in the first plans
     data_fingerprint: str  # of the frozen listing
     data_count: int = 0
     data_bytes: int = 0

@@ -8,6 +8,7 @@ from typing import Any
 from components import hardware, job_spec, plan, training_job
 from components.deployment import Deployment
 from components.own_records import OwnRecords
+from components.training_code import training_code
 from pipelines import local_job
 from pipelines.local_runner import new_run_id, run_module
 from trainer import model_folder, progress, storage, user_code
@@ -61,7 +62,7 @@ def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
             None if settings.code == "none" else user_code.pack(settings.code), workspace
         ),
     )
-    version = plan.code_version()
+    version = training_code()
     if settings.entry_point == "none":
         dataset = Dataset.open(data)
         plan.check_model(settings.model)

@@ -37,7 +37,7 @@ def publish_template(
     require_repository(config, config.template_repository, "KFP")
     defaults = with_files_uploaded(config.root, typed)
     if package:
-        deployment = deployment.model_copy(update={"package_uri": upload_trainer_package(config.root)})
+        deployment = deployment.model_copy(update=upload_trainer_package(config.root))
     if deployment.package_uri:
         training_image(machine, deployment)
 

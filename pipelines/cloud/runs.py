@@ -33,7 +33,7 @@ def use_package(config: Config, template: Template, package: bool, prebuilt_imag
         "prebuilt_image": prebuilt_image or config.prebuilt_image or template.deployment.prebuilt_image
     }
     if package:
-        changes["package_uri"] = upload_trainer_package(config.root)
+        changes |= upload_trainer_package(config.root)
     elif not prebuilt_image:
         return
     elif not template.deployment.package_uri:

@@ -5,16 +5,19 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from components.training_code import own_code
 from pipelines.cloud import sources
 from pipelines.config import is_local_path
 from trainer import progress, storage, user_code
 from trainer.errors import InputError
 
 
-def upload_trainer_package(root: str) -> str:
+def upload_trainer_package(root: str) -> dict[str, str]:
+    """The fields of a Deployment that name it."""
     project = sources.trainer_project()
     name, sdist = sources.build_sdist(project)
-    return upload_once(root, sources.content_hash(project), name, sdist)
+    location = upload_once(root, sources.content_hash(project), name, sdist)
+    return {"package_uri": location, "package_code": own_code()}
 
 
 def with_files_uploaded(root: str, typed: Mapping[str, Any]) -> dict[str, Any]:

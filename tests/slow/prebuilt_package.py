@@ -77,7 +77,7 @@ def replicas(python, pools):
 
 
 def check(python, root):
-    uri = upload_trainer_package(root)
+    uri = upload_trainer_package(root)["package_uri"]
     install(python, uri)
     workspace = Workspace.of(root, SETTINGS.model_name)
     dataset = prepare(scan(draw("images", per_class=50), SETTINGS), SETTINGS, workspace).dataset
