@@ -1,1 +1,1 @@
-pipelines/cloud/Dockerfile
+pipelines/cloud/build/Dockerfile

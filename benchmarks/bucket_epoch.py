@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.loader_peers import BATCH, MIN_AREA, SIZE, WORKERS, usual_transform
 from benchmarks.timed_prepare import photos_in, write_copies
-from tests.image_sets import prepared
-from tests.services.storage import StorageService
+from tests.support.image_sets import prepared
+from tests.support.services.storage import StorageService
 from trainer import storage
 from trainer.data.loader import batches
 

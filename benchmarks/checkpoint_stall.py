@@ -7,8 +7,8 @@ import time
 import timm
 import torch
 
-from trainer.checkpoints import Checkpoints
 from trainer.session import host_copy
+from trainer.session.checkpoints import Checkpoints
 from trainer.settings import Settings
 
 NOTICEABLE_SECONDS = 0.005

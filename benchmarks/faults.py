@@ -24,16 +24,16 @@ from pathlib import Path
 
 import psutil
 
-from pipelines.demo import draw_images
-from tests.services.storage import StorageService
+from pipelines.local.demo import draw_images
 from tests.support import CHECKOUT, command, shardline
+from tests.support.services.storage import StorageService
 from trainer import storage
-from trainer.launch import processes
+from trainer.host import processes
 
 INTERVAL = 5
 SETTINGS = {
     "model": "tiny_models:stateful",
-    "code": CHECKOUT / "tests/tiny_models.py",
+    "code": CHECKOUT / "tests/support/tiny_models.py",
     "image_size": 32,
     "batch_size": 18,  # shared unevenly by four ranks
     "hardware": "cpu",
@@ -118,7 +118,9 @@ class Training:
                 replicas, lambda replica: (replica.environ()["RANK"] == "0") == (target == "primary")
             )
             return [[replica, *processes.descendants(replica)] for replica in chosen]
-        loaders = _matching(family, lambda process: "trainer.data.worker" in " ".join(process.cmdline()))
+        loaders = _matching(
+            family, lambda process: "trainer.data.decoding.filler" in " ".join(process.cmdline())
+        )
         if target == "loader":
             return [[loader] for loader in loaders]
         return [

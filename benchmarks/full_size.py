@@ -18,8 +18,7 @@ import simplejpeg
 
 from benchmarks.timed_prepare import photos_in
 from tests.support import command, shardline
-from trainer import machine
-from trainer.launch import processes
+from trainer.host import machine, processes
 
 SETTINGS = {
     "model": "test_resnet",

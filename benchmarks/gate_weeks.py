@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.gate_simulation import CLASS_CHANGES, GAINS, OUTAGES, simulate
+from tests.support.gate_simulation import CLASS_CHANGES, GAINS, OUTAGES, simulate
 
 YEARS = 200
 

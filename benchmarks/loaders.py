@@ -20,9 +20,10 @@ import psutil
 
 from benchmarks.loader_peers import BATCH, MIN_AREA
 from benchmarks.timed_prepare import photos_in, write_copies
-from tests.image_sets import prepared
-from trainer.data import records, transforms
-from trainer.launch import processes
+from tests.support.image_sets import prepared
+from trainer.data import records
+from trainer.data.decoding import transforms
+from trainer.host import processes
 
 ENVIRONMENTS = Path(".envs").absolute()
 PEERS = {

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from components.data.listing import LISTED, Listing, ListingHeader
-from trainer.data import cache
 from trainer.data.dataset import INDEX_ROW, TRAINING_SPLITS, Dataset, Manifest, Shard, Split
+from trainer.data.decoding import cache
 from trainer.data.loader import Loader
 from trainer.data.order import SampleOrder
 

@@ -26,9 +26,11 @@ import numpy as np
 import psutil
 import safetensors.torch
 
-from trainer import machine, model_folder, models
-from trainer.predict import Predictor
+from trainer.host import machine
+from trainer.networks import models
+from trainer.prediction.predictor import Predictor
 from trainer.serve import MAX_BODY_BYTES
+from trainer.workspace import model_folder
 
 PHOTOS = 100
 BAD_SHARE = 0.2

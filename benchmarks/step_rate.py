@@ -20,11 +20,12 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.loader_peers import usual_transform
 from benchmarks.timed_prepare import photos_in, write_copies
-from tests.image_sets import prepared
-from tests.training import job_for, train
-from trainer import machine, worker
+from tests.support.image_sets import prepared
+from tests.support.training import job_for, train
 from trainer.data.dataset import Dataset
-from trainer.devices import open_device
+from trainer.host import machine
+from trainer.launch import rank
+from trainer.session.devices import open_device
 
 ON_GPU = torch.cuda.is_available()
 MODEL, SIZE, BATCH, IMAGES = ("resnet50", 224, 128, 16_000) if ON_GPU else ("resnet18", 64, 32, 2400)
@@ -81,7 +82,7 @@ def against_a_bare_loop(dataset: Dataset, out: Path) -> None:
             ratios.append(bare.seconds_for([batch] * TURN_STEPS) / ours)
             resumed = time.perf_counter()
 
-    worker.train(job_for(dataset, out, **SETTINGS), take_turns)
+    rank.train(job_for(dataset, out, **SETTINGS), take_turns)
     lower, median, upper = statistics.quantiles(ratios[1:])  # the first turn starts everything up
     print(f"Against a bare loop: {median:.3f} (quartiles {lower:.3f}, {upper:.3f}; target 0.95)")
 

@@ -38,7 +38,7 @@ def plan(
     code: str,
 ) -> NamedTuple("Outputs", [("Output", bool), ("run", str), ("cpu", str), ("memory", str)]):  # type: ignore[valid-type]
     arguments = dict(locals())
-    from components.step_runtime import start_run
+    from components.run.step_runtime import start_run
 
     return start_run(**arguments)
 
@@ -57,8 +57,8 @@ def prepare(run: str, cpu: str, memory: str, data_report: Output[HTML]) -> Named
         ("enable_web_access", bool),
     ],
 ):
-    from components.prepare_step import prepare_run
-    from components.step_runtime import running
+    from components.run.prepare_step import prepare_run
+    from components.run.step_runtime import running
     from trainer import storage
 
     with running(run) as run_plan:
@@ -76,8 +76,8 @@ def evaluate(
     confusion_matrix: Output[ClassificationMetrics],
     report: Output[HTML],
 ) -> None:
-    from components.evaluate import evaluate_run
-    from components.step_runtime import running
+    from components.evaluation.evaluate import evaluate_run
+    from components.run.step_runtime import running
     from trainer import storage
 
     with running(run) as run_plan:
@@ -86,8 +86,8 @@ def evaluate(
 
 @step
 def register(run: str) -> str:
-    from components.register import register_run
-    from components.step_runtime import running
+    from components.run.register import register_run
+    from components.run.step_runtime import running
 
     with running(run) as run_plan:
         return register_run(run_plan).outcome

@@ -46,5 +46,5 @@ faults: install
 # Installs nothing, so that it runs with no network. BIN may name another environment's folder of programs.
 gpu:
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
-	$(BIN)/python -m pytest -q tests/test_gpu.py
+	$(BIN)/python -m pytest -q tests/trainer/test_gpu.py
 	$(BIN)/python -m benchmarks.step_rate $(if $(PHOTOS),"$(PHOTOS)")

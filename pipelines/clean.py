@@ -5,16 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import NamedTuple
 
-from components.data.usage import delete_datasets
+from components.data.versions.deletion import delete_datasets
+from components.history.run_record import RECORD, RunRecord, last_finished
 from components.registry import Registry, Version
-from components.run_record import RECORD, RunRecord, last_finished
-from pipelines import run_lock
-from trainer import model_folder, progress, storage
+from trainer import storage
 from trainer.errors import InputError
-from trainer.failure import find_failure
-from trainer.job import Job
+from trainer.host import progress
 from trainer.storage import space
-from trainer.workspace import Workspace
+from trainer.workspace import Workspace, model_folder, run_lock
+from trainer.workspace.failure import find_failure
+from trainer.workspace.job import Job
 
 DAY = 86_400
 PARALLEL_READS = 16

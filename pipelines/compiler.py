@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from components.deployment import STEP_OUTPUTS, UNPUBLISHED_IMAGE, Deployment
-from components.file_uri import to_parameter
+from components.run.file_uri import to_parameter
 from trainer import storage
 from trainer.settings import Settings, format_overrides, parse_settings
 

@@ -75,10 +75,10 @@ class Config(BaseModel):
         return Deployment(**{name: value for name, value in fields.items() if value})
 
     def registry(self, model_name: str) -> "Registry":
-        from components import vertex  # Google's client is slow to import
+        from components.platforms.vertex import clients  # Google's client is slow to import
         from components.registry import open_registry
 
-        vertex.count_calls_against(self.project)
+        clients.count_calls_against(self.project)
         return open_registry(Workspace.of(self.root, model_name), self.project, self.region)
 
     def require_cloud(self) -> "Config":

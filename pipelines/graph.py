@@ -9,8 +9,8 @@ from kfp import dsl
 
 from components import steps
 from components.deployment import Deployment
-from pipelines import placeholders
-from pipelines.local_job import TRAINING_RETRIES
+from components.platforms.vertex import placeholders
+from components.platforms.vertex.job_spec import TRAINING_RETRIES
 from trainer.settings import Settings
 
 STEP_RETRIES = 1

@@ -14,7 +14,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.services.storage", "tests.services.google", "tests.services.model_registry"]
+pytest_plugins = [
+    "tests.support.services.storage",
+    "tests.support.services.google",
+    "tests.support.services.model_registry",
+]
 
 
 def pytest_collection_modifyitems(items):
@@ -32,7 +36,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """A folder of 4 classes of 30 drawn images."""
-    from pipelines.demo import draw_images
+    from pipelines.local.demo import draw_images
 
     folder = tmp_path_factory.mktemp("shapes")
     draw_images(folder, per_class=30)
@@ -42,7 +46,7 @@ def shapes(tmp_path_factory):
 @pytest.fixture(scope="session")
 def dataset(shapes, tmp_path_factory):
     """Those images, prepared. Tests that damage a dataset make their own."""
-    from tests.image_sets import prepared
+    from tests.support.image_sets import prepared
 
     return prepared(shapes, tmp_path_factory.mktemp("prepared")).dataset
 

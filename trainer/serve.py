@@ -20,12 +20,12 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from trainer import machine, progress
 from trainer.errors import InputError, PermanentError
-from trainer.instances import Refusal, answer
+from trainer.host import machine, progress
+from trainer.prediction.instances import Refusal, answer
 
 if TYPE_CHECKING:
-    from trainer.predict import Predictor
+    from trainer.prediction.predictor import Predictor
 
 MAX_BODY_BYTES = 32 << 20  # Vertex passes on 10 MB online; a batch job's requests are larger
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # of all requests together
@@ -155,7 +155,7 @@ def run_server(model: str, host: str = "127.0.0.1", port: int | None = None) -> 
 
     def load() -> None:
         try:
-            from trainer.predict import Predictor
+            from trainer.prediction.predictor import Predictor
 
             service.predictor = Predictor(model)
             progress.say(f"Ready: POST {address}{service.predict_route}")

@@ -11,17 +11,20 @@ import traceback
 import psutil
 from pydantic import ValidationError
 
-from trainer import model_folder, storage
+from trainer import storage
 from trainer.data.dataset import DOWNLOADS_VARIABLE
 from trainer.errors import InputError, PermanentError
-from trainer.failure import record_crash, stopping_retries
-from trainer.job import Job
-from trainer.launch import endings, processes, replica
+from trainer.host import processes
+from trainer.launch import replica
 from trainer.launch.address import PeerMissing
 from trainer.launch.cluster import Cluster
 from trainer.launch.false_starts import FalseStarts
 from trainer.launch.supervisor import Supervisor
-from trainer.launch.watchdog import Watchdog
+from trainer.watch import endings
+from trainer.watch.watchdog import Watchdog
+from trainer.workspace import model_folder
+from trainer.workspace.failure import record_crash, stopping_retries
+from trainer.workspace.job import Job
 
 
 def run_replica(job: Job, scratch: str) -> int:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from trainer.documents import D, Document
 from trainer.errors import CorruptDataError
+from trainer.storage.documents import D, Document
 
 
 def hash64(value: str | bytes) -> int:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from components.data import columns
-from components.data.rows import (
+from components.data.sources.recognise import read_source
+from components.data.sources.rows import (
     NO_SPLIT,
     TEST,
     TRAIN,
@@ -19,11 +20,10 @@ from components.data.rows import (
     refuse_few_classes,
     refuse_many_rejects,
 )
-from components.data.sources import read_source
 from trainer import storage
-from trainer.documents import Document
 from trainer.errors import InputError
 from trainer.settings import Settings, digest
+from trainer.storage.documents import Document
 
 ANY_SPLIT = 0b111
 LISTED = np.dtype(

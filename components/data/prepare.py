@@ -4,16 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from components.data import columns, report, shards
-from components.data.catalogue import Catalogue
-from components.data.convert import conversion_key, convert
+from components.data import columns, data_report
 from components.data.listing import Listing
-from components.data.rows import Reject, is_companion, refuse_few_classes, refuse_many_rejects
-from components.data.selection import Selection, select
-from components.data.state import Changes, State, StateHeader
-from trainer import progress, storage
+from components.data.sources.rows import Reject, is_companion, refuse_few_classes, refuse_many_rejects
+from components.data.versions import shards
+from components.data.versions.catalogue import Catalogue
+from components.data.versions.convert import conversion_key, convert
+from components.data.versions.selection import Selection, select
+from components.data.versions.state import Changes, State, StateHeader
+from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
+from trainer.host import progress
 from trainer.settings import Settings
 from trainer.workspace import Workspace
 
@@ -83,7 +85,7 @@ class _Preparation:
 
         rejects = sorted(rejects + selection.conflicts)
         dataset = Dataset.open(location)
-        page, warnings = report.write_report(dataset, listing, selection, state, rejects)
+        page, warnings = data_report.write_report(dataset, listing, selection, state, rejects)
         for warning in warnings:
             progress.warn(warning)
         return Prepared(dataset, self.converted, rejects, page, warnings)
@@ -96,11 +98,11 @@ class _Preparation:
             rejects.append(Reject(path, reason, unreadable=not is_companion(path)))
         rejects.sort()
         readable = np.count_nonzero(image_ids)
-        full_list = storage.join(self.datasets, report.LEFT_OUT)
+        full_list = storage.join(self.datasets, data_report.LEFT_OUT)
         try:
             refuse_many_rejects(rejects, int(readable), self.settings.max_reject_fraction, full_list)
         except InputError:
-            report.write_left_out(full_list, rejects, [])
+            data_report.write_left_out(full_list, rejects, [])
             raise
         labels = np.unique(listing.rows["label"][image_ids > 0])
         refuse_few_classes(listing.data, [listing.header.classes[label] for label in labels], rejects)

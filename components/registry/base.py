@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from components.deployment import Deployment
-from components.metrics import Metrics
-from trainer.documents import Document
+from components.verdict.metrics import Metrics
 from trainer.errors import InputError
+from trainer.storage.documents import Document
 from trainer.workspace import Workspace
 
 

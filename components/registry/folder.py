@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pydantic import Field
 
 from components.deployment import Deployment
-from components.metrics import Metrics
 from components.registry.base import Lineage, Registry, Version
+from components.verdict.metrics import Metrics
 from trainer import storage
-from trainer.documents import Document
+from trainer.storage.documents import Document
 
 
 class Catalogue(Document):

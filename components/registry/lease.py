@@ -6,8 +6,9 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 
-from trainer import progress, storage
-from trainer.documents import Document
+from trainer import storage
+from trainer.host import progress
+from trainer.storage.documents import Document
 from trainer.workspace import Workspace
 
 LEASE_SECONDS = 120.0

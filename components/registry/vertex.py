@@ -11,15 +11,16 @@ from google.api_core import exceptions
 from google.auth.exceptions import GoogleAuthError
 from google.cloud import aiplatform_v1 as api
 
-from components import vertex
 from components.deployment import Deployment
-from components.job_spec import label_value
-from components.metrics import Metrics, small_confusion
+from components.platforms.vertex import clients
+from components.platforms.vertex.job_spec import label_value
 from components.registry.base import Lineage, Registry, Version
-from trainer import progress, storage
-from trainer.documents import Document
+from components.verdict.metrics import Metrics, small_confusion
+from trainer import storage
 from trainer.errors import InputError
+from trainer.host import progress
 from trainer.settings import digest
+from trainer.storage.documents import Document
 from trainer.workspace import Workspace
 
 DEFAULT_ALIAS = "default"
@@ -50,19 +51,19 @@ class VertexRegistry(Registry):
         self._parent = f"projects/{project}/locations/{region}"
         self._name = f"{self._parent}/models/{self._model_id}"
         self._address = f"https://{region}-aiplatform.googleapis.com/v1"
-        self._client = vertex.client(api.ModelServiceClient, region)
+        self._client = clients.client(api.ModelServiceClient, region)
 
     def versions(self) -> list[Version]:
         models: list[api.Model] = []
         with self._translated(), contextlib.suppress(exceptions.NotFound):
-            models = list(self._client.list_model_versions(name=self._name, **vertex.PATIENT))
+            models = list(self._client.list_model_versions(name=self._name, **clients.PATIENT))
         with ThreadPoolExecutor(16) as pool:
             return sorted(pool.map(_as_version, models), key=lambda version: version.version)
 
     def champion(self) -> Version | None:
         with self._translated():
             try:
-                model = self._client.get_model(name=f"{self._name}@{DEFAULT_ALIAS}", **vertex.PATIENT)
+                model = self._client.get_model(name=f"{self._name}@{DEFAULT_ALIAS}", **clients.PATIENT)
             except exceptions.NotFound:
                 return None
         return _as_version(model)
@@ -76,7 +77,7 @@ class VertexRegistry(Registry):
     def set_default(self, version: int) -> None:
         with self._translated():
             self._client.merge_version_aliases(
-                name=f"{self._name}@{version}", version_aliases=[DEFAULT_ALIAS], **vertex.PATIENT
+                name=f"{self._name}@{version}", version_aliases=[DEFAULT_ALIAS], **clients.PATIENT
             )
 
     def _upload(self, lineage: Lineage, deployment: Deployment) -> Version:
@@ -124,7 +125,7 @@ class VertexRegistry(Registry):
     def _wait(self, name: str) -> dict[str, Any]:
         # The model client would ask at /ui/..., and the operations client refuses fields that are new to it.
         for _ in _polls(UPLOAD_SECONDS):
-            operation: dict[str, Any] = vertex.http("GET", f"{self._address}/{name}").json()
+            operation: dict[str, Any] = clients.http("GET", f"{self._address}/{name}").json()
             if operation.get("done"):
                 return operation
         raise OSError(f"Vertex has not finished the upload {name} after {UPLOAD_SECONDS} seconds.")
@@ -168,7 +169,7 @@ class VertexRegistry(Registry):
                 )
 
         try:
-            vertex.RETRY.with_timeout(EVALUATION_SECONDS)(import_once)()
+            clients.RETRY.with_timeout(EVALUATION_SECONDS)(import_once)()
         except (exceptions.GoogleAPIError, GoogleAuthError, OSError) as error:
             # A missing console tab must not hold back a better model.
             progress.warn(f"The evaluation of {version_name} was not imported: {error}")
@@ -176,13 +177,13 @@ class VertexRegistry(Registry):
     @contextlib.contextmanager
     def _translated(self) -> Iterator[None]:
         try:
-            with vertex.translated():
+            with clients.translated():
                 yield
         except exceptions.Conflict as error:  # another change is in flight
-            raise OSError(f"Vertex is busy with {self._name}: {vertex.reason(error)}") from error
+            raise OSError(f"Vertex is busy with {self._name}: {clients.reason(error)}") from error
         except exceptions.ClientError as error:
             raise InputError(
-                f"Vertex Model Registry refused a request about {self._name}: {vertex.reason(error)} "
+                f"Vertex Model Registry refused a request about {self._name}: {clients.reason(error)} "
                 "`shardline doctor` checks the project and the images."
             ) from None
 

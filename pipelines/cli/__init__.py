@@ -8,8 +8,8 @@ import sys
 
 import click
 
-from trainer import progress
 from trainer.errors import PermanentError
+from trainer.host import progress
 
 # Each command, and the module of this package that defines it under the same name.
 COMMANDS = {

@@ -66,11 +66,11 @@ def _cloud(config_file: str | None) -> Iterator[Any]:
     from pipelines.config import load_config
 
     config = load_config(config_file).require_cloud()
-    from components import vertex
+    from components.platforms.vertex import clients
     from pipelines.cloud.calls import explained
 
     with explained():
-        vertex.count_calls_against(config.project)
+        clients.count_calls_against(config.project)
         yield config
 
 
@@ -89,8 +89,8 @@ def init(config_file: str | None, as_json: bool, member: str | None, **given: st
     It runs none of them. The script stops at its first error, and can be run again. With the file already
     there, it prints the commands for that file.
     """
-    from pipelines.cloud.project_setup import guarded_script, setup_script, write_config
-    from trainer import progress
+    from pipelines.cloud.project.project_setup import guarded_script, setup_script, write_config
+    from trainer.host import progress
 
     config = write_config(config_file, {name: value for name, value in given.items() if value})
     script = guarded_script(config, member)
@@ -117,7 +117,7 @@ def doctor(
     Exits with status 2 when it finds a problem; warnings alone do not count.
     """
     with _cloud(config_file) as config:
-        from pipelines.cloud.doctor import Doctor
+        from pipelines.cloud.project.doctor import Doctor
         from pipelines.config import typed_settings
 
         findings = Doctor(config, typed_settings(config, assignments), data, reference, custom_loop).examine()
@@ -190,8 +190,8 @@ def submit(
         from pipelines.cloud.follow import wait_for_result
         from pipelines.cloud.templates import load_template
         from pipelines.config import typed_settings
-        from trainer import progress
         from trainer.errors import PermanentError
+        from trainer.host import progress
 
         typed = typed_settings(config, assignments)
         template = load_template(config, reference, custom_loop)
@@ -235,12 +235,12 @@ def apply(
     as_json: bool,
 ) -> None:
     """Create the schedule, or bring it up to date."""
-    from pipelines.cloud.cron import zoned_cron
+    from pipelines.cloud.scheduling.cron import zoned_cron
 
     cron = zoned_cron(cron, time_zone)
     with _cloud(config_file) as config:
         from pipelines.cloud.runs import pipeline_job
-        from pipelines.cloud.schedules import Schedules
+        from pipelines.cloud.scheduling.schedules import Schedules
         from pipelines.cloud.templates import load_template
         from pipelines.config import typed_settings
 
@@ -256,7 +256,7 @@ def apply(
 def list_schedules(config_file: str | None, as_json: bool) -> None:
     """Show the schedules, and whether their tags have moved on."""
     with _cloud(config_file) as config:
-        from pipelines.cloud.schedules import Schedules
+        from pipelines.cloud.scheduling.schedules import Schedules
 
         found = Schedules(config).describe_all()
     finish(as_json, {"schedules": found}, "\n".join(map(_line, found)) or f"No schedules in {config.region}.")
@@ -288,7 +288,7 @@ def delete(name: str, config_file: str | None, as_json: bool) -> None:
 
 def _change_schedule(name: str, state: str, config_file: str | None, as_json: bool) -> None:
     with _cloud(config_file) as config:
-        from pipelines.cloud.schedules import Schedules
+        from pipelines.cloud.scheduling.schedules import Schedules
 
         if state == "deleted":
             Schedules(config).delete(name)

@@ -27,8 +27,8 @@ def demo(out: str, assignments: Sequence[str], as_json: bool) -> None:
     """Train on a small drawn image set. It takes two replicas and no network."""
     import os
 
-    from pipelines import demo as shapes
     from pipelines.config import Config, typed_settings
+    from pipelines.local import demo as shapes
     from trainer import storage
     from trainer.errors import InputError
 
@@ -59,7 +59,7 @@ def plan(
     """Show what a Vertex AI run would train, and may use at most."""
     from components.registry import open_registry
     from pipelines.config import load_config
-    from pipelines.dry_run import dry_run
+    from pipelines.local.dry_run import dry_run
     from trainer import storage
     from trainer.settings import parse_settings
     from trainer.workspace import Workspace
@@ -125,13 +125,13 @@ def train(
     import contextlib
     import sys
 
-    from pipelines import local_training
-    from pipelines.local_settings import for_this_machine
+    from pipelines.local import training
+    from pipelines.local.settings import for_this_machine
     from trainer.settings import parse_settings
 
     chosen = parse_settings(for_this_machine(_typed(config_file, assignments)))
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
-        result = local_training.train(dataset, out, chosen, in_process)
+        result = training.train(dataset, out, chosen, in_process)
     finish(as_json, result, "\n".join([*_speed(result), *_places(result, "model", "logs")]))
 
 
@@ -150,7 +150,8 @@ def compile(
     """Compile the pipeline to one YAML. Settings become its defaults."""
     from pipelines.compiler import compile_template
     from pipelines.config import load_config
-    from trainer import progress, storage
+    from trainer import storage
+    from trainer.host import progress
 
     deployment = load_config(config_file).deployment(**images)
     template = compile_template(deployment, _typed(config_file, assignments), custom_loop)
@@ -187,13 +188,14 @@ def _typed(config_file: str | None, assignments: Sequence[str]) -> dict[str, Any
 
 def _run(data: str, out: str, typed: Mapping[str, Any], as_json: bool) -> None:
     from components.deployment import Deployment
-    from pipelines import compiler, local_runner
-    from pipelines.local_settings import for_this_machine
+    from pipelines import compiler
+    from pipelines.local import runner
+    from pipelines.local.settings import for_this_machine
     from trainer import storage
 
     parameters = compiler.parameters(storage.absolute(data), storage.absolute(out), for_this_machine(typed))
     template = compiler.compile_template(Deployment(), custom_loop="entry_point" in parameters)
-    result = local_runner.run_template(template, parameters)
+    result = runner.run_template(template, parameters)
     headline = result["outcome"].capitalize()
     if result.get("version"):
         headline += f": version {result['version']} {'is' if result['outcome'] == 'promoted' else 'stays'} the default"

@@ -26,11 +26,11 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 def evaluate(model: str, dataset: str, as_json: bool) -> None:
     """Score a model folder on a prepared dataset's test split."""
     from trainer.data.dataset import Dataset
-    from trainer.model_folder import ModelFolder
+    from trainer.workspace.model_folder import ModelFolder
 
     ModelFolder.open(model)  # a wrong path is refused before torch loads
     Dataset.open(dataset)
-    from components.evaluate import evaluate_model
+    from components.evaluation.evaluate import evaluate_model
 
     metrics = evaluate_model(model, dataset)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
@@ -56,7 +56,7 @@ def evaluate(model: str, dataset: str, as_json: bool) -> None:
 @json_option
 def predict(model: str, paths: tuple[str, ...], as_json: bool) -> None:
     """Classify files and folders, local or gs://. Prints CSV: path, label, score, error."""
-    from trainer.predict import predict_paths
+    from trainer.prediction.predictor import predict_paths
 
     rows = predict_paths(model, paths)
     if as_json:  # row by row, so that memory does not grow with the number of files
@@ -152,7 +152,7 @@ def show(version: int | None, as_json: bool, **where: Any) -> None:
 @_registry_options
 def promote(version: int | None, run_id: str | None, as_json: bool, **where: Any) -> None:
     """Make VERSION the default, without the gate: a rollback. The next run must beat it."""
-    from components import register
+    from components.run import register
 
     if version is not None and run_id is None:
         previous = register.promote(_open_registry(**where), version)

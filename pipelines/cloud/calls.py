@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from google.api_core import exceptions
 from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
 
-from components import vertex
+from components.platforms.vertex import clients
 from pipelines.config import Config
 from trainer.errors import InputError
 
@@ -19,18 +19,18 @@ LONGEST_PAUSE_SECONDS = 15
 def explained() -> Iterator[None]:
     """Whatever a service refuses reaches the user as one message."""
     try:
-        with vertex.translated():
+        with clients.translated():
             yield
     except exceptions.ClientError as error:
-        said = vertex.reason(error)
+        said = clients.reason(error)
         advice = remedy_for(said) or "`shardline doctor` may show why."
         raise InputError(f"Google Cloud refused the request: {said} {advice}") from None
 
 
 def remedy_for(said: str) -> str:
     """For the faults of a new project, which Vertex reports without one; blank for any other."""
-    if vertex.is_above_quota(said):
-        return vertex.QUOTA_REMEDY
+    if clients.is_above_quota(said):
+        return clients.QUOTA_REMEDY
     if re.search(r"service agent|@gcp-sa-aiplatform", said, re.IGNORECASE):
         return (
             "Google makes some of Vertex's service agents during a project's first job. If this was the first, "
@@ -50,8 +50,8 @@ def pauses() -> Iterator[None]:
 
 def require_repository(config: Config, name: str, kind: str) -> None:
     try:
-        repository = vertex.client(ArtifactRegistryClient).get_repository(
-            name=f"{config.parent}/repositories/{name}", **vertex.PATIENT
+        repository = clients.client(ArtifactRegistryClient).get_repository(
+            name=f"{config.parent}/repositories/{name}", **clients.PATIENT
         )
     except exceptions.NotFound:
         raise InputError(

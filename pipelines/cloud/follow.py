@@ -12,15 +12,16 @@ from google.cloud.aiplatform_v1 import (
     PipelineTaskDetail,
 )
 
-from components import vertex
-from components.job_spec import label_value
+from components.platforms.vertex import clients
+from components.platforms.vertex.job_spec import label_value
+from components.run.run_result import run_result
 from pipelines.cloud.calls import pauses, remedy_for
 from pipelines.config import Config
-from pipelines.run_result import run_result
-from trainer import progress, storage
+from trainer import storage
 from trainer.errors import InputError, PermanentError
-from trainer.failure import find_crash, find_failure
+from trainer.host import progress
 from trainer.workspace import Workspace
+from trainer.workspace.failure import find_crash, find_failure
 
 Step = PipelineTaskDetail.State
 SHOWN = (Step.RUNNING, Step.SUCCEEDED, Step.FAILED, Step.CANCELLED, Step.SKIPPED)
@@ -41,17 +42,17 @@ def wait_for_result(config: Config, run_id: str, model_name: str) -> dict[str, A
         if failure := find_failure(folder):
             raise failure.as_error()
         cause = _cause(config, job, folder)
-        kind = InputError if vertex.is_above_quota(cause) else PermanentError
+        kind = InputError if clients.is_above_quota(cause) else PermanentError
         raise kind(f"The run {run_id} failed{cause}\n{remedy_for(cause)}".rstrip())
     return run_result(folder)
 
 
 def _follow(config: Config, run_id: str) -> PipelineJob:
-    runs = vertex.client(PipelineServiceClient, config.region)
+    runs = clients.client(PipelineServiceClient, config.region)
     shown: dict[int, int] = {}
     for _ in pauses():
         try:
-            job = runs.get_pipeline_job(name=f"{config.parent}/pipelineJobs/{run_id}", **vertex.PATIENT)
+            job = runs.get_pipeline_job(name=f"{config.parent}/pipelineJobs/{run_id}", **clients.PATIENT)
         except exceptions.RetryError:
             progress.warn("Vertex AI cannot be reached. The run goes on, and so does this wait.")
             continue
@@ -83,8 +84,8 @@ def _cause(config: Config, job: PipelineJob, folder: str) -> str:
         step.error.message,
         job.error.message,
     ]
-    if not vertex.is_above_quota(said[0]):
-        said += [message for message in told if vertex.is_above_quota(message)][-1:]
+    if not clients.is_above_quota(said[0]):
+        said += [message for message in told if clients.is_above_quota(message)][-1:]
     if crash := find_crash(folder):
         said.append(crash.rstrip())
     return f" in {step.task_name}: " + "\n".join(said)
@@ -94,7 +95,7 @@ def _training_error(config: Config, run_id: str) -> str:
     """Why training failed, if it never succeeded: a lack of quota, say. Its task does not pass that on."""
     request = {"parent": config.parent, "filter": f'labels.shardline-run="{label_value(run_id)}"'}
     try:
-        attempts = list(vertex.client(JobServiceClient, config.region).list_custom_jobs(request, timeout=60))
+        attempts = list(clients.client(JobServiceClient, config.region).list_custom_jobs(request, timeout=60))
     except (exceptions.GoogleAPIError, OSError):
         return ""
     if not attempts or any(attempt.state == JobState.JOB_STATE_SUCCEEDED for attempt in attempts):

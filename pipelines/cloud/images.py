@@ -8,13 +8,14 @@ from urllib.parse import quote
 from google.api_core import exceptions
 from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions, CloudBuildClient
 
-from components import vertex
-from pipelines.cloud import sources
+from components.platforms.vertex import clients
+from pipelines.cloud.build import packing
 from pipelines.cloud.calls import pauses, require_repository
 from pipelines.cloud.uploads import upload_once
 from pipelines.config import Config
-from trainer import progress, storage
+from trainer import storage
 from trainer.errors import InputError, PermanentError, did_you_mean
+from trainer.host import progress
 
 BUILD_SECONDS = 3600  # the GPU image downloads and pushes several gigabytes
 # Some projects may build only in us-central1, us-west2 and these. Keyed by the start of a region's name.
@@ -37,8 +38,8 @@ def build_images(config: Config, targets: Sequence[str]) -> dict[str, str]:
         require_repository(config, config.image_repository, "DOCKER")
     images, builds = {}, {}
     for target in targets:
-        context, arguments = sources.build_context(target), _build_arguments(config, target)
-        tag = sources.content_hash(context | {"arguments": json.dumps(arguments).encode()})
+        context, arguments = packing.build_context(target), _build_arguments(config, target)
+        tag = packing.content_hash(context | {"arguments": json.dumps(arguments).encode()})
         image = (
             f"{config.region}-docker.pkg.dev/{config.project}/{config.image_repository}/shardline-{target}"
         )
@@ -46,7 +47,7 @@ def build_images(config: Config, targets: Sequence[str]) -> dict[str, str]:
             progress.say(f"The {target} image is up to date.")
             images[target] = found
         else:
-            source = upload_once(config.root, tag, "source.tar.gz", sources.archive(context))
+            source = upload_once(config.root, tag, "source.tar.gz", packing.archive(context))
             build = _build(config, source, ["--target", target, *arguments], f"{image}:{tag}")
             builds[target] = parent, started = _start(config, build)
             progress.say(f"Building the {target} image in {storage.name(parent)}. Its log: {started.log_url}")
@@ -86,7 +87,7 @@ def find_image(image: str) -> str | None:
     which = f"versions/{parts['digest']}" if parts["digest"] else f"tags/{parts['tag'] or 'latest'}"
     try:
         # Not the generated client, whose releases differ on how to quote the slash of a nested name.
-        found = vertex.http(
+        found = clients.http(
             "GET",
             f"https://artifactregistry.googleapis.com/v1/projects/{parts['project']}/locations/{parts['location']}"
             f"/repositories/{parts['repository']}/packages/{quote(parts['name'], safe='')}/{which}",
@@ -97,7 +98,7 @@ def find_image(image: str) -> str | None:
 
 
 def _build_arguments(config: Config, target: str) -> list[str]:
-    dockerfile = (sources.HERE / "Dockerfile").read_text()
+    dockerfile = (packing.HERE / "Dockerfile").read_text()
     known = re.findall(r"^ARG (\w+)", dockerfile, re.MULTILINE)
     for name in config.build.keys() - set(known):
         hint = did_you_mean(name, map(str.lower, known))
@@ -136,11 +137,11 @@ def _start(config: Config, build: Build) -> tuple[str, Build]:
     for region in regions:
         request = {"parent": (parent := f"projects/{config.project}/locations/{region}"), "build": build}
         try:
-            return parent, vertex.client(CloudBuildClient).create_build(request, timeout=60).metadata.build
+            return parent, clients.client(CloudBuildClient).create_build(request, timeout=60).metadata.build
         except exceptions.ClientError as error:
             if region == config.region and "quota restrictions" not in error.message:
                 raise
-            said = vertex.reason(error)
+            said = clients.reason(error)
     raise InputError(
         f"Cloud Build refuses this project's builds in {' and '.join(regions)}: {said} Ask for Cloud Build "
         "quota, or build the images elsewhere and publish with --cpu-image and --gpu-image."
@@ -148,9 +149,9 @@ def _start(config: Config, build: Build) -> tuple[str, Build]:
 
 
 def _built_image(target: str, parent: str, build: Build) -> str:
-    builds = vertex.client(CloudBuildClient)
+    builds = clients.client(CloudBuildClient)
     for _ in pauses():
-        build = builds.get_build({"name": f"{parent}/builds/{build.id}"}, **vertex.PATIENT)
+        build = builds.get_build({"name": f"{parent}/builds/{build.id}"}, **clients.PATIENT)
         if build.status not in UNDER_WAY:
             break
     if build.status != Build.Status.SUCCESS:

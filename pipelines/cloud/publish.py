@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
-from components.hardware import machine_for
-from components.job_spec import training_image
+from components.platforms.vertex.hardware import machine_for
+from components.platforms.vertex.job_spec import training_image
 from pipelines.cloud.calls import console_link, require_repository
 from pipelines.cloud.images import build_images, pinned, require_registrable
 from pipelines.cloud.templates import ENTRY_POINT_RULE, check_tags, upload_template

@@ -9,18 +9,19 @@ from google.api_core import exceptions
 from google.cloud.aiplatform_v1 import PipelineJob, PipelineServiceClient
 from google.protobuf.json_format import ParseDict
 
-from components import vertex
 from components.deployment import STEP_OUTPUTS, Deployment
-from components.hardware import caution, machine_for
-from components.job_spec import training_image
-from components.quota import check_quota
+from components.platforms.vertex import clients
+from components.platforms.vertex.hardware import caution, machine_for
+from components.platforms.vertex.job_spec import training_image
+from components.platforms.vertex.quota import check_quota
 from pipelines.cloud.calls import console_link
 from pipelines.cloud.templates import CUSTOM_LOOP, ENTRY_POINT_RULE, Template, require_suitable
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.compiler import parameters
 from pipelines.config import Config
-from trainer import progress, storage
+from trainer import storage
 from trainer.errors import InputError
+from trainer.host import progress
 from trainer.settings import parse_settings
 from trainer.storage.bucket import MissingBucketError
 
@@ -87,8 +88,8 @@ def start_run(config: Config, job: PipelineJob) -> dict[str, Any]:
     started = datetime.now(timezone.utc)
     run_id = f"{job.display_name.replace('_', '-')}-{started:%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
     try:
-        vertex.client(PipelineServiceClient, config.region).create_pipeline_job(
-            parent=config.parent, pipeline_job=job, pipeline_job_id=run_id, **vertex.PATIENT
+        clients.client(PipelineServiceClient, config.region).create_pipeline_job(
+            parent=config.parent, pipeline_job=job, pipeline_job_id=run_id, **clients.PATIENT
         )
     except exceptions.Conflict as error:
         # The id is new, so a run that has it is this request's own earlier attempt.

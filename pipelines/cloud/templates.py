@@ -9,8 +9,8 @@ import yaml
 from google.api_core import exceptions
 from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
 
-from components import vertex
 from components.deployment import Deployment
+from components.platforms.vertex import clients
 from pipelines.cloud.calls import require_repository
 from pipelines.cloud.images import require_registrable
 from pipelines.config import Config
@@ -84,7 +84,7 @@ def load_template(config: Config, reference: str, custom_loop: bool) -> Template
     uri = f"{_address(config)}/{name}/{tags.get(reference, reference)}"
     try:
         if reference in tags or re.fullmatch(r"sha256:[0-9a-f]{64}", reference):
-            template = _parsed(vertex.http("GET", uri).content, uri)
+            template = _parsed(clients.http("GET", uri).content, uri)
             template.uri, template.tag = uri, reference if reference in tags else ""
             return template
     except exceptions.NotFound:
@@ -116,7 +116,7 @@ def published_tags(config: Config, name: str) -> dict[str, str]:
     """The digest under each tag."""
     package = f"{config.parent}/repositories/{config.template_repository}/packages/{name}"
     try:
-        tags = vertex.client(ArtifactRegistryClient).list_tags(parent=package, **vertex.PATIENT)
+        tags = clients.client(ArtifactRegistryClient).list_tags(parent=package, **clients.PATIENT)
         return {storage.name(tag.name): storage.name(tag.version) for tag in tags}
     except exceptions.NotFound:
         return {}
@@ -132,7 +132,7 @@ def check_tags(tags: Sequence[str]) -> None:
 
 def upload_template(config: Config, text: str, tags: Sequence[str]) -> str:
     """Returns its address, by digest. The request is that of KFP's RegistryClient, which cannot retry."""
-    reply = vertex.http(
+    reply = clients.http(
         "POST",
         _address(config),
         data={"tags": ",".join(tags)},

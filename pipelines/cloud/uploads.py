@@ -5,18 +5,20 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from components.training_code import own_code
-from pipelines.cloud import sources
+from components.jobs.training_code import own_code
+from pipelines.cloud.build import packing
 from pipelines.config import is_local_path
-from trainer import progress, storage, user_code
+from trainer import storage
 from trainer.errors import InputError
+from trainer.host import progress
+from trainer.networks import user_code
 
 
 def upload_trainer_package(root: str) -> dict[str, str]:
     """The fields of a Deployment that name it."""
-    project = sources.trainer_project()
-    name, sdist = sources.build_sdist(project)
-    location = upload_once(root, sources.content_hash(project), name, sdist)
+    project = packing.trainer_project()
+    name, sdist = packing.build_sdist(project)
+    location = upload_once(root, packing.content_hash(project), name, sdist)
     return {"package_uri": location, "package_code": own_code()}
 
 

@@ -17,14 +17,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.faults import SETTINGS, weights_of
-from pipelines.demo import draw_images
-from tests.image_sets import prepared
-from tests.services.storage import StorageService
+from pipelines.local.demo import draw_images
 from tests.support import shardline
-from tests.training import job_for
-from trainer.checkpoints import newest_checkpoint
-from trainer.launch import processes
-from trainer.model_folder import ModelFolder
+from tests.support.image_sets import prepared
+from tests.support.services.storage import StorageService
+from tests.support.training import job_for
+from trainer.host import processes
+from trainer.session.checkpoints import newest_checkpoint
+from trainer.workspace.model_folder import ModelFolder
 
 REPLICAS = 4
 LATE_NAME_SECONDS = 10

@@ -17,18 +17,18 @@ from kfp import components, local
 from kfp.local import subprocess_task_handler
 
 from components.deployment import Deployment
-from components.job_spec import custom_job
-from components.run_plan import RunPlan
-from components.run_record import RECORD, RunRecord
-from pipelines.cloud import sources
+from components.history.run_plan import RunPlan
+from components.history.run_record import RECORD, RunRecord
+from components.platforms.vertex.job_spec import custom_job
+from pipelines.cloud.build import packing
 from pipelines.compiler import compile_template, parameters
-from pipelines.kfp_process import JOB_LAUNCHER, localise
-from pipelines.local_job import free_port, parse_payload
-from tests.colours import draw
-from tests.services.storage import StorageService
+from pipelines.local.job.stand_in import free_port, parse_payload
+from pipelines.local.kfp_process import JOB_LAUNCHER, localise
 from tests.support import CHECKOUT
-from trainer import model_folder, storage
-from trainer.workspace import Workspace
+from tests.support.colours import draw
+from tests.support.services.storage import StorageService
+from trainer import storage
+from trainer.workspace import Workspace, model_folder
 
 IMAGES = {target: f"localhost/shardline-{target}" for target in ("cpu", "gpu", "tpu")}
 DEPLOYMENT = Deployment(**{f"{target}_image": image for target, image in IMAGES.items()})
@@ -47,7 +47,7 @@ SETTINGS = {
 def build(target, flags):
     """From the very files that `publish` sends to Cloud Build."""
     with tempfile.TemporaryDirectory() as context:
-        for name, content in sources.build_context(target).items():
+        for name, content in packing.build_context(target).items():
             storage.write_bytes(f"{context}/{name}", content)
         options = ["--isolation", "chroot", "--layers", "--target", target, "--tag", IMAGES[target], *flags]
         subprocess.run(["buildah", "bud", *options, context], check=True)

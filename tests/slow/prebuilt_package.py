@@ -14,15 +14,15 @@ import psutil
 from components.data.listing import scan
 from components.data.prepare import prepare
 from components.deployment import Deployment
-from components.job_spec import custom_job
+from components.platforms.vertex.job_spec import custom_job
 from pipelines.cloud.uploads import upload_trainer_package
-from tests.colours import draw
-from tests.services.storage import StorageService
-from trainer import model_folder, storage
-from trainer.checkpoints import newest_checkpoint
-from trainer.job import Job
+from tests.support.colours import draw
+from tests.support.services.storage import StorageService
+from trainer import storage
+from trainer.session.checkpoints import newest_checkpoint
 from trainer.settings import Settings
-from trainer.workspace import Workspace
+from trainer.workspace import Workspace, model_folder
+from trainer.workspace.job import Job
 
 KEPT = ("torch", "torchvision", "protobuf", "google-cloud-storage", "numpy")
 SETTINGS = Settings(

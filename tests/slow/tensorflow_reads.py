@@ -6,8 +6,8 @@ import subprocess
 import sys
 import tempfile
 
-from pipelines.demo import draw_images
-from tests.image_sets import contents, prepared
+from pipelines.local.demo import draw_images
+from tests.support.image_sets import contents, prepared
 from trainer.data.dataset import SPLITS
 
 READER = """

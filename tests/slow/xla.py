@@ -5,11 +5,11 @@ import subprocess
 import sys
 import tempfile
 
-from pipelines.demo import draw_images
-from tests.image_sets import prepared
+from pipelines.local.demo import draw_images
 from tests.support import CHECKOUT, shardline
-from tests.training import job_for
-from trainer.model_folder import ModelFolder
+from tests.support.image_sets import prepared
+from tests.support.training import job_for
+from trainer.workspace.model_folder import ModelFolder
 
 MODEL = {"model": "small_cnn:build", "code": str(CHECKOUT / "examples/own_model/small_cnn.py")}
 MODEL |= {"epochs": 10, "learning_rate": 0.01, "min_crop_area": 0.7}

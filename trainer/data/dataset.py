@@ -16,11 +16,12 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
-from trainer import progress, storage
+from trainer import storage
 from trainer.data import records
-from trainer.documents import Document
 from trainer.errors import CorruptDataError, InputError
+from trainer.host import progress
 from trainer.settings import digest
+from trainer.storage.documents import Document
 
 SPLITS = ("train", "validation", "test")
 TRAINING_SPLITS = SPLITS[:2]

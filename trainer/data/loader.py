@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from trainer.data import cache as decoded_cache
-from trainer.data import transforms
 from trainer.data.dataset import Dataset, local_copies
+from trainer.data.decoding import cache as decoded_cache
+from trainer.data.decoding import transforms
+from trainer.data.decoding.filler import Filler, Setup
 from trainer.data.order import SampleOrder, Samples
-from trainer.data.worker import Filler, Setup
 from trainer.errors import InputError
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
 
@@ -223,7 +223,7 @@ def _started(descriptors: list[int]) -> Iterator[_Process]:
         [
             sys.executable,
             "-c",
-            "import sys; sys.path[:] = sys.argv[1:]; from trainer.data.worker import main; main()",
+            "import sys; sys.path[:] = sys.argv[1:]; from trainer.data.decoding.filler import main; main()",
             *sys.path,
         ],
         stdin=subprocess.PIPE,

@@ -7,16 +7,17 @@ from collections.abc import Callable
 
 from pydantic import BaseModel
 
-from trainer import progress, storage
-from trainer.documents import Document
+from trainer import storage
 from trainer.errors import PermanentError
-from trainer.failure import record_crash, record_failure
-from trainer.job import Job
-from trainer.launch.activity import Activity
+from trainer.host import progress
 from trainer.launch.cluster import Cluster
-from trainer.launch.endings import Ending
 from trainer.launch.roll_call import RollCall
-from trainer.launch.watchdog import HANG, Status, Watchdog
+from trainer.storage.documents import Document
+from trainer.watch.activity import Activity
+from trainer.watch.endings import Ending
+from trainer.watch.watchdog import HANG, Status, Watchdog
+from trainer.workspace.failure import record_crash, record_failure
+from trainer.workspace.job import Job
 
 NO_MEETING = "no meeting"
 IDLE_SHARE_OF_STALL = 1 / 8

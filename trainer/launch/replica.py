@@ -10,15 +10,14 @@ from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
 
-from trainer import machine, progress
-from trainer.data import cache
 from trainer.data.dataset import TRAINING_SPLITS, Dataset, local_copies
+from trainer.data.decoding import cache
 from trainer.errors import InputError
-from trainer.job import Job
-from trainer.launch import processes
+from trainer.host import machine, processes, progress
 from trainer.launch.address import PeerMissing, interface_of, own_address
 from trainer.launch.cluster import Cluster
-from trainer.launch.watchdog import Watchdog
+from trainer.watch.watchdog import Watchdog
+from trainer.workspace.job import Job
 
 MAX_RESTARTS = 5
 SMALL_SHM_BYTES = 1 << 30
@@ -88,7 +87,7 @@ def _start_fork_server(job: Job) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # A user's loop needs no image code, but every optimizer imports torch._dynamo.
     loop = "trainer.training.loop" if job.settings.entry_point == "none" else "torch._dynamo"
-    multiprocessing.set_forkserver_preload(["trainer.worker", loop])
+    multiprocessing.set_forkserver_preload(["trainer.launch.rank", loop])
     multiprocessing.forkserver.ensure_running()
 
 
@@ -99,7 +98,7 @@ def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog, address: str) -
     from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousTimeoutError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-    from trainer import worker
+    from trainer.launch import rank
 
     # Signals are the supervisor's. In torch 2.4 the agent would claim them, which fails outside the main thread.
     vars(api)["signal"] = types.SimpleNamespace(**vars(signal) | {"signal": lambda number, handler: None})
@@ -122,7 +121,7 @@ def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog, address: str) -
     lost_at, starts = time.monotonic(), 0
     while True:
         try:
-            elastic_launch(config, worker.main)(job, watchdog.folder)
+            elastic_launch(config, rank.main)(job, watchdog.folder)
             return
         except ChildFailedError as error:
             raise WorkersFailed(str(error)) from None
@@ -167,9 +166,9 @@ def _run_on_tpu(job: Job, watchdog: Watchdog) -> None:
             f"hardware={job.settings.hardware} needs PyTorch/XLA. Use the Dockerfile's tpu image, or install torch_xla."
         ) from None
 
-    from trainer import worker
+    from trainer.launch import rank
 
     try:
-        torch_xla.launch(worker.main_on_chip, args=(job, watchdog.folder))
+        torch_xla.launch(rank.main_on_chip, args=(job, watchdog.folder))
     except BrokenProcessPool as error:
         raise WorkersFailed(str(error)) from error

@@ -4,8 +4,8 @@ import time
 import uuid
 
 from trainer import storage
-from trainer.job import Job
 from trainer.launch.cluster import Cluster
+from trainer.workspace.job import Job
 
 CALL_SECONDS = 15.0
 MISSED_CALLS = 3

@@ -6,12 +6,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from trainer import model_folder, progress, usage
 from trainer.errors import BudgetError, PermanentError
-from trainer.failure import find_crash, find_failure, record_failure
-from trainer.job import Job
-from trainer.launch import processes
-from trainer.launch.watchdog import Watchdog
+from trainer.host import processes, progress
+from trainer.watch.watchdog import Watchdog
+from trainer.workspace import model_folder, usage
+from trainer.workspace.failure import find_crash, find_failure, record_failure
+from trainer.workspace.job import Job
 
 POLL_SECONDS = 0.25
 REVIEW_SECONDS = 1.0

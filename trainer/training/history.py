@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.model_folder import Epoch
 from trainer.session import host_copy
+from trainer.workspace.model_folder import Epoch
 
 
 class History:

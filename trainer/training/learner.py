@@ -9,10 +9,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from trainer import models, progress
-from trainer.model_folder import ModelConfig
-from trainer.recipe import Recipe, rate_factor
+from trainer.host import progress
+from trainer.networks import models
 from trainer.session import Session, unchanged
+from trainer.training.recipe import Recipe, rate_factor
+from trainer.workspace.model_folder import ModelConfig
 
 # A new head starts from nothing, and has further to go than the pretrained layers under it.
 HEAD_RATE_FACTOR = 10

@@ -10,20 +10,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainer import model_folder, models, progress, storage
-from trainer.checkpoints import diverged
-from trainer.data.cache import CACHE_VARIABLE
+from trainer import storage
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
+from trainer.data.decoding.cache import CACHE_VARIABLE
 from trainer.data.loader import Batch, Loader, Request
 from trainer.data.order import SampleOrder, share
-from trainer.model_folder import Epoch, ModelConfig, ModelFolder
-from trainer.recipe import Recipe, batch_size_for, learning_rate_for, refuse_idle_devices
+from trainer.host import progress
+from trainer.networks import models
+from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
+from trainer.session.checkpoints import diverged
 from trainer.training.curves import Curves
 from trainer.training.history import History
 from trainer.training.learner import Learner
 from trainer.training.meter import Meter
-from trainer.weights import load_starting_weights
+from trainer.training.recipe import Recipe, batch_size_for, learning_rate_for, refuse_idle_devices
+from trainer.workspace import model_folder
+from trainer.workspace.model_folder import Epoch, ModelConfig, ModelFolder
 
 MAX_LOADER_WORKERS = 16
 

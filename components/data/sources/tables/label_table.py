@@ -1,0 +1,174 @@
+"""Label tables: Vertex's import files, and those of Kaggle, Roboflow, Hugging Face and spreadsheets."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from components.data.sources.finder import AmbiguousName, Finder, looks_like_image
+from components.data.sources.rows import NO_SPLIT, TRAIN, VALIDATION, Rows, split_named, split_within
+from components.data.sources.tables.table_layout import Layout, find_layout, plain, truth
+from components.data.sources.tables.table_text import LIST_SEPARATOR, TextFile
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import Settings
+
+_NO_VALUE = {"#N/A", "N/A", "NaN", "nan", "NULL", "null", "<NA>", "#REF!", "#VALUE!"}
+_UNASSIGNED = ("", "unassigned")
+
+
+class Item(NamedTuple):
+    line: int
+    path: str
+    label: str
+    split: int = NO_SPLIT
+    group: str = ""
+
+
+class LabelTable:
+    def __init__(self, location: str, finder: Finder, settings: Settings) -> None:
+        self.location, self._finder, self._settings = location, finder, settings
+        self._folder = storage.parent(location)
+        self._text = TextFile(location)
+        self._layout: Layout = find_layout(location, self._text.rows(), self._file_named, settings)
+        # As in train/_classes.csv or val.csv.
+        self.own_split = split_within(location.removeprefix(finder.base))
+        self.default_split = NO_SPLIT if settings.split_column.lower() == "none" else self.own_split
+
+    @property
+    def has_splits_or_groups(self) -> bool:
+        return self._layout.split is not None or self._layout.group is not None
+
+    def read_into(self, rows: Rows, default_split: int = NO_SPLIT) -> None:
+        rows.warnings += self._text.warnings
+        if self._layout.label_is_guessed and self._layout.label is not None:
+            column = self._layout.header[self._layout.label]
+            rows.warnings.append(
+                f"Took the labels from the column '{column}'. Set label_column to confirm it."
+            )
+        self._finder.fetch((item.path for item in self._items()), self._folder)
+        labels: dict[str, int] = {}
+        for item in self._items():
+            split = default_split if item.split == NO_SPLIT else item.split
+            hint = self.own_split if split == NO_SPLIT else split
+            file = self._finder.find(item.path, self._folder, hint, item.label) if item.path else None
+            if file and self.own_split == hint == TRAIN and self._finder.strays_into_test(item.path, file):
+                file = None
+            if file is None:
+                missing = item.path.replace("\\", "/")
+                reason = f"missing: named on line {item.line:,} of {storage.name(self.location)}"
+                if item.path and not item.path.startswith("#") and (item.label or looks_like_image(missing)):
+                    rows.reject(missing, reason, unreadable=bool(item.label))
+                continue
+            if split == NO_SPLIT and self._layout.split is None and self._settings.split_column == "auto":
+                split = _split_of_folder(file.path, item.label)
+            labels.setdefault(item.label, item.line)
+            rows.add(file.path, file.size, file.stamp, item.label, split, item.group)
+        self._refuse_lists(labels)
+        if "" in labels:
+            rows.warnings.append(
+                f"Left out unlabelled rows of {self.location}, the first on line {labels['']:,}."
+            )
+
+    def _file_named(self, cell: str) -> str | None:
+        if storage.is_bucket(cell):
+            return ""
+        try:
+            file = self._finder.find(cell, self._folder) if cell else None
+        except AmbiguousName:
+            return ""
+        return file.path if file else None
+
+    def _items(self) -> Iterator[Item]:
+        layout = self._layout
+        for line, cells in self._text.rows():
+            if line >= layout.first_line and cells != layout.header:
+                yield self._by_columns(line, cells) if layout.header else self._by_shape(line, cells)
+
+    def _by_columns(self, line: int, cells: list[str]) -> Item:
+        layout = self._layout
+        if len(cells) > len(layout.header) and not cells[0].startswith("#"):
+            raise self._fault(
+                line,
+                f"has {len(cells)} cells under a header of {len(layout.header)}. Put quotation marks around a "
+                "name that holds the separator. Multi-label data is not supported.",
+            )
+        cells += [""] * (len(layout.header) - len(cells))
+        label = self._one_hot(line, cells) if layout.label is None else _tidied(cells[layout.label])
+        if "\n" in cells[layout.path] + label:
+            raise self._fault(line, "runs over several lines. Close its quotation mark.")
+        split = NO_SPLIT if layout.split is None else self._split(line, cells[layout.split])
+        group = "" if layout.group is None else _tidied(cells[layout.group])
+        return Item(line, cells[layout.path], label, split, group)
+
+    def _by_shape(self, line: int, cells: list[str]) -> Item:
+        """Without a header: an optional split, the path, an optional label."""
+        at = next((at for at, cell in enumerate(cells) if looks_like_image(cell)), self._layout.path)
+        if at >= len(cells):
+            return Item(line, "", "")
+        before, labels = cells[:at], [cell for cell in cells[at + 1 :] if cell]
+        split = ""
+        if before and (labels or split_named(before[0]) != NO_SPLIT or before[0].lower() in _UNASSIGNED):
+            split = before.pop(0)
+        elif len(labels) == 2 and split_named(labels[1]) != NO_SPLIT:
+            split = labels.pop()
+        if len(before + labels) > 1:
+            raise self._multi_label(line, before + labels, " If these are other columns, add a header row.")
+        use_split = self._settings.split_column == "auto"
+        return Item(line, cells[at], _tidied("".join(before + labels)), self._split(line, split * use_split))
+
+    def _one_hot(self, line: int, cells: list[str]) -> str:
+        header, labels = self._layout.header, []
+        for column in self._layout.one_hot:
+            if (marked := truth(cells[column])) is None:
+                raise self._fault(line, f"has '{cells[column]}' under '{header[column]}'. Write 0 or 1.")
+            if marked and header[column] != "Unlabeled":  # Roboflow's column for no label
+                labels.append(header[column])
+        if len(labels) > 1:
+            raise self._multi_label(line, labels)
+        return "".join(labels)
+
+    def _split(self, line: int, cell: str) -> int:
+        if cell.lower() in _UNASSIGNED or cell in _NO_VALUE:
+            return NO_SPLIT
+        if self._layout.split is not None and plain(self._layout.header[self._layout.split]) == "isvalid":
+            return VALIDATION if truth(cell) else TRAIN
+        if (split := split_named(cell)) == NO_SPLIT:
+            raise self._fault(
+                line, f"has the split '{cell}'. Write train, validation or test, or set split_column=none."
+            )
+        return split
+
+    def _refuse_lists(self, labels: dict[str, int]) -> None:
+        """Refuses `cat|dog` where cat and dog are labels too; `tench, Tinca tinca` is one name."""
+        column = self._layout.label
+        plural = column is not None and plain(self._layout.header[column]) in ("labels", "tags", "classes")
+        for label, line in labels.items():
+            parts = [part.strip(" '\"") for part in re.split(r"[|;,\x1f]", label.strip("[]"))]
+            if len(parts) == 1 and plural:
+                parts = label.split()
+            is_list = LIST_SEPARATOR in label or re.fullmatch(r"\[.*\]", label) or "|" in label
+            if len(parts) > 1 and (is_list or all(part and part in labels for part in parts)):
+                raise self._multi_label(line, parts)
+
+    def _multi_label(self, line: int, labels: list[str], more: str = "") -> InputError:
+        return self._fault(
+            line,
+            f"gives one image several labels ({', '.join(labels[:5])}). Multi-label data is not supported: "
+            f"keep one label for each image.{more}",
+        )
+
+    def _fault(self, line: int, text: str) -> InputError:
+        return InputError(f"{self.location}, line {line:,}, {text}")
+
+
+def _tidied(cell: str) -> str:
+    """Undoes what data frames do: 3.0 for 3 in a column with gaps, and ['cat'] for a list of one."""
+    if match := re.fullmatch(r"(-?\d+)\.0|\[['\"]([^'\"]*)['\"]\]", cell):
+        return match[1] or match[2]
+    return "" if cell in _NO_VALUE else cell
+
+
+def _split_of_folder(path: str, label: str) -> int:
+    if path.startswith(("/", "gs://")):
+        return NO_SPLIT
+    return min((split_named(folder) for folder in path.split("/")[:-1] if folder != label), default=NO_SPLIT)

@@ -1,0 +1,177 @@
+"""Reads and converts source images on all cores, into staged chunks."""
+
+import contextlib
+import errno
+import functools
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from components.data.columns import hash64
+from components.data.listing import Listing
+from components.data.sources import tfrecords
+from components.data.sources.rows import file_key
+from components.data.versions.catalogue import Catalogue, Chunk, Outcome, stage
+from trainer import storage
+from trainer.data.images import UnreadableImage, to_stored_jpeg
+from trainer.errors import OutOfMemoryError
+from trainer.host import machine, progress
+from trainer.host.parallel import BUCKET_REQUESTS, bounded_map, process_map
+from trainer.settings import Settings, digest
+
+# Raise this when `to_stored_jpeg` starts to give other pixels, so that stored ones are made again.
+CONVERTER_VERSION = 1
+# An interruption loses the chunk that is being filled and the few that are being written.
+CHUNK_IMAGES, CHUNK_BYTES, CHUNK_SECONDS = 256, 32 << 20, 20
+READ_BYTES = 512 << 20
+IMAGES_PER_PROCESS, TASK_IMAGES, LARGE_FILE = 2500, 2 * CHUNK_IMAGES, 2 << 20
+CHANGED = "changed after the run began; the next run takes it"
+SELF_LINK = "a link that leads back to itself"
+
+
+class Source(NamedTuple):
+    key: int
+    size: int
+    location: str
+    data: bytes | None = None  # of a TFRecord's image, which cannot be read by its location
+
+
+def conversion_key(settings: Settings) -> str:
+    return digest(CONVERTER_VERSION, settings.shorter_side, settings.background.lower())
+
+
+def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings: Settings) -> int:
+    """Adds these rows of the listing to the catalogue. Returns how many new images that made."""
+    if not len(wanted):
+        return 0
+    before = len(catalogue.pixels)
+    cores, typical_size = machine.cpu_count(), int(listing.rows["size"][wanted].mean())
+    # Small files, and above all a bucket's client, spend enough time in Python for threads to queue up.
+    processes = 1 if typical_size > LARGE_FILE else max(1, min(cores, len(wanted) // IMAGES_PER_PROCESS))
+    decoders = cores // processes + 1
+    remote = storage.is_bucket(listing.location(wanted[0])) and not listing.header.record_image
+    requests = min(READ_BYTES // typical_size, max(BUCKET_REQUESTS, 16 * processes)) // processes
+    converter = _Converter(catalogue, settings, decoders, readers=max(decoders, requests * remote))
+    sources = _sources(listing, wanted)
+    with progress.bar("Converting images", len(wanted)) as advance:
+        if processes == 1:
+            catalogue.add(converter.run(sources, advance))
+        else:
+            catalogue.add(_counted(process_map(converter.run, _in_tasks(sources), processes), advance))
+    return len(catalogue.pixels) - before
+
+
+def _sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
+    if listing.header.record_image:
+        yield from _record_sources(listing, wanted)
+        return
+    keys, sizes = listing.rows["key"], listing.rows["size"]
+    # In the order of a hash, so that each chunk, and so each shard, mixes the classes.
+    for row in wanted[np.argsort(listing.rows["name"][wanted])]:
+        yield Source(int(keys[row]), int(sizes[row]), listing.location(row))
+
+
+def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
+    by_file: dict[str, dict[int, int]] = {}
+    for row in wanted.tolist():
+        file, _, position = listing.location(row).rpartition("#")
+        by_file.setdefault(file, {})[int(position)] = row
+    for file, rows in by_file.items():
+        with contextlib.suppress(FileNotFoundError):
+            for place, example in enumerate(tfrecords.examples(file)):
+                if place in rows:
+                    data = tfrecords.image_in(example, listing.header.record_image)
+                    key = file_key(listing.paths[rows[place]], len(data), tfrecords.stamp_of(data))
+                    # Any other image in this place would be given the wrong label.
+                    if key == int(listing.rows["key"][rows[place]]):
+                        yield Source(key, len(data), listing.location(rows.pop(place)), data)
+        for row in rows.values():
+            yield Source(int(listing.rows["key"][row]), int(listing.rows["size"][row]), file, b"")
+
+
+def _in_tasks(sources: Iterator[Source]) -> Iterator[list[Source]]:
+    task: list[Source] = []
+    held = 0
+    for source in sources:
+        task.append(source)
+        held += len(source.data or b"")
+        if len(task) >= TASK_IMAGES or held >= CHUNK_BYTES:
+            yield task
+            task, held = [], 0
+    if task:
+        yield task
+
+
+def _counted(results: Iterable[list[Chunk]], advance: Callable[[int], None]) -> Iterator[Chunk]:
+    for chunk in itertools.chain.from_iterable(results):
+        advance(len(chunk.files) + len(chunk.header.faults) + len(chunk.passing))
+        yield chunk
+
+
+class _Converter:
+    def __init__(self, catalogue: Catalogue, settings: Settings, decoders: int, readers: int) -> None:
+        self._stage = functools.partial(stage, catalogue.datasets, catalogue.conversion)
+        self._converted = np.ascontiguousarray(catalogue.pixels["image_id"])
+        self._settings, self._decoders, self._readers = settings, decoders, readers
+
+    def run(self, sources: Iterable[Source], advance: Callable[[], None] = lambda: None) -> list[Chunk]:
+        outcome = functools.partial(self._outcome, threading.Semaphore(self._decoders))
+        threads = cv2.getNumThreads()
+        cv2.setNumThreads(0)  # the images already fill the cores
+        try:
+            outcomes = bounded_map(outcome, sources, self._readers, ahead=2 * self._readers + 16)
+            return list(bounded_map(self._stage, _in_chunks(outcomes, advance), threads=4))
+        finally:
+            cv2.setNumThreads(threads)
+
+    def _outcome(self, decoders: threading.Semaphore, source: Source) -> Outcome:
+        try:
+            return self._convert(decoders, source)
+        except MemoryError:  # the machine's fault, so the file is not set aside
+            raise OutOfMemoryError(
+                f"Memory ran out while converting {source.location}. Shrink or remove that image, or use a "
+                "machine with more memory; one image may take 1 GB."
+            ) from None
+
+    def _convert(self, decoders: threading.Semaphore, source: Source) -> Outcome:
+        try:
+            data = storage.read_bytes(source.location) if source.data is None else source.data
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return Outcome(source.key, fault="missing", passing=True)
+        except PermissionError:
+            return Outcome(source.key, fault="no permission to read it", passing=True)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+            return Outcome(source.key, fault=SELF_LINK, passing=True)
+        if len(data) != source.size:
+            return Outcome(source.key, fault=CHANGED, passing=True)
+        image_id = hash64(data)
+        place = self._converted.searchsorted(np.uint64(image_id))
+        if self._converted[place : place + 1].tolist() == [image_id]:
+            return Outcome(source.key, image_id)
+        try:
+            with decoders:
+                image = to_stored_jpeg(data, self._settings.shorter_side, self._settings.background)
+        except UnreadableImage as error:
+            return Outcome(source.key, fault=error.reason)
+        return Outcome(source.key, image_id, image)
+
+
+def _in_chunks(outcomes: Iterable[Outcome], advance: Callable[[], None]) -> Iterator[list[Outcome]]:
+    chunk: list[Outcome] = []
+    size, begun = 0, time.monotonic()
+    for outcome in outcomes:
+        advance()
+        chunk.append(outcome)
+        size += len(outcome.image.jpeg) if outcome.image else 0
+        if len(chunk) >= CHUNK_IMAGES or size >= CHUNK_BYTES or time.monotonic() - begun >= CHUNK_SECONDS:
+            yield chunk
+            chunk, size, begun = [], 0, time.monotonic()
+    if chunk:
+        yield chunk

@@ -1,0 +1,1 @@
+"""Scoring models on a dataset, for the gate and the report."""

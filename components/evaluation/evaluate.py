@@ -1,0 +1,130 @@
+"""The evaluate step: the new model and the champion on the same test images, the gate and the report."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from components.evaluation import run_report
+from components.evaluation.judging import Exposure, judge
+from components.evaluation.scoring import SPLIT, score, stored_differently
+from components.history.champion import standing_champion
+from components.history.run_plan import RunPlan
+from components.history.run_record import EVALUATION, Evaluation
+from components.registry import open_registry
+from components.verdict.metrics import Metrics, measure, small_confusion
+from trainer import storage
+from trainer.data.dataset import DOWNLOADS_VARIABLE, Dataset
+from trainer.errors import InputError
+from trainer.host import progress
+from trainer.prediction.classifier import Classifier
+from trainer.workspace.model_folder import ModelFolder
+
+# Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
+CLASSES_IN_METADATA = 30
+
+
+def evaluate_model(model: str, dataset_location: str) -> Metrics:
+    """The `evaluate` command."""
+    dataset = Dataset.open(dataset_location)
+    if not dataset.count(SPLIT):
+        raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
+    classifier = Classifier(model)
+    if not set(dataset.classes) & set(classifier.config.classes):
+        raise InputError(
+            f"The model and the dataset share no class: one has '{classifier.config.classes[0]}', the other "
+            f"'{dataset.classes[0]}'. Pass a dataset with the classes that the model was trained for."
+        )
+    scores = score(classifier, dataset)
+    metrics = measure(scores)
+    if unknown := [name for name, of in metrics.per_class.items() if of.count and name not in scores.known]:
+        progress.warn(
+            f"the model does not know {len(unknown):,} of the dataset's classes, such as '{unknown[0]}'. "
+            "Their images count as wrong."
+        )
+    if seen := int(Exposure(dataset).of(classifier.folder).sum()):
+        progress.warn(f"the model was trained or validated on {seen:,} of these images, which flatters it.")
+    if metrics.unanswered:
+        progress.warn(
+            f"the model's output is not a number for {metrics.unanswered:,} images, counted as wrong."
+        )
+    if difference := stored_differently(classifier.config, dataset):
+        progress.warn(f"the model {difference}")
+    return metrics
+
+
+def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
+    """Fills kfp's Metrics and ClassificationMetrics artifacts, and returns the report's location."""
+    job = plan.job()
+    folder = ModelFolder.open(job.model)
+    dataset = Dataset.open(job.data)
+    registry = open_registry(plan.workspace, plan.project, plan.region)
+    champion = standing_champion(registry)
+    with _one_download():
+        scores, verdict, best_version = judge(plan, registry, champion, folder, dataset)
+        evaluation = Evaluation(
+            dataset=dataset.location,
+            dataset_fingerprint=dataset.manifest.fingerprint,
+            model=folder.location,
+            weights_sha256=folder.weights_sha256,
+            report=plan.file("report.html"),
+            metrics=measure(scores),
+            training=folder.completion.training,
+            champion_version=champion.version if champion else None,
+            is_champion=champion is not None and champion.holds(folder.location, folder.weights_sha256),
+            verdict=verdict,
+            best_version=best_version,
+            class_counts=dataset.class_counts(),
+            warnings=[*plan.warnings, *plan.preparation().warnings, *verdict.warnings],
+        )
+        page = run_report.render_report(
+            plan, evaluation, run_report.confident_mistakes(scores, dataset, SPLIT)
+        )
+    storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
+    evaluation.save(plan.file(EVALUATION))
+    _log(evaluation, metrics, confusion)
+    return evaluation.report
+
+
+@contextlib.contextmanager
+def _one_download() -> Iterator[None]:
+    """Both models and the thumbnails read the test shards, which are fetched once."""
+    if os.environ.get(DOWNLOADS_VARIABLE):
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
+        os.environ[DOWNLOADS_VARIABLE] = folder
+        try:
+            yield
+        finally:
+            del os.environ[DOWNLOADS_VARIABLE]
+
+
+def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:
+    measured, comparison = evaluation.metrics, evaluation.verdict.comparison
+    figures = {
+        "accuracy": measured.accuracy,
+        "accuracy_low": measured.accuracy_interval[0],
+        "accuracy_high": measured.accuracy_interval[1],
+        "top5_accuracy": measured.top5_accuracy,
+        "macro_f1": measured.macro_f1,
+        "log_loss": measured.log_loss,
+        "test_images": measured.count,
+        "passed_gate": int(evaluation.verdict.passed),
+        "images_per_second": evaluation.training.images_per_second,
+        "gpu_hours": evaluation.training.gpu_hours,
+    }
+    if comparison:
+        figures["champion_accuracy"] = comparison.champion_accuracy
+        figures["gain_over_champion"] = comparison.accuracy - comparison.champion_accuracy
+    if len(measured.per_class) <= CLASSES_IN_METADATA:
+        names = small_confusion(measured, CLASSES_IN_METADATA)[0]
+        for name, of_class in zip(names, measured.per_class.values(), strict=True):
+            figures |= {f"{kind}/{name}": getattr(of_class, kind) for kind in ("precision", "recall", "f1")}
+    for name, value in figures.items():
+        if value is not None and np.isfinite(value):
+            metrics.log_metric(name, value)
+    confusion.log_confusion_matrix(*small_confusion(measured, CLASSES_IN_METADATA))

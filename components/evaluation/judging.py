@@ -1,0 +1,104 @@
+"""Gathers what the gate needs: each model's answers, the images that it has seen, and the champion's past."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from components.data.versions.state import State
+from components.evaluation.scoring import SPLIT, score, stored_differently
+from components.history import champion as champions
+from components.history.run_plan import RunPlan
+from components.registry import Registry, Version
+from components.verdict import gate
+from components.verdict.metrics import Scores
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError
+from trainer.host import progress
+from trainer.prediction.classifier import Classifier
+from trainer.workspace.model_folder import VALIDATED_ON, ModelFolder, damage
+
+
+class Judgement(NamedTuple):
+    scores: Scores
+    verdict: gate.Verdict
+    best_version: int | None = None  # the version that stays the best so far if this model is promoted
+
+
+class Exposure:
+    """Which test images a model has seen, in these bytes or before their files were edited."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._state = State.read(storage.parent(dataset.location))[0]
+        self._tested = self._state.originals(dataset.index(SPLIT)["image_id"])
+
+    def of(self, folder: ModelFolder, version: Version | None = None) -> np.ndarray:
+        ids = [folder.trained_on(), folder.validated_on()]
+        # The first model folders did not list their validation images.
+        if (
+            VALIDATED_ON not in folder.completion.sha256
+            and version
+            and (own := champions.dataset_of(version))
+        ):
+            ids.append(own.index("validation")["image_id"])
+        return np.isin(self._tested, self._state.originals(np.concatenate(ids)))
+
+
+def judge(
+    plan: RunPlan, registry: Registry, champion: Version | None, folder: ModelFolder, dataset: Dataset
+) -> Judgement:
+    """Networks are loaded one at a time, since each may bring its own version of a user's package."""
+    scores = score(Classifier(folder.location), dataset)
+    if champion is None:
+        return Judgement(scores, gate.decide(scores, None, np.zeros(0, bool), plan.settings))
+    alone = gate.judge_alone(scores, plan.settings)
+    if champion.holds(folder.location, folder.weights_sha256):
+        alone.checks.append(gate.Check(passed=True, reason="The model is the champion itself."))
+        return Judgement(scores, alone)
+    if fault := damage(champion.model):
+        reason = f"{champions.unscorable(champion, fault)} To replace it unseen, use {gate.BY_HAND}."
+        alone.checks.append(gate.Check(passed=False, reason=reason))
+        return Judgement(scores, alone)
+
+    exposure, rival = Exposure(dataset), ModelFolder.open(champion.model)
+    seen = exposure.of(folder)
+    past = gate.Past(
+        champions.shrunk_since(champion, dataset.class_counts()),
+        _only_data_changed(plan, champion, dataset),
+        _best(registry, champion, dataset, exposure, seen) if plan.settings.refresh_margin else None,
+        champions.tested_counts(champion),
+    )
+    rival_scores = _score_version(champion, dataset)
+    verdict = gate.decide(scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past)
+    if bar := champions.bar_on_return(registry, folder):
+        verdict.checks.insert(0, gate.Check(passed=False, reason=bar))
+    if difference := stored_differently(rival.config(), dataset):
+        verdict.checks.append(gate.Check(passed=True, reason=f"Note that the champion {difference}"))
+    best_version = past.best.version if past.best else champion.version
+    return Judgement(scores, verdict, None if verdict.is_best else best_version)
+
+
+def _only_data_changed(plan: RunPlan, champion: Version, dataset: Dataset) -> bool:
+    lineage = champion.lineage
+    if lineage is None or lineage.dataset_fingerprint == dataset.manifest.fingerprint:
+        return False
+    return champions.shares_recipe(plan, lineage.run_id)
+
+
+def _best(
+    registry: Registry, champion: Version, dataset: Dataset, exposure: Exposure, seen: np.ndarray
+) -> gate.Best | None:
+    number = champion.lineage.best_version if champion.lineage else None
+    if number is None:
+        return None
+    try:
+        best = registry.get(number)
+        seen = seen | exposure.of(ModelFolder.open(best.model), best)
+        return gate.Best(number, _score_version(best, dataset), seen)
+    except InputError as error:
+        progress.warn(f"The champion stands in for version {number} as the best so far. {error}")
+        return None
+
+
+def _score_version(version: Version, dataset: Dataset) -> Scores:
+    return score(Classifier(version.model), dataset, title=f"Evaluating version {version.version}")

@@ -1,0 +1,78 @@
+"""Runs a model over a dataset's test split, keeping a few numbers for each image."""
+
+import numpy as np
+
+from components.verdict.metrics import NO_ANSWER, TOP, Scores
+from trainer.data import loader
+from trainer.data.dataset import Dataset
+from trainer.host import machine, progress
+from trainer.prediction.classifier import Classifier
+from trainer.workspace.model_folder import ModelConfig
+
+SPLIT = "test"
+CORES_FOR_EACH_WORKER = 8  # the network costs far more than decoding does
+
+
+def known_classes(config: ModelConfig) -> frozenset[str]:
+    untrained = set(config.untrained_classes)
+    return frozenset(name for id_, name in enumerate(config.classes) if id_ not in untrained)
+
+
+def stored_differently(config: ModelConfig, dataset: Dataset) -> str:
+    then, today = config.preprocessing, dataset.manifest
+    if (then.shorter_side, then.background.lower()) == (today.shorter_side, today.background.lower()):
+        return ""
+    return (
+        f"was trained on images stored at {then.shorter_side} px on {then.background}, and was scored on "
+        f"images stored at {today.shorter_side} px on {today.background}, which may cost it a little."
+    )
+
+
+def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -> Scores:
+    """Classes are matched by name, since a model's ids may be those of another dataset."""
+    config = classifier.config
+    classes = list(dict.fromkeys([*dataset.classes, *config.classes]))
+    ids = {name: id_ for id_, name in enumerate(classes)}
+    id_of_output = np.array([ids[name] for name in config.classes])
+    output_of_id = np.full(len(classes), -1)
+    output_of_id[id_of_output] = np.arange(len(id_of_output))
+
+    labels = dataset.index(SPLIT)["label"].astype(np.int64)
+    scores = Scores(
+        classes=classes,
+        labels=labels,
+        predicted=np.full(len(labels), NO_ANSWER),
+        confidence=np.zeros(len(labels)),
+        label_probability=np.zeros(len(labels)),
+        label_in_top=np.zeros(len(labels), bool),
+        known=known_classes(config),
+    )
+    if not len(labels):
+        return scores
+    batches = loader.batches(
+        dataset.location,
+        SPLIT,
+        batch_size=classifier.batch_size,
+        image_size=config.preprocessing.image_size,
+        crop_fraction=config.preprocessing.crop_fraction,
+        workers=machine.cpu_count() // CORES_FOR_EACH_WORKER,
+    )
+    done = 0
+    with progress.bar(title, len(labels)) as advance:
+        for images, _ in batches:
+            outputs = classifier.log_probabilities(images)
+            answered = ~np.isnan(outputs).any(axis=1)
+            rows, outputs = done + np.flatnonzero(answered), outputs[answered]
+            label_output = output_of_id[labels[rows]]
+            of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
+            scores.predicted[rows] = id_of_output[outputs.argmax(axis=1)]
+            scores.confidence[rows] = np.exp(outputs.max(axis=1))
+            scores.label_probability[rows] = np.exp(of_label)
+            # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.
+            earlier = np.arange(outputs.shape[1]) < label_output[:, None]
+            ahead = (outputs > of_label[:, None]) | ((outputs == of_label[:, None]) & earlier)
+            scores.label_in_top[rows] = np.isfinite(of_label) & (ahead.sum(axis=1) < TOP)
+            done += len(images)
+            advance(len(images))
+    assert done == len(labels), f"the loader gave {done} of {len(labels)} test images"
+    return scores

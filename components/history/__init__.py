@@ -1,0 +1,1 @@
+"""What runs planned and found, and what that says of the champion."""

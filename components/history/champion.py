@@ -1,0 +1,113 @@
+"""What a workspace's past says about its champion: whether it is whole, and what it was made from."""
+
+from collections.abc import Mapping
+
+from components.history.run_plan import RunPlan
+from components.history.run_record import find_record, last_finished, records
+from components.registry import Registry, Version
+from components.verdict import gate
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError
+from trainer.settings import Settings
+from trainer.workspace import Workspace
+from trainer.workspace.model_folder import ModelFolder, damage
+
+
+def standing_champion(registry: Registry) -> Version | None:
+    """An empty registry lets any model in, so one that has lost its versions is refused."""
+    champion = registry.champion()
+    last = None if champion else last_finished(registry.workspace)
+    if last is None or last.version is None:
+        return champion
+    ended = sorted(records(registry.workspace), key=lambda record: record.finished)
+    promoted = [
+        record.model for record in ended if (record.outcome, record.version) == ("promoted", last.version)
+    ]
+    model = last.champion_model or next(reversed(promoted), last.model)
+    made_by = next(record.run_id for record in ended if record.model == model or record.run_id == last.run_id)
+    raise InputError(
+        f"The registry has no version, but run {last.run_id} in {registry.workspace.location} ended with "
+        f"version {last.version} as the default. Restore the registry, or check the project and region. Or "
+        f"register the model again, with `shardline models promote --run {made_by}`. "
+        "Another model_name starts afresh."
+    )
+
+
+def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settings: Settings) -> list[str]:
+    """Refuses, before training, a champion that could not be scored after it. Returns warnings."""
+    champion = standing_champion(registry)
+    if champion is None:
+        return []
+    if fault := damage(champion.model):
+        if settings.force:
+            return [f"{unscorable(champion, fault)} Only {gate.BY_HAND} can promote this run's model."]
+        raise InputError(
+            f"{unscorable(champion, fault)} Restore its folder, or choose another version with `shardline "
+            f"models promote VERSION`. Or train with force=true, and promote that run with {gate.BY_HAND}."
+        )
+    shrunk = shrunk_since(champion, class_counts)
+    if shrunk := {name: counts for name, counts in shrunk.items() if not settings.retires(name)}:
+        return [
+            f"{gate.describe_shrinking(shrunk)} The gate will keep the champion. Bring the images back, or "
+            "name classes that are meant to go in retire_classes."
+        ]
+    return []
+
+
+def unscorable(champion: Version, fault: str) -> str:
+    return f"The champion, version {champion.version}, cannot be scored: {fault}."
+
+
+def dataset_of(version: Version) -> Dataset | None:
+    """None when `clean` has removed it, or something else registered the version."""
+    try:
+        return Dataset.open(version.lineage.dataset) if version.lineage else None
+    except InputError:
+        return None
+
+
+def shrunk_since(champion: Version, class_counts: Mapping[str, int]) -> dict[str, tuple[int, int]]:
+    then = champion.lineage.class_counts if champion.lineage else {}
+    if not then and (dataset := dataset_of(champion)):  # the first lineages held no counts
+        then = dataset.class_counts()
+    return gate.shrunk_classes(then, class_counts)
+
+
+def tested_counts(champion: Version) -> dict[str, int]:
+    record = (
+        find_record(Workspace(champion.lineage.workspace), champion.lineage.run_id)
+        if champion.lineage
+        else None
+    )
+    return {name: of.count for name, of in record.metrics.per_class.items()} if record else {}
+
+
+def shares_recipe(plan: RunPlan, run_id: str) -> bool:
+    earlier = RunPlan.find(storage.join(plan.workspace.run(run_id), "plan.json"))
+    return earlier is not None and bool(plan.recipe) and earlier.recipe == plan.recipe
+
+
+def bar_on_return(registry: Registry, folder: ModelFolder) -> str:
+    """Why no run may promote these weights, which are not the champion's folder: they were the default once."""
+    ended = list(records(registry.workspace))
+    # A version can also be uploaded by a run that is then overtaken, and never get the alias.
+    defaults = {number for record in ended for number in (record.version, record.champion_version)}
+    for version in registry.versions():
+        lineage = version.lineage
+        if version.default or lineage is None or lineage.weights_sha256 != folder.weights_sha256:
+            continue
+        if lineage.by_hand or version.version in defaults:
+            command = (
+                gate.BY_HAND if damage(version.model) else f"`shardline models promote {version.version}`"
+            )
+            return _only_by_hand(version.version, command)
+    deleted = (record.version for record in ended if record.default_model == folder.location)
+    return next((_only_by_hand(number, gate.BY_HAND) for number in deleted if number), "")
+
+
+def _only_by_hand(number: int, command: str) -> str:
+    return (
+        f"The model is version {number}, which was rolled back or replaced. Only a person can bring it back, "
+        f"with {command}."
+    )

@@ -1,0 +1,61 @@
+"""plan.json: what the plan step decided, for every later step of the run."""
+
+from components.deployment import Deployment
+from trainer import storage
+from trainer.settings import Settings
+from trainer.storage.documents import Document
+from trainer.workspace import Workspace
+from trainer.workspace.job import Job
+
+
+class Preparation(Document):
+    """preparation.json: what the prepare step has to say."""
+
+    FORMAT = "shardline.preparation"
+
+    warnings: list[str] = []
+
+
+class RunPlan(Document):
+    FORMAT = "shardline.plan"
+
+    run_id: str
+    started: str  # ISO 8601, UTC
+    data: str
+    root: str
+    settings: Settings
+    deployment: Deployment
+    project: str  # blank on a laptop, where the registry is a folder
+    region: str
+    code_version: str
+    training_code: str = ""  # names the code and libraries that shape a model; blank in the first plans
+    data_fingerprint: str  # of the frozen listing
+    data_count: int = 0
+    data_bytes: int = 0
+    code: str = ""  # the user's package, zipped when the run began
+    signature: str  # of data, settings and code: a finished run with the same one makes this run needless
+    recipe: str = ""  # of all but the images that shapes a model
+    force_token: str = ""
+    warnings: list[str] = []
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace.of(self.root, self.settings.model_name)
+
+    @property
+    def folder(self) -> str:
+        return self.workspace.run(self.run_id)
+
+    def file(self, name: str) -> str:
+        return storage.join(self.folder, name)
+
+    def job(self) -> Job:
+        """The training job, once the prepare step has settled it."""
+        return Job.model_validate_json(storage.read_bytes(self.file("job.json")))
+
+    def preparation(self) -> Preparation:
+        return Preparation.find(self.file("preparation.json")) or Preparation()
+
+    @classmethod
+    def of_run(cls, folder: str) -> "RunPlan":
+        return cls.load(storage.join(folder, "plan.json"))

@@ -1,0 +1,136 @@
+"""What a run found (evaluation.json), how it ended (record.json), and which run finished last."""
+
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import Any, Literal
+
+from components.history.run_plan import RunPlan
+from components.registry import open_registry
+from components.verdict.gate import Verdict
+from components.verdict.metrics import Metrics
+from trainer import storage
+from trainer.host.parallel import bounded_map
+from trainer.storage.documents import Document
+from trainer.workspace import Workspace
+from trainer.workspace.model_folder import TrainingSummary
+
+EVALUATION = "evaluation.json"
+RECORD = "record.json"
+LAST_FINISHED = "last_finished.json"
+
+Outcome = Literal["promoted", "rejected", "unchanged"]
+
+
+class Evaluation(Document):
+    """What the evaluate step hands to the register step."""
+
+    FORMAT = "shardline.evaluation"
+
+    dataset: str
+    dataset_fingerprint: str
+    model: str
+    weights_sha256: str
+    report: str
+    metrics: Metrics
+    training: TrainingSummary
+    champion_version: int | None  # the default version when the model was judged
+    is_champion: bool  # the model is that very version, so there was nothing to compare
+    verdict: Verdict
+    best_version: int | None = None  # the version that stays the best so far if the model is promoted
+    class_counts: dict[str, int] = {}
+    warnings: list[str] = []  # of every step so far
+
+
+class RunRecord(Document):
+    FORMAT = "shardline.run"
+
+    run_id: str
+    signature: str
+    finished: str  # ISO 8601, UTC
+    workspace: str
+    outcome: Outcome
+    settled: bool = True  # False when the champion changed under the run, so that the next run tries again
+    version: int | None  # the default version once the run had ended
+    champion_version: int | None  # the version that the model was compared with
+    reasons: list[str]
+    dataset: str
+    model: str
+    report: str
+    metrics: Metrics
+    training: TrainingSummary
+    champion_model: str | None = None  # the folder of `version`, where `model` is the one that the run judged
+    warnings: list[str] = []
+
+    @property
+    def default_model(self) -> str | None:
+        """The first records name the default version's folder only when it is their own."""
+        return self.champion_model or (self.model if self.outcome == "promoted" else None)
+
+    def moved_to(self, workspace: Workspace) -> "RunRecord":
+        """The folder may have been moved or copied since."""
+        moved = {
+            name: location.replace(self.workspace, workspace.location, 1)
+            for name in ("dataset", "model", "champion_model", "report", "workspace")
+            if (location := getattr(self, name))
+        }
+        return self.model_copy(update=moved)
+
+    def result(self) -> dict[str, Any]:
+        """What `run --json` prints. With many classes it is far too large for a step's output."""
+        left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs"}}
+        return self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
+
+
+class LastFinished(Document):
+    FORMAT = "shardline.last_finished"
+
+    run_id: str
+    finished: str
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="microseconds")
+
+
+def last_finished(workspace: Workspace) -> RunRecord | None:
+    """The last run whose model was judged against the champion of its day."""
+    pointer = LastFinished.find(storage.join(workspace.location, LAST_FINISHED))
+    return find_record(workspace, pointer.run_id) if pointer else None
+
+
+def find_record(workspace: Workspace, run_id: str) -> RunRecord | None:
+    record = RunRecord.find(storage.join(workspace.run(run_id), RECORD))
+    return record.moved_to(workspace) if record else None
+
+
+def records(workspace: Workspace) -> Iterator[RunRecord]:
+    """Of every run that has ended."""
+    run_ids = storage.list_folders(storage.join(workspace.location, "runs"))
+    return filter(None, bounded_map(lambda run_id: find_record(workspace, run_id), run_ids, threads=16))
+
+
+def mark_finished(workspace: Workspace, record: RunRecord) -> None:
+    this = LastFinished(run_id=record.run_id, finished=record.finished)
+    LastFinished.update(
+        storage.join(workspace.location, LAST_FINISHED),
+        lambda last: last if last and last.finished > this.finished else this,
+    )
+
+
+def record_unchanged(plan: RunPlan, last: RunRecord) -> RunRecord:
+    champion = open_registry(plan.workspace, plan.project, plan.region).champion()
+    reason = f"Data, settings and code are those of run {last.run_id}"
+    if last.outcome == "rejected":
+        reason += ", whose model was rejected"
+    changes = {
+        "run_id": plan.run_id,
+        "signature": plan.signature,
+        "finished": now(),
+        "outcome": "unchanged",
+        "version": champion.version if champion else None,
+        "champion_version": None,
+        "champion_model": champion.model if champion else None,
+        "warnings": plan.warnings,
+        "reasons": [f"{reason}. Set force=true to train again."],
+    }
+    return last.model_copy(update=changes).save_once(plan.file(RECORD))

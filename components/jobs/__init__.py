@@ -1,0 +1,1 @@
+"""What is to be trained, settled before any accelerator is rented."""

@@ -1,0 +1,98 @@
+"""Settles what is to be trained, and from which weights, before any accelerator is rented."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Callable
+
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.host import progress
+from trainer.settings import Settings, digest
+from trainer.training import recipe
+from trainer.workspace import Workspace, model_folder
+from trainer.workspace.job import Job
+
+# These name files, and the key takes those files' content in their place.
+LOCATION_SETTINGS = ("code", "initial_weights", "warm_start")
+
+
+def training_key(
+    settings: Settings, fingerprint: str, code_version: str, force_token: str, *, code: str, start: str = ""
+) -> str:
+    """The same key resumes the same checkpoints. Hardware, gate and checkpoint settings are no part of it."""
+    training = {
+        name: value for name, value in settings.of_groups("training").items() if name not in LOCATION_SETTINGS
+    }
+    return digest(fingerprint, training, code_version, force_token, storage.name(code), start)
+
+
+def unused_force_token(workspace: Workspace, key_for: Callable[[str], str]) -> str:
+    """The first under which no training has finished, so a forced run that is cut short continues."""
+    tokens = (f"forced {number}" for number in itertools.count(1))
+    return next(token for token in tokens if not model_folder.is_complete(workspace.model(key_for(token))))
+
+
+def store_code(packed: bytes | None, workspace: Workspace) -> str:
+    if packed is None:
+        return ""
+    location = storage.join(workspace.inputs, f"{hashlib.sha256(packed).hexdigest()[:16]}.zip")
+    with contextlib.suppress(storage.Conflict):
+        storage.write_bytes(location, packed, storage.ABSENT)
+    return location
+
+
+def with_starting_weights(
+    job: Job, dataset: Dataset, champion: str | None, code_version: str, force_token: str
+) -> Job:
+    """Completes an image job: stores its starting weights in the workspace, and works out its key."""
+    settings = job.settings
+    inputs = Workspace(job.output).inputs
+    job, start = job.model_copy(), ""
+    if champion and _can_start_from(champion, settings, dataset):
+        job.champion = champion
+        start = model_folder.ModelFolder.open(champion).completion.sha256[model_folder.WEIGHTS]
+    elif settings.initial_weights != "none" or (settings.pretrained and ":" not in settings.model):
+        from trainer.networks import models, weights
+
+        if settings.initial_weights == "none":
+            job.weights = weights.store_published(models.describe_for(settings, dataset), inputs)
+        else:
+            job.weights = weights.store_file(storage.absolute(settings.initial_weights), inputs)
+        start = storage.name(job.weights)
+    job.key = training_key(
+        settings, dataset.manifest.fingerprint, code_version, force_token, code=job.code, start=start
+    )
+    return job
+
+
+def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:
+    """Finds a model that cannot be built, loaded or run, while that still costs nothing."""
+    import torch
+
+    from trainer.networks import models, weights
+
+    settings = job.settings
+    recipe.refuse_idle_devices(
+        recipe.batch_size_for(settings, dataset.count("train"), devices, job.accelerator), devices
+    )
+    config = models.describe_for(settings, dataset)
+    network = models.build(config, storage.read_bytes(job.code) if job.code else None)
+    weights.load_starting_weights(network, config, job)
+    with models.blaming_the_model(config, images=2), torch.no_grad():
+        scores = network.eval()(torch.zeros(2, 3, settings.image_size, settings.image_size))
+        if scores.shape != (2, config.num_classes):
+            raise ValueError(f"it returns shape {tuple(scores.shape)}, not one score for each class")
+
+
+def _can_start_from(champion: str, settings: Settings, dataset: Dataset) -> bool:
+    from trainer.networks import models
+
+    old, new = model_folder.ModelFolder.open(champion).config(), models.describe_for(settings, dataset)
+    if (old.architecture, old.model_args) == (new.architecture, new.model_args):
+        progress.say("Starting from the champion's weights")
+        return True
+    progress.warn(
+        f"No warm start: the champion is a {old.architecture} of other shapes than this {new.architecture}."
+    )
+    return False

@@ -1,0 +1,1 @@
+"""Vertex AI: its clients, machines, quotas and job requests."""

@@ -1,0 +1,166 @@
+"""The machines that Vertex AI rents, and which of them go with which settings."""
+
+import re
+from dataclasses import dataclass
+
+from trainer.errors import InputError, did_you_mean
+from trainer.settings import Settings
+from trainer.workspace.job import Accelerator
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What one replica runs on."""
+
+    machine_type: str
+    accelerator: Accelerator = "cpu"
+    devices: int = 1  # GPUs, or the TPU devices of the whole slice; a CPU machine counts as one
+    chip: str = ""  # as in the presets' names: t4, v100, v5e
+    accelerator_type: str = ""  # the API's name; blank where the machine type says it all
+    tpu_topology: str = ""
+    hosts: int = 1  # above one only for a TPU pod
+
+
+# For each GPU: the API's name, and the machine that its preset takes for each count.
+GPUS: dict[str, tuple[str, dict[int, str]]] = {
+    "t4": ("NVIDIA_TESLA_T4", {n: f"n1-standard-{8 * n}" for n in (1, 2, 4)}),
+    "p4": ("NVIDIA_TESLA_P4", {n: f"n1-standard-{8 * n}" for n in (1, 2, 4)}),
+    "v100": ("NVIDIA_TESLA_V100", {n: f"n1-standard-{8 * n}" for n in (1, 2, 4, 8)}),
+    "l4": ("NVIDIA_L4", {n: f"g2-standard-{12 * n}" for n in (1, 2, 4, 8)}),
+    "a100": ("NVIDIA_TESLA_A100", {n: f"a2-highgpu-{n}g" for n in (1, 2, 4, 8)} | {16: "a2-megagpu-16g"}),
+    "a100-80gb": ("NVIDIA_A100_80GB", {n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)}),
+    "h100": ("NVIDIA_H100_80GB", {n: f"a3-highgpu-{n}g" for n in (1, 2, 4, 8)}),
+    "h100-mega": ("NVIDIA_H100_MEGA_80GB", {8: "a3-megagpu-8g"}),
+    "h200": ("NVIDIA_H200_141GB", {8: "a3-ultragpu-8g"}),
+    "b200": ("NVIDIA_B200", {8: "a4-highgpu-8g"}),
+    "rtx6000": ("NVIDIA_RTX_PRO_6000", {n: f"g4-standard-{48 * n}" for n in (1, 2, 4, 8)}),
+}
+FLEX_START_GPUS = ("l4", "a100", "a100-80gb", "h100", "h100-mega", "h200", "b200")
+
+CPU_SIZES = {
+    "n1-standard": (4, 8, 16, 32, 64, 96),
+    "n1-highmem": (2, 4, 8, 16, 32, 64, 96),
+    "n1-highcpu": (16, 32, 64, 96),
+    "n2-standard": (4, 8, 16, 32, 48, 64, 80),
+    "n2-highmem": (2, 4, 8, 16, 32, 48, 64, 80),
+    "n2-highcpu": (16, 32, 48, 64, 80),
+    "e2-standard": (4, 8, 16, 32),
+    "e2-highmem": (2, 4, 8, 16),
+    "e2-highcpu": (16, 32),
+    "c2-standard": (4, 8, 16, 30, 60),
+    "m1-ultramem": (40, 80, 160),
+    "m1-megamem": (96,),
+}
+# N1 machines take their GPUs as an attachment: the most vCPUs that each count may have.
+N1_MOST_CPUS = {"t4": {1: 16, 2: 32, 4: 96}, "p4": {1: 16, 2: 32, 4: 96}, "v100": {1: 8, 2: 16, 4: 32, 8: 96}}
+
+
+def _gpu(chip: str, count: int, machine_type: str) -> Machine:
+    return Machine(machine_type, "gpu", count, chip, GPUS[chip][0])
+
+
+def _presets() -> dict[str, Machine]:
+    presets = {"cpu": Machine("n1-standard-16")}
+    for chip, (_, machine_types) in GPUS.items():
+        presets |= {f"{chip}x{count}": _gpu(chip, count, name) for count, name in machine_types.items()}
+    for chip in ("v2", "v3"):
+        presets[f"{chip}-8"] = Machine("cloud-tpu", "tpu", 8, chip, f"TPU_{chip.upper()}")
+    for chip, family in (("v5e", "ct5lp-hightpu"), ("v6e", "ct6e-standard")):
+        for chips, hosts, topology in ((1, 1, "1x1"), (4, 1, "2x2"), (8, 1, "2x4"), (16, 4, "4x4")):
+            machine_type = f"{family}-{chips // hosts}t"
+            presets[f"{chip}-{chips}"] = Machine(machine_type, "tpu", chips, chip, "", topology, hosts)
+    return presets
+
+
+def _machine_types() -> dict[str, Machine]:
+    """Every machine by its type; an N1 with GPUs as n1-highmem-32+v100x4."""
+    machines = [
+        *(Machine(f"{family}-{size}") for family, sizes in CPU_SIZES.items() for size in sizes),
+        *(_gpu("l4", 1, f"g2-standard-{size}") for size in (4, 8, 16, 32)),
+        *(
+            machine
+            for machine in PRESETS.values()
+            if not machine.machine_type.startswith(("n1-", "cloud-tpu")) and machine.hosts == 1
+        ),
+    ]
+    named = {machine.machine_type: machine for machine in machines}
+    for n1 in [name for name in named if name.startswith("n1-")]:
+        for chip, limits in N1_MOST_CPUS.items():
+            for count, most_cpus in limits.items():
+                if int(n1.rpartition("-")[2]) <= most_cpus:
+                    named[f"{n1}+{chip}x{count}"] = _gpu(chip, count, n1)
+    return named
+
+
+PRESETS = _presets()
+MACHINES = PRESETS | _machine_types()
+
+
+def machine_for(settings: Settings) -> Machine:
+    """Refuses whatever Vertex would refuse, or would rent and then leave idle."""
+    name = settings.hardware
+    machine = _named(name)
+    if machine.accelerator == "tpu" and settings.replicas != 1:
+        raise InputError(
+            f"hardware={name} needs replicas=1: a TPU job is one slice. For more chips take a larger one: "
+            f"{', '.join(preset for preset, other in PRESETS.items() if other.accelerator == 'tpu')}."
+        )
+    if settings.strategy == "flex_start" and machine.chip not in FLEX_START_GPUS:
+        valid = ", ".join(preset for preset, other in PRESETS.items() if other.chip in FLEX_START_GPUS)
+        raise InputError(
+            f"strategy=flex_start is not offered for hardware={name}. "
+            f"Use standard or spot, or one of: {valid}."
+        )
+    if settings.strategy == "spot" and machine.hosts > 1:
+        raise InputError(
+            f"strategy=spot is not offered for TPU pods such as {name}. Use standard, or {machine.chip}-8."
+        )
+    processes = settings.processes_per_replica
+    if machine.accelerator != "cpu" and processes != "auto" and processes > machine.devices:
+        raise InputError(
+            f"processes_per_replica={processes} needs as many devices, and hardware={name} has "
+            f"{machine.devices}. Leave it at auto."
+        )
+    return machine
+
+
+def caution(settings: Settings) -> str:
+    """What Vertex may refuse although its documents do not say so; blank for most settings."""
+    machine = machine_for(settings)
+    if machine.chip == "h100" and machine.devices < 8 and settings.strategy == "standard":
+        return (
+            f"Compute Engine rents fewer than eight H100s only on Spot or Flex-start, so Vertex may refuse "
+            f"hardware={settings.hardware}. If it does, set strategy=flex_start or strategy=spot."
+        )
+    return ""
+
+
+def step_resources(count: int, total_bytes: int) -> tuple[str, str]:
+    """CPU and memory limits for the steps that read every image. Vertex picks their machine from these."""
+    # Decoding time follows the bytes for large photographs and the count for small ones.
+    work = max(count, total_bytes // 200_000)
+    cpus = 4 if work <= 10_000 else 8 if work <= 50_000 else 16 if work <= 150_000 else 32
+    return str(cpus), f"{4 * cpus}G"
+
+
+def _named(typed: str) -> Machine:
+    name = re.sub(r"\s", "", typed).replace("×", "x").removeprefix("tpu-")
+    name += "x1" if name.rpartition("+")[2] in GPUS else ""
+    if name in MACHINES:
+        return MACHINES[name]
+    machine_type, _, gpus = name.rpartition("+")
+    if machine_type and (hosts := [other for other in MACHINES if other.endswith(f"+{gpus}")]):
+        raise InputError(
+            f"hardware={typed}: {gpus} does not fit {machine_type}. Use one of: {', '.join(hosts)}."
+        )
+    if siblings := [
+        preset for preset in PRESETS if preset.startswith(re.sub(r"(?<=x)\d+$", "", gpus) or "?")
+    ]:
+        raise InputError(
+            f"There is no hardware={typed}. One machine can be: {', '.join(siblings)}. "
+            "Set replicas for several machines."
+        )
+    raise InputError(
+        f"Unknown hardware '{typed}'.{did_you_mean(name, MACHINES)} Use a machine type such as "
+        f"n1-highmem-16, one with GPUs such as n1-highmem-32+v100x4, or a preset: {', '.join(PRESETS)}."
+    )

@@ -1,0 +1,143 @@
+"""The training job, as Vertex AI's CustomJob API takes it.
+
+Keys are snake_case, counts are integers and no pool is empty: both GCPC and the service accept that.
+"""
+
+import math
+import re
+from typing import Any
+
+from components.deployment import UNPUBLISHED_IMAGE, Deployment
+from components.platforms.vertex.hardware import Machine, machine_for
+from trainer.errors import InputError
+from trainer.settings import Settings
+from trainer.workspace.job import Job
+
+TRAINER_MODULE = "trainer.task"
+TRAINING_RETRIES = 3  # of the pipeline's task, each of which is a new job
+PREBUILT_IMAGES = {
+    "cpu": "us-docker.pkg.dev/vertex-ai/training/pytorch-xla.2-4.py310:latest",
+    "gpu": "us-docker.pkg.dev/vertex-ai/training/pytorch-gpu.2-4.py310:latest",
+}
+LONGEST_JOB_SECONDS = 7 * 24 * 3600
+START_UP_SECONDS = 1800  # pulling the image, installing a package, the last checkpoint
+SMALLEST_DISK_GB, LARGEST_DISK_GB = 100, 64_000
+SYSTEM_DISK_GB = 60  # the image, starting weights and checkpoints on their way out
+
+
+def job_inputs(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str) -> dict[str, Any]:
+    """Inputs of CustomTrainingJobOp, which pastes the strings among them into its JSON unescaped."""
+    settings = job.settings
+    return {
+        "display_name": f"{settings.model_name}-{label_value(run_id)}",
+        "worker_pool_specs": _worker_pools(job, deployment, dataset_bytes),
+        "timeout": f"{timeout_seconds(settings)}s",
+        "strategy": settings.strategy.upper(),
+        "labels": deployment.labels
+        | {"shardline-model": settings.model_name, "shardline-run": label_value(run_id)},
+        # The trainer finds its folders in its arguments, so one that cannot be pasted safely is left out.
+        "base_output_directory": job.run if re.fullmatch(r"gs://[\w./=+@-]+", job.run) else "",
+        "enable_web_access": settings.debug,
+    }
+
+
+def custom_job(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str) -> dict[str, Any]:
+    """The whole request. Where it names no account, the job gets that of its run."""
+    inputs = job_inputs(job, deployment, dataset_bytes, run_id)
+    output = inputs["base_output_directory"]
+    spec = {
+        "worker_pool_specs": inputs["worker_pool_specs"],
+        "scheduling": {
+            "timeout": inputs["timeout"],
+            "strategy": inputs["strategy"],
+            "restart_job_on_worker_restart": True,
+        },
+        "service_account": deployment.service_account,
+        "network": deployment.network,
+        "enable_web_access": inputs["enable_web_access"],
+        "base_output_directory": output and {"output_uri_prefix": output},
+    }
+    return _without_blanks(
+        {
+            "display_name": inputs["display_name"],
+            "job_spec": _without_blanks(spec),
+            "labels": inputs["labels"],
+            "encryption_spec": deployment.encryption_key and {"kms_key_name": deployment.encryption_key},
+        }
+    )
+
+
+def timeout_seconds(settings: Settings) -> int:
+    """A backstop for one attempt. The trainer itself keeps max_hours, over all attempts."""
+    hold = settings.debug_hold_minutes * 60 if settings.debug else 0
+    seconds = settings.max_hours * 3600 + settings.join_seconds + hold + START_UP_SECONDS
+    return min(math.ceil(seconds), LONGEST_JOB_SECONDS)
+
+
+def training_image(machine: Machine, deployment: Deployment) -> str:
+    kind = machine.accelerator
+    if deployment.package_uri:
+        if image := deployment.prebuilt_image or PREBUILT_IMAGES.get(kind):
+            return image
+        raise InputError(
+            "Google has no pre-built TPU image with torch 2.4 or later. "
+            "Publish with --tpu and without --package, or name an image with --prebuilt-image."
+        )
+    image = {"cpu": deployment.cpu_image, "gpu": deployment.gpu_image, "tpu": deployment.tpu_image}[kind]
+    # A template with no image at all is a dry run's or a laptop's.
+    if image == UNPUBLISHED_IMAGE and deployment.published:
+        remedy = "--tpu" if kind == "tpu" else "no --package"
+        raise InputError(
+            f"This template has no {kind.upper()} image. Choose other hardware, or run `shardline publish` "
+            f"with {remedy} or with --{kind}-image."
+        )
+    return image
+
+
+def label_value(text: str) -> str:
+    """The end of a run's id tells runs apart, so that is the part kept."""
+    return re.sub(r"[^a-z0-9_-]", "-", text.lower())[-63:]
+
+
+def _worker_pools(job: Job, deployment: Deployment, dataset_bytes: int) -> list[dict[str, Any]]:
+    machine = machine_for(job.settings)
+    machine_spec = {
+        "machine_type": machine.machine_type,
+        "accelerator_type": machine.accelerator_type,
+        "accelerator_count": machine.devices if machine.accelerator_type else 0,
+        "tpu_topology": machine.tpu_topology,
+    }
+    pool = {"machine_spec": _without_blanks(machine_spec), **_program(job, machine, deployment)}
+    if machine.accelerator != "tpu":
+        # Vertex's default type suits each machine but G4, which takes Hyperdisk and would be given pd-ssd.
+        disk_type = "hyperdisk-balanced" if machine.machine_type.startswith("g4-") else ""
+        disk = {"boot_disk_type": disk_type, "boot_disk_size_gb": _disk_gb(dataset_bytes)}
+        pool["disk_spec"] = _without_blanks(disk)
+    # The first pool must have exactly one replica.
+    return [pool | {"replica_count": count} for count in (1, job.settings.replicas - 1) if count]
+
+
+def _program(job: Job, machine: Machine, deployment: Deployment) -> dict[str, Any]:
+    image = training_image(machine, deployment)
+    common: dict[str, Any] = {"args": job.arguments()}
+    if machine.accelerator == "tpu":
+        common["env"] = [{"name": "PJRT_DEVICE", "value": "TPU"}]
+    if not deployment.package_uri:
+        return {"container_spec": {"image_uri": image, "command": ["python", "-m", TRAINER_MODULE], **common}}
+    package = {"package_uris": [deployment.package_uri], "python_module": TRAINER_MODULE}
+    return {"python_package_spec": {"executor_image_uri": image, **package, **common}}
+
+
+def _disk_gb(dataset_bytes: int) -> int:
+    """Every machine keeps a copy of the shards."""
+    needed = SYSTEM_DISK_GB + math.ceil(1.25 * dataset_bytes / 1e9)
+    if needed > LARGEST_DISK_GB:
+        raise InputError(
+            f"A dataset of {dataset_bytes / 1e12:.0f} TB does not fit Vertex's largest disk, of 64 TB. "
+            "Lower stored_size, or train on fewer images."
+        )
+    return max(needed, SMALLEST_DISK_GB)
+
+
+def _without_blanks(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

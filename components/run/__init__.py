@@ -1,0 +1,1 @@
+"""The work of the steps that begin, ready and end a run."""

@@ -1,0 +1,140 @@
+"""The plan step: refuses what it can, freezes the listing, and says whether there is anything to do."""
+
+import functools
+import hashlib
+import importlib.util
+import re
+from pathlib import Path
+
+import components
+import trainer
+from components.data import listing as listings
+from components.data.versions.convert import conversion_key
+from components.deployment import Deployment
+from components.history.champion import inspect_champion
+from components.history.run_plan import RunPlan
+from components.history.run_record import last_finished, now, record_unchanged
+from components.jobs.own_records import OwnRecords
+from components.jobs.training_code import training_code
+from components.jobs.training_job import store_code, training_key, unused_force_token
+from components.platforms.vertex import hardware, job_spec
+from components.registry import open_registry
+from trainer import storage
+from trainer.errors import InputError
+from trainer.host import progress
+from trainer.networks import user_code
+from trainer.settings import Settings, digest
+from trainer.workspace import model_folder
+
+LISTING = "listing"
+
+
+def code_version(deployment: Deployment | None = None) -> str:
+    """For the lineage: a hash of the steps, the trainer and the package that may replace it."""
+    checksum = hashlib.sha256(deployment.package_uri.encode() if deployment else b"")
+    for package in (components, trainer):
+        folder = Path(package.__path__[0])
+        for file in sorted(folder.rglob("*.py")):
+            checksum.update(file.relative_to(folder).as_posix().encode() + file.read_bytes())
+    return checksum.hexdigest()[:16]
+
+
+def survey(data: str, settings: Settings, deployment: Deployment) -> "listings.Listing | OwnRecords":
+    """Every check that needs neither pixels nor a write. The cheap ones come first."""
+    job_spec.training_image(hardware.machine_for(settings), deployment)
+    user_code.check(settings)
+    if settings.entry_point != "none":
+        return OwnRecords.scan(data)
+    check_model(settings.model)
+    return listings.scan(data, settings)
+
+
+def check_model(name: str) -> None:
+    """Importing timm takes seconds, so a name that its source plainly defines is taken as it is."""
+    if ":" in name:
+        return
+    timm = importlib.util.find_spec("timm")
+    definition = re.compile(rb"@register_model\s+def " + re.escape(name.encode()) + rb"\(")
+    sources = Path(timm.origin).parent.glob("models/*.py") if timm and timm.origin else []
+    if not any(definition.search(source.read_bytes()) for source in sources):
+        from trainer.networks import models
+
+        models.check_name(name)
+
+
+def plan_run(
+    data: str, root: str, settings: Settings, deployment: Deployment, run_id: str, project: str, region: str
+) -> tuple[RunPlan, bool]:
+    """The stored plan, and whether the run has work to do."""
+    data = storage.absolute(data)
+    if project:
+        _refuse_local_paths(data=data, code=settings.code, initial_weights=settings.initial_weights)
+    found = survey(data, settings, deployment)
+    packed = None if settings.code == "none" else user_code.pack(settings.code)
+    version = training_code(deployment)
+    inputs = (
+        version,
+        packed and hashlib.sha256(packed).hexdigest(),
+        _weights_stamp(settings),
+        conversion_key(settings),
+    )
+    plan = RunPlan(
+        run_id=run_id,
+        started=now(),
+        data=data,
+        root=root,
+        settings=settings,
+        deployment=deployment,
+        project=project,
+        region=region,
+        code_version=code_version(deployment),
+        training_code=version,
+        data_fingerprint=found.fingerprint,
+        data_count=found.count,
+        data_bytes=found.total_bytes,
+        signature=digest(found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs),
+        recipe=digest(settings.of_groups("training"), *inputs),
+    )
+    plan.code = store_code(packed, plan.workspace)
+
+    if isinstance(found, OwnRecords):
+        key_for = functools.partial(training_key, settings, found.fingerprint, version, code=plan.code)
+        plan.force_token = unused_force_token(plan.workspace, key_for) if settings.force else ""
+        changed = not model_folder.is_complete(plan.workspace.model(key_for(plan.force_token)))
+    else:
+        registry = open_registry(plan.workspace, project, region)
+        plan.warnings = inspect_champion(registry, found.class_counts(), settings)
+        for warning in plan.warnings:
+            progress.warn(warning)
+        last = last_finished(plan.workspace)
+        # Not this run's id: a forced run that is cut short and started again should continue.
+        plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
+        changed = settings.force or last is None or last.signature != plan.signature
+        if changed:
+            found.save(plan.file(LISTING))
+            progress.say(f"Found {found.count:,} images in {data}")
+        elif last:
+            record_unchanged(plan, last)
+    if changed and project:
+        from components.platforms.vertex.quota import check_quota  # Google's client is slow to import
+
+        check_quota(project, region, settings)
+    plan.save(plan.file("plan.json"))
+    return plan, changed
+
+
+def _weights_stamp(settings: Settings) -> str:
+    if settings.initial_weights == "none":
+        return ""
+    entry = storage.stat(storage.absolute(settings.initial_weights))
+    if entry is None:
+        raise InputError(f"initial_weights={settings.initial_weights} is not a file. Check the location.")
+    return entry.stamp
+
+
+def _refuse_local_paths(**locations: str) -> None:
+    for name, location in locations.items():
+        if location != "none" and not storage.is_bucket(location):
+            raise InputError(
+                f"On Vertex AI, {name} must be a gs:// location, not {location}. Copy it to a bucket."
+            )

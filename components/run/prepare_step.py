@@ -1,0 +1,104 @@
+"""The prepare step: the dataset, then the training job that goes with it."""
+
+from typing import Any
+
+from components.data.listing import Listing
+from components.data.prepare import prepare
+from components.history.champion import shares_recipe
+from components.history.run_plan import Preparation, RunPlan
+from components.history.run_record import last_finished
+from components.jobs.training_job import training_key, try_on_cpu, with_starting_weights
+from components.platforms.vertex import hardware, job_spec
+from components.registry import Version, open_registry
+from components.run.plan import LISTING
+from components.verdict import gate
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.host import progress
+from trainer.networks import user_code
+from trainer.settings import Settings, digest
+from trainer.workspace import model_folder
+from trainer.workspace.job import Job
+
+
+def draft_job(plan: RunPlan, data: str) -> Job:
+    """With the key of a job that has no dataset version and no starting weights, as a custom loop's."""
+    return Job(
+        settings=plan.settings,
+        data=data,
+        data_fingerprint=plan.data_fingerprint,
+        output=plan.workspace.location,
+        run=plan.folder,
+        key=training_key(
+            plan.settings,
+            plan.data_fingerprint,
+            plan.training_code or plan.code_version,
+            plan.force_token,
+            code=plan.code,
+        ),
+        accelerator=hardware.machine_for(plan.settings).accelerator,
+        code=plan.code,
+    )
+
+
+def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
+    """The inputs of CustomTrainingJobOp, and the data report."""
+    settings = plan.settings
+    if settings.entry_point != "none":
+        return _prepare_custom_loop(
+            plan
+        ), f"<p>{plan.data_count:,} TFRecord files, read as they are.".encode()
+    prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace)
+    dataset = prepared.dataset
+    warnings = list(prepared.warnings)
+    if too_small := gate.small_test_split(dataset.count("test"), settings):
+        progress.warn(too_small)
+        warnings.append(too_small)
+    Preparation(warnings=warnings).save(plan.file("preparation.json"))
+
+    champion = open_registry(plan.workspace, plan.project, plan.region).champion()
+    job = draft_job(plan, dataset.location)
+    if finished := _finished_model(plan, dataset, champion):
+        job.key = storage.name(finished)
+    else:
+        # The plan step has warned of a damaged champion, which only force=true gets past.
+        start = champion.model if settings.warm_start and champion else None
+        start = None if start and model_folder.damage(start) else start
+        job = with_starting_weights(job, dataset, start, plan.training_code, plan.force_token)
+        while model_folder.is_complete(job.model) and (fault := model_folder.damage(job.model)):
+            progress.warn(f"Training again, because {fault}.")
+            job.key = digest(job.key, "again")
+        try_on_cpu(job, dataset, device_count(settings))
+    return _settle(plan, job, dataset.size), storage.read_bytes(prepared.report)
+
+
+def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -> str | None:
+    """The last run's or the champion's, if only the judging differs. Its key cannot be worked out again, since
+    that holds the champion or the force token of its day."""
+    if plan.settings.force:
+        return None
+    for earlier in (last_finished(plan.workspace), champion.lineage if champion else None):
+        if (
+            earlier
+            and storage.name(earlier.dataset) == dataset.manifest.fingerprint
+            and shares_recipe(plan, earlier.run_id)
+            and not model_folder.damage(plan.workspace.model(storage.name(earlier.model)))
+        ):
+            return earlier.model
+    return None
+
+
+def _prepare_custom_loop(plan: RunPlan) -> dict[str, Any]:
+    # A mistyped name or a missing import shows here, before the machines are rented.
+    user_code.load_function(plan.settings.entry_point, storage.read_bytes(plan.code) if plan.code else None)
+    return _settle(plan, draft_job(plan, plan.data), plan.data_bytes)
+
+
+def device_count(settings: Settings) -> int:
+    processes = settings.processes_per_replica
+    return settings.replicas * (hardware.machine_for(settings).devices if processes == "auto" else processes)
+
+
+def _settle(plan: RunPlan, job: Job, data_bytes: int) -> dict[str, Any]:
+    storage.write_bytes(plan.file("job.json"), job.model_dump_json(indent=1).encode())
+    return job_spec.job_inputs(job, plan.deployment, data_bytes, plan.run_id)

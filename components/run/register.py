@@ -1,0 +1,165 @@
+"""The register step: a new default version if the gate passed, and always the run's record."""
+
+import uuid
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from components.history.champion import bar_on_return
+from components.history.run_plan import RunPlan
+from components.history.run_record import (
+    EVALUATION,
+    RECORD,
+    Evaluation,
+    Outcome,
+    RunRecord,
+    find_record,
+    mark_finished,
+    now,
+)
+from components.registry import Lineage, Registry, Version, lease, open_registry
+from trainer import storage
+from trainer.errors import InputError
+from trainer.workspace import model_folder
+
+
+def register_run(plan: RunPlan) -> RunRecord:
+    """Safe to repeat after a failure at any point."""
+    record = RunRecord.find(plan.file(RECORD))
+    if record is None:
+        evaluation = Evaluation.load(plan.file(EVALUATION))
+        registry = open_registry(plan.workspace, plan.project, plan.region)
+        with lease.held(plan.workspace, f"run {plan.run_id}") as confirm_lease:
+            record = _settle(plan, evaluation, registry, confirm_lease).save_once(plan.file(RECORD))
+    if record.settled:
+        mark_finished(plan.workspace, record)
+    return record
+
+
+def promote(registry: Registry, number: int) -> Version | None:
+    """Makes a version the default, without the gate. Returns the default that it replaces."""
+    version = registry.get(number)
+    _refuse_damaged(version.model, f"version {number}")
+    with _a_persons_turn(registry):
+        previous = registry.champion()
+        registry.set_default(number)
+    return previous
+
+
+def promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | None]:
+    """Makes a run's model the default, whatever the gate said. Returns it, and the default that it replaces."""
+    workspace = registry.workspace
+    record = find_record(workspace, run_id)
+    if record is None:
+        raise InputError(
+            f"No run {run_id} has ended in {workspace.location}. Give the run_id that `shardline run` or "
+            "`shardline submit` printed."
+        )
+    _refuse_damaged(record.model, f"run {run_id}")
+    judged_in = storage.parent(record.report)  # an unchanged run repeats an earlier one's model
+    plan, evaluation = RunPlan.of_run(judged_in), Evaluation.load(storage.join(judged_in, EVALUATION))
+    verdict = "passed" if evaluation.verdict.passed else "rejected"
+    lineage = _lineage(plan, evaluation).model_copy(
+        update={name: getattr(record, name) for name in ("workspace", "model", "dataset", "report")}
+        | {"by_hand": True, "best_version": None}
+    )
+    lineage.reasons.insert(0, f"A person promoted this model by hand. The gate had {verdict} it:")
+    with _a_persons_turn(registry):
+        previous = registry.champion()
+        version = registry.add(lineage, evaluation.metrics, plan.deployment)
+        registry.set_default(version.version)
+    return version, previous
+
+
+def _refuse_damaged(model: str, owner: str) -> None:
+    if fault := model_folder.damage(model):
+        raise InputError(
+            f"No later run could be compared with the model of {owner}: {fault}. Restore that folder, or "
+            "promote another model."
+        )
+
+
+def _a_persons_turn(registry: Registry) -> AbstractContextManager[object]:
+    return lease.held(registry.workspace, f"`models promote` {uuid.uuid4().hex[:8]}")
+
+
+def _settle(
+    plan: RunPlan, evaluation: Evaluation, registry: Registry, confirm_lease: Callable[[], None]
+) -> RunRecord:
+    def ending(outcome: Outcome, default: Version | None, reasons: list[str], settled: bool) -> RunRecord:
+        return RunRecord(
+            run_id=plan.run_id,
+            signature=plan.signature,
+            finished=now(),
+            workspace=plan.workspace.location,
+            outcome=outcome,
+            settled=settled,
+            version=_number(default),
+            champion_model=default.model if default else None,
+            reasons=reasons,
+            warnings=evaluation.warnings,
+            **{
+                name: getattr(evaluation, name)
+                for name in ("champion_version", "dataset", "model", "report", "metrics", "training")
+            },
+        )
+
+    def overtaken(default: Version | None) -> RunRecord:
+        reason = (
+            f"The default version changed from {evaluation.champion_version or 'none'} to "
+            f"{_number(default) or 'none'} during this run, and the model was not compared with the new one. "
+            "The next run compares them."
+        )
+        return ending("rejected", default, [reason], settled=False)
+
+    verdict = evaluation.verdict
+    champion = registry.champion()
+    if champion and champion.holds(evaluation.model, evaluation.weights_sha256):
+        if champion.lineage is None or champion.lineage.run_id != plan.run_id:
+            reason = f"The model is version {champion.version} itself, so there is nothing to register."
+            failed = [check.reason for check in verdict.checks if not check.passed]
+            return ending("unchanged", champion, [reason, *failed], settled=True)
+        # An earlier attempt of this step got this far, and may not have imported the evaluation.
+        registry.add(champion.lineage, evaluation.metrics, plan.deployment)
+        return ending("promoted", champion, verdict.reasons, settled=True)
+    if _number(champion) != evaluation.champion_version:
+        return overtaken(champion)
+    if not verdict.passed:
+        return ending("rejected", champion, verdict.reasons, settled=True)
+    # Since the evaluation, another run may have promoted this model and a person rolled it back.
+    if bar := bar_on_return(registry, model_folder.ModelFolder.open(evaluation.model)):
+        return ending("rejected", champion, [bar], settled=True)
+
+    version = registry.add(_lineage(plan, evaluation), evaluation.metrics, plan.deployment)
+    # An upload takes minutes, and the console moves the alias without asking for the lease.
+    confirm_lease()
+    champion = registry.champion()
+    if _number(champion) != version.version:
+        if _number(champion) != evaluation.champion_version:
+            return overtaken(champion)
+        registry.set_default(version.version)
+    return ending("promoted", version, verdict.reasons, settled=True)
+
+
+def _number(version: Version | None) -> int | None:
+    return version.version if version else None
+
+
+def _lineage(plan: RunPlan, evaluation: Evaluation) -> Lineage:
+    return Lineage(
+        run_id=plan.run_id,
+        created=now(),
+        workspace=plan.workspace.location,
+        model=evaluation.model,
+        weights_sha256=evaluation.weights_sha256,
+        data=plan.data,
+        dataset=evaluation.dataset,
+        dataset_fingerprint=evaluation.dataset_fingerprint,
+        code_version=plan.code_version,
+        settings=plan.settings.model_dump(mode="json"),
+        accuracy=evaluation.metrics.accuracy,
+        test_images=evaluation.metrics.count,
+        reasons=evaluation.verdict.reasons,
+        report=evaluation.report,
+        class_counts=evaluation.class_counts,
+        best_version=evaluation.best_version,
+    )

@@ -1,0 +1,18 @@
+"""What a run that succeeded has left in its folder."""
+
+from typing import Any
+
+from components.history.run_plan import RunPlan
+from components.history.run_record import RECORD, RunRecord
+from components.run.prepare_step import draft_job
+from trainer import storage
+from trainer.workspace import model_folder
+
+
+def run_result(run: str) -> dict[str, Any]:
+    plan = RunPlan.of_run(run)
+    if plan.settings.entry_point == "none":
+        return RunRecord.load(plan.file(RECORD)).result()
+    folder = model_folder.ModelFolder.open(draft_job(plan, plan.data).model)
+    outcome = "trained" if storage.exists(plan.file("job.json")) else "unchanged"
+    return {"outcome": outcome, "model": folder.location, "training": folder.completion.training.model_dump()}

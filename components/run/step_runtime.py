@@ -1,0 +1,77 @@
+"""Between KFP's executor and the steps' work: arguments in, artifacts out, and faults as one message."""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from components.deployment import Deployment
+from components.history.run_plan import RunPlan
+from components.run.file_uri import from_parameter
+from trainer import storage
+from trainer.errors import InputError, PermanentError
+from trainer.host import progress
+from trainer.settings import parse_overrides, parse_settings
+from trainer.workspace import Workspace
+from trainer.workspace.failure import recording_crashes, stopping_retries
+
+
+@contextlib.contextmanager
+def running(run: str) -> Iterator[RunPlan]:
+    with _one_message(), stopping_retries(run), recording_crashes(run):
+        yield RunPlan.of_run(run)
+
+
+def start_run(
+    data: str,
+    root: str,
+    overrides: str,
+    deployment: str,
+    custom_loop: bool,
+    run_id: str,
+    pipeline_root: str,
+    project: str,
+    region: str,
+    **fields: Any,
+) -> tuple[bool, str, str, str]:
+    """Whether there is work, the run's folder, and the CPU and memory limits of the steps that read the data."""
+    from components.platforms.vertex import hardware
+    from components.run import plan
+
+    with _one_message():
+        root = pipeline_root if root.strip().lower() in ("", "auto") else root
+        if re.search(r"\{\{\$", root + run_id + project + region):
+            raise InputError(
+                "The runner left a placeholder unresolved. Run this template on Vertex AI, and set root."
+            )
+        if project and not storage.is_bucket(root.strip()):
+            raise InputError(f"On Vertex AI, root must be a gs:// location, not {root}.")
+        typed = fields | parse_overrides(overrides)
+        # The name alone first, so that a fault in any other setting is recorded in the run's folder.
+        workspace = Workspace.of(root, parse_settings({"model_name": typed["model_name"]}).model_name)
+        run = workspace.run(run_id)
+        with stopping_retries(run), recording_crashes(run):
+            settings = parse_settings(typed)
+            if custom_loop != (settings.entry_point != "none"):
+                raise InputError("entry_point must be set in the custom-loop template, and in no other.")
+            planned, changed = plan.plan_run(
+                from_parameter(data),
+                storage.absolute(root),
+                settings,
+                Deployment.model_validate_json(deployment),
+                run_id,
+                project,
+                region,
+            )
+    return changed, planned.folder, *hardware.step_resources(planned.data_count, planned.data_bytes)
+
+
+@contextlib.contextmanager
+def _one_message() -> Iterator[None]:
+    progress.hide_pillow_warnings()
+    try:
+        yield
+    except PermanentError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,1 @@
+"""From models' answers to metrics and the gate's verdict. Pure functions."""

@@ -1,0 +1,1 @@
+"""What the images and the trainer's package are built from."""

@@ -1,0 +1,1 @@
+"""Setting a Google Cloud project up, and checking it."""

@@ -1,0 +1,1 @@
+"""What stands in for Vertex AI on a laptop."""

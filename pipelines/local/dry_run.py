@@ -1,0 +1,82 @@
+"""`shardline plan`: what a run would do and could cost. Nothing is written."""
+
+from typing import Any
+
+from components.deployment import Deployment
+from components.history.champion import inspect_champion
+from components.jobs.own_records import OwnRecords
+from components.platforms.vertex import hardware, job_spec
+from components.registry import Registry
+from components.run import plan
+from components.run.prepare_step import device_count
+from components.verdict import gate
+from trainer import storage
+from trainer.host import progress
+from trainer.settings import Settings
+from trainer.training import recipe
+from trainer.workspace import Workspace
+from trainer.workspace.job import Job
+
+UNKNOWN = "known-at-run-time"
+
+
+def dry_run(
+    data: str, settings: Settings, deployment: Deployment, registry: Registry | None = None
+) -> tuple[dict[str, Any], str]:
+    data = storage.absolute(data)
+    found = plan.survey(data, settings, deployment)
+    machine = hardware.machine_for(settings)
+    devices = device_count(settings)
+    workspace = Workspace.of(deployment.root or "gs://your-bucket/shardline", settings.model_name)
+    job = Job(
+        settings=settings,
+        data=data if isinstance(found, OwnRecords) else storage.join(workspace.datasets, UNKNOWN),
+        output=workspace.location,
+        run=workspace.run(UNKNOWN),
+        key=UNKNOWN,
+        accelerator=machine.accelerator,
+    )
+    gpus = machine.devices * settings.replicas if machine.accelerator == "gpu" else 0
+    result: dict[str, Any] = {
+        "custom_job": job_spec.custom_job(job, deployment, found.total_bytes, UNKNOWN),
+        "settings": settings.model_dump(),
+        "bytes": found.total_bytes,
+        "gpus": gpus,
+        "max_gpu_hours": gpus * settings.max_hours,
+        "max_cost": settings.price_per_hour * settings.replicas * settings.max_hours or None,
+        "warnings": [],
+    }
+
+    if isinstance(found, OwnRecords):
+        lines = [f"Data      {found.count:,} TFRecord files", f"Training  {settings.entry_point}"]
+    else:
+        training = max(1, round(found.count * (1 - settings.validation_fraction - settings.test_fraction)))
+        batch_size = recipe.batch_size_for(settings, training, devices, machine.accelerator)
+        recipe.refuse_idle_devices(batch_size, devices)
+        steps = settings.epochs * (training // batch_size)
+        warnings = inspect_champion(registry, found.class_counts(), settings) if registry else []
+        warnings.append(gate.small_test_split(found.expected_test_count(settings.test_fraction), settings))
+        result |= {
+            "warnings": list(filter(None, warnings)),
+            "images": found.count,
+            "class_count": found.class_count,
+            "batch_size": batch_size,
+            "steps": steps,
+        }
+        lines = [
+            f"Data      {found.count:,} images in {found.class_count:,} classes, {found.total_bytes / 1e6:,.1f} MB",
+            f"Training  {settings.model} at {settings.image_size} px, {settings.epochs} epochs: "
+            f"about {steps:,} steps of {batch_size} images",
+        ]
+    for warning in result["warnings"]:
+        progress.warn(warning)
+    lines.append(
+        f"Hardware  {settings.replicas} x {settings.hardware} ({machine.machine_type}), {settings.strategy}"
+        + (f", {gpus} GPU{'s' * (gpus > 1)} in all" if gpus else "")
+    )
+    limit = f"Limit     {settings.max_hours:g} hours over all attempts"
+    if gpus:
+        limit += f": at most {result['max_gpu_hours']:,g} GPU-hours"
+    if result["max_cost"]:
+        limit += f", or {result['max_cost']:,.2f} at your price_per_hour"
+    return result, "\n".join([*lines, limit, "Add --json to see the job request."])

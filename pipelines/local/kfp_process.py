@@ -1,0 +1,71 @@
+"""Runs a compiled template with KFP's own local runner, in a process whose output is the run's log."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+from kfp import components, dsl, local
+from kfp.dsl import constants
+from kfp.local import subprocess_task_handler
+
+from components.platforms.vertex import placeholders
+
+JOB_LAUNCHER = "google_cloud_pipeline_components.container.v1.custom_job.launcher"
+
+
+def localise(template: str, run_id: str, project: str, region: str) -> str:
+    """Exchanges the training job's executor for the stand-in, and fills in what only Vertex would."""
+    values = {
+        dsl.PIPELINE_JOB_NAME_PLACEHOLDER: run_id,
+        placeholders.PROJECT: project,
+        placeholders.REGION: region,
+        placeholders.SERVICE_ACCOUNT: "",
+        placeholders.PERSISTENT_RESOURCE: "",
+    }
+    text = json.dumps(yaml.safe_load(template))
+    for placeholder, value in values.items():
+        text = text.replace(placeholder, value)
+    spec = json.loads(text)
+    for executor in spec["deploymentSpec"]["executors"].values():
+        container = executor["container"]
+        container["image"] = "python"  # unused; any other name draws a warning
+        if JOB_LAUNCHER in container["command"]:
+            # The runner accepts only a command that mentions its executor.
+            container["command"] = [
+                sys.executable,
+                "-m",
+                "pipelines.local.job.launcher",
+                "--for=kfp.dsl.executor_main",
+            ]
+        else:
+            python = f"{shlex.quote(sys.executable)} -m"
+            container["command"] = [part.replace("python3 -m", python) for part in container["command"]]
+    _retry_at_once(spec)
+    return yaml.safe_dump(spec)
+
+
+def _retry_at_once(spec: dict[str, Any]) -> None:
+    for component in (spec["root"], *spec["components"].values()):
+        for task in component.get("dag", {}).get("tasks", {}).values():
+            if "retryPolicy" in task:
+                task["retryPolicy"]["backoffDuration"] = "0s"
+
+
+def main() -> None:
+    request = json.loads(Path("request.json").read_text())
+    # The runner rewrites `python3` and its workspace's path in every argument, a user's own path included.
+    subprocess_task_handler.replace_python_executable = lambda command, executable: command
+    constants.WORKSPACE_MOUNT_PATH = dsl.WORKSPACE_PATH_PLACEHOLDER
+    local.init(local.SubprocessRunner(use_venv=False), pipeline_root=str(Path("artifacts").absolute()))
+    template = localise(request["template"], request["run_id"], request["project"], request["region"])
+    try:
+        components.load_component_from_text(template)(**request["parameters"])
+    except RuntimeError as error:  # a failed step, whose own output is above
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Runs the compiled template, or the training job alone, on this machine, and shows progress in place of logs."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from components.run.run_result import run_result
+from pipelines.local.job.stand_in import GRACE_SECONDS
+from trainer import storage
+from trainer.errors import PermanentError
+from trainer.host import processes, progress
+from trainer.settings import parse_overrides
+from trainer.storage import space
+from trainer.workspace import Workspace, run_lock
+from trainer.workspace.failure import find_crash, find_failure
+
+LOG = "log.txt"
+LOG_TAIL_LINES = 15
+
+
+def new_run_id() -> str:
+    return f"local-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def run_template(
+    template: str, parameters: Mapping[str, Any], project: str = "", region: str = ""
+) -> dict[str, Any]:
+    """The run's result. With a project, the steps use Vertex's Model Registry."""
+    declared = yaml.safe_load(template)["root"]["inputDefinitions"]["parameters"]
+    form = {name: parameter.get("defaultValue") for name, parameter in declared.items()} | dict(parameters)
+    model_name = parse_overrides(form["overrides"]).get("model_name", form["model_name"])
+    run_id = new_run_id()
+    run = Workspace.of(form["root"], model_name).run(run_id)
+    request = {
+        "template": template,
+        "parameters": parameters,
+        "run_id": run_id,
+        "project": project,
+        "region": region,
+    }
+    run_module("pipelines.local.kfp_process", request, run)
+    return run_result(run)
+
+
+def run_module(module: str, request: Mapping[str, Any], run: str) -> None:
+    """Runs a module beside a request.json, with its output in the run's log. Raises the run's first real error.
+
+    Its working folder is a new one, so that a user's own trainer.py or components/ is not imported for ours.
+    """
+    with (
+        run_lock.holding(run),
+        tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as scratch,
+    ):
+        Path(scratch, "request.json").write_text(json.dumps(request))
+        log = Path(scratch if storage.is_bucket(run) else run, LOG)
+        status = _follow(module, Path(scratch), log)
+        if storage.is_bucket(run):
+            with contextlib.suppress(OSError):
+                storage.upload(str(log), storage.join(run, LOG))
+        if status == 0:
+            return
+        if failure := find_failure(run):
+            raise failure.as_error()
+        lines = (find_crash(run) or log.read_text(errors="replace")).strip().splitlines()
+        # A full disk takes neither the failure's record nor the log.
+        if full := next((folder for folder in (str(log.parent), scratch) if space.is_full(folder)), None):
+            raise space.full_disk(f"in {full}")
+        if space.mentions_full_disk("\n".join(lines[-LOG_TAIL_LINES:])):
+            raise space.full_disk("")
+        raise PermanentError(
+            "The run failed, and so did its retries:\n\n" + "\n".join(lines[-LOG_TAIL_LINES:]) + "\n\n"
+            f"The whole log is {storage.join(run, LOG)}. The same command continues from the last checkpoint."
+        )
+
+
+def _follow(module: str, scratch: Path, log: Path) -> int:
+    events = scratch / "events"
+    events.touch()
+    environment = os.environ | {
+        progress.EVENTS_VARIABLE: str(events),
+        processes.OWNER_VARIABLE: str(os.getpid()),
+        "PYTHONUNBUFFERED": "1",
+    }
+    if search_path := os.environ.get("PYTHONPATH"):
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
+    previous = signal.signal(signal.SIGTERM, _pass_on_sigterm)
+    with log.open("ab") as output, events.open() as stream:
+        child = subprocess.Popen(
+            [sys.executable, "-m", module],
+            cwd=scratch,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+        family = [psutil.Process(child.pid)]
+        try:
+            unread = ""
+            while True:
+                status = child.poll()
+                *lines, unread = (unread + stream.read()).split("\n")
+                for line in lines:
+                    with contextlib.suppress(json.JSONDecodeError):  # cut short by a full disk
+                        progress.display.show(json.loads(line))
+                if status is not None:
+                    return status
+                time.sleep(0.1)
+        finally:
+            progress.display.close()
+            processes.kill_trees(family)
+            child.wait()
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _pass_on_sigterm(number: int, frame: object) -> None:
+    """Gives the replicas their chance of a last checkpoint, then ends as Ctrl-C would."""
+    replicas = []
+    for process in processes.descendants(psutil.Process()):
+        with contextlib.suppress(psutil.Error):
+            if process.cmdline()[1:3] == ["-m", "trainer.task"]:
+                replicas.append(process)
+    processes.send(replicas, signal.SIGTERM)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while any(map(processes.is_alive, replicas)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    raise KeyboardInterrupt

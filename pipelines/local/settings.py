@@ -1,0 +1,59 @@
+"""Fits typed settings to a run on this machine."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from components.platforms.vertex import hardware
+from trainer import storage
+from trainer.errors import InputError
+from trainer.host import machine, progress
+from trainer.settings import parse_settings
+
+ANY_GPUS = "a100x16"  # the launcher uses the GPUs that it finds; this preset rules out no count
+
+
+def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Hardware becomes what is here, and files get absolute paths, since the steps run in another folder."""
+    settings = parse_settings(typed)
+    local = {name: getattr(settings, name) for name in settings.model_fields_set - {"strategy"}}
+    asked = hardware.machine_for(settings).accelerator if "hardware" in local else None
+    if asked != "cpu" and not (asked == "tpu" and importlib.util.find_spec("torch_xla")):
+        gpus = _usable_gpus()
+        if 0 < gpus < settings.replicas:
+            raise InputError(
+                f"replicas={settings.replicas} needs a GPU for each, and this machine has {gpus}. "
+                "Lower replicas, or set hardware=cpu."
+            )
+        if asked and not gpus:
+            progress.say(f"This machine has no {asked.upper()}, so hardware={settings.hardware} becomes cpu.")
+        if asked != "gpu" or not gpus:
+            local["hardware"] = ANY_GPUS if gpus else "cpu"
+    if settings.initial_weights != "none":
+        local["initial_weights"] = storage.absolute(settings.initial_weights)
+    if settings.code != "none":
+        local["code"] = storage.absolute(settings.code)
+    elif code := _package_in_working_folder(
+        settings.entry_point if ":" in settings.entry_point else settings.model
+    ):
+        local["code"] = code
+    return local
+
+
+def _usable_gpus() -> int:
+    if not machine.visible_gpus():
+        return 0
+    import torch
+
+    if not torch.cuda.is_available():
+        progress.warn("This machine has a GPU that this build of PyTorch cannot use. Training on the CPU.")
+        return 0
+    return torch.cuda.device_count()
+
+
+def _package_in_working_folder(reference: str) -> str | None:
+    if ":" not in reference:
+        return None
+    package = reference.partition(":")[0].partition(".")[0]
+    return next((os.path.abspath(path) for path in (package, f"{package}.py") if os.path.exists(path)), None)

@@ -1,0 +1,97 @@
+"""`shardline train`: the training job alone, with the retries that the pipeline would give it."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from components.deployment import Deployment
+from components.jobs import training_job
+from components.jobs.own_records import OwnRecords
+from components.jobs.training_code import training_code
+from components.platforms.vertex import hardware, job_spec
+from components.run import plan
+from pipelines.local.job import stand_in
+from pipelines.local.runner import new_run_id, run_module
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError
+from trainer.host import processes, progress
+from trainer.networks import user_code
+from trainer.settings import Settings
+from trainer.workspace import Workspace, model_folder
+from trainer.workspace.failure import find_failure
+from trainer.workspace.job import Job
+
+
+def train(data: str, out: str, settings: Settings, in_process: bool = False) -> dict[str, Any]:
+    if in_process:
+        settings = settings.model_copy(update={"replicas": 1, "workers": 0})
+    run_id = new_run_id()
+    job = job_for(data, out, settings, run_id)
+    finished_before = model_folder.is_complete(job.model)
+    if finished_before:
+        progress.say("This training has already finished. Set force=true to train again.")
+    elif in_process:
+        from trainer.launch import rank
+
+        try:
+            rank.train(job)
+        except rank.Terminated:
+            sys.exit(rank.TERMINATED)
+    else:
+        request = {"run": job.run, "custom_job": job_spec.custom_job(job, Deployment(), 0, run_id)}
+        run_module(__name__, request, job.run)
+    summary = model_folder.ModelFolder.open(job.model).completion.training
+    if finished_before:
+        summary.resumed_from_step = summary.steps
+    return {"model": job.model, "checkpoints": job.checkpoints, "logs": job.logs, **summary.model_dump()}
+
+
+def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
+    if settings.warm_start:
+        raise InputError("warm_start needs a champion, so use `shardline run`; or set initial_weights=FILE.")
+    workspace = Workspace(storage.absolute(out))
+    storage.require_text("--out", workspace.location)
+    storage.require_text("The data", storage.absolute(data))
+    job = Job(
+        settings=settings,
+        data=storage.absolute(data),
+        output=workspace.location,
+        run=workspace.run(run_id),
+        key="",
+        accelerator=hardware.machine_for(settings).accelerator,
+        code=training_job.store_code(
+            None if settings.code == "none" else user_code.pack(settings.code), workspace
+        ),
+    )
+    version = training_code()
+    if settings.entry_point == "none":
+        dataset = Dataset.open(data)
+        plan.check_model(settings.model)
+    else:
+        job.data_fingerprint = OwnRecords.scan(job.data).fingerprint
+
+    def keyed(token: str) -> Job:
+        if settings.entry_point == "none":
+            return training_job.with_starting_weights(job, dataset, None, version, token)
+        key = training_job.training_key(settings, job.data_fingerprint, version, token, code=job.code)
+        return job.model_copy(update={"key": key})
+
+    if not settings.force:
+        return keyed("")
+    return keyed(training_job.unused_force_token(workspace, lambda token: keyed(token).key))
+
+
+def main() -> None:
+    request = json.loads(Path("request.json").read_text())
+    for _ in range(1 + job_spec.TRAINING_RETRIES):
+        if stand_in.run_job(request["custom_job"]):
+            return
+        if find_failure(request["run"]) or processes.owner_has_gone():
+            break
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+import os
+from pathlib import Path
+
+import cv2
+import numpy as np
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms import RandomResizedCrop
+
+from tests.support.image_sets import prepared
+from trainer.data import records
+from trainer.data.decoding import cache, transforms
+from trainer.data.images import to_stored_jpeg
+from trainer.data.loader import Loader, batches
+from trainer.data.order import SampleOrder, share
+from trainer.errors import CorruptDataError
+from trainer.host import machine
+
+
+@given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 2**31 - 1), st.integers(0, 30))
+def test_order_is_the_same_on_any_ranks_and_from_any_step(count, batch_size, seed, start):
+    order = SampleOrder(count, min(batch_size, count), seed)
+    stop = start + 2 * order.steps_per_epoch
+    alone = list(order.steps(0, stop))
+    for ranks in (2, 3, 4):
+        shares = [list(order.steps(start, stop, rank, ranks)) for rank in range(ranks)]
+        assert {len(steps) for steps in shares} == {stop - start}
+        for whole, *parts in zip(alone[start:], *shares, strict=True):
+            assert np.concatenate([part.indices for part in parts]).tolist() == whole.indices.tolist()
+            assert np.concatenate([part.keys for part in parts]).tolist() == whole.keys.tolist()
+    epoch = np.concatenate([step.indices for step in alone[: order.steps_per_epoch]])
+    assert len(set(epoch.tolist())) == len(epoch) == count - count % order.batch_size
+
+
+def test_epochs_and_neighbouring_seeds_are_shuffled_differently():
+    orders = [tuple(step.indices) for seed in range(3) for step in SampleOrder(50, 50, seed).steps(0, 3)]
+    assert len(set(orders)) == 9
+
+
+@given(st.integers(0, 50), st.integers(1, 9))
+def test_shares_cover_every_item_once(count, ranks):
+    assert [item for rank in range(ranks) for item in share(np.arange(count), rank, ranks)] == list(
+        range(count)
+    )
+
+
+@given(st.integers(1, 3000), st.integers(1, 3000), st.floats(0.01, 1))
+def test_crops_stay_inside_any_image(height, width, min_area):
+    sizes = np.full(20, height, np.uint16), np.full(20, width, np.uint16)
+    random = transforms.random_crops(*sizes, np.arange(20, dtype=np.uint64), min_area, flip=False)
+    for top, left, rows, columns, mirrored in [*random, *transforms.centre_crops(*sizes)]:
+        assert 0 <= top < top + rows <= height and 0 <= left < left + columns <= width and not mirrored
+
+
+def test_crops_follow_torchvision():
+    torch.manual_seed(0)
+    image = torch.empty(3, 256, 341)
+    theirs = np.array([RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(4000)])
+    ours = transforms.random_crops(
+        np.full(4000, 256), np.full(4000, 341), np.arange(4000, dtype=np.uint64), 0.08, True
+    )
+    assert (
+        np.abs(
+            np.percentile(ours[:, :4], [10, 50, 90], axis=0) - np.percentile(theirs, [10, 50, 90], axis=0)
+        ).max()
+        < 8
+    )
+    assert 0.47 < ours[:, 4].mean() < 0.53
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.data())
+def test_decoding_the_top_gives_the_same_pixels(height, width, data):
+    rows = data.draw(st.integers(1, height))
+    noise = np.random.default_rng(height).integers(0, 256, (height, width, 3), np.uint8)
+    jpeg = to_stored_jpeg(cv2.imencode(".png", noise)[1].tobytes(), 256, "#ffffff").jpeg
+    top = transforms.decode_top(jpeg, rows, np.empty(noise.size, np.uint8))
+    assert np.array_equal(top, transforms.decode(jpeg)[:rows])
+
+
+@pytest.mark.parametrize("size", [40, 64, 100, 150])
+def test_a_large_shrink_does_not_alias(size):
+    lines = np.zeros((256, 256, 3), np.uint8)
+    lines[::2] = 255
+    square = np.empty((size, size, 3), np.uint8)
+    transforms.crop_into(square, lines, [0, 0, 256, 256, 0])
+    assert abs(square.mean() - np.asarray(Image.fromarray(lines).resize((size, size))).mean()) < 2
+    assert square.std() < 20
+
+
+def load(dataset, split="train", **options):
+    loaded = list(batches(dataset.location, split, batch_size=10, image_size=24, **options))
+    return torch.cat([images for images, _ in loaded]), torch.cat([labels for _, labels in loaded])
+
+
+def test_workers_and_the_cache_change_no_pixel(dataset):
+    images, labels = load(dataset, workers=0, epochs=2)
+    assert images.dtype == torch.uint8 and images.shape == (2 * dataset.count("train"), 3, 24, 24)
+    assert labels.bincount().tolist() == (2 * np.bincount(dataset.index("train")["label"])).tolist()
+    assert len(images.unique(dim=0)) == len(images)  # batches that are kept are not overwritten
+    for options in ({"workers": 2}, {"workers": 2, "cache": True}):
+        assert torch.equal(load(dataset, epochs=2, **options)[0], images)
+
+
+def test_a_shared_cache_serves_what_fits_without_the_shards(shapes):
+    dataset = prepared(shapes).dataset
+    Path("cache").write_bytes(bytes(cache.needed_bytes(dataset.index("test")) - 1))  # all but the last image
+
+    def read(count):
+        with Loader(dataset, ["test"], 4, 24, 0, "cache") as loader:
+            return torch.cat(
+                [images.clone() for images, _ in loader.read(loader.centred(loader.rows("test")[:count]))]
+            )
+
+    first = read(dataset.count("test"))
+    for shard in dataset.shard_locations("test"):
+        Path(shard).write_bytes(b"")
+    assert torch.equal(read(len(first) - 1), first[:-1])
+    with pytest.raises(CorruptDataError):
+        read(len(first))
+
+
+def test_evaluation_splits_come_in_index_order_as_prediction_crops_them(dataset):
+    images, labels = load(dataset, "test", workers=1)
+    index = dataset.index("test")
+    assert labels.tolist() == index["label"].tolist()
+    row = index[-1]
+    record = Path(dataset.shard_locations("test")[row["shard"]]).read_bytes()[int(row["offset"]) :][
+        : row["length"]
+    ]
+    jpeg = records.parse_example(records.unframe(record, "", 0))["image/encoded"][0]
+    assert np.array_equal(images[-1].permute(1, 2, 0), transforms.centre_square(jpeg, 24))
+
+
+def test_an_abandoned_stream_leaves_no_process_or_descriptor(dataset):
+    def open_things():
+        return len(psutil.Process().children()), psutil.Process().num_fds()
+
+    before = open_things()
+    stream = batches(dataset.location, "train", batch_size=4, image_size=24, workers=2, cache=True)
+    next(stream)
+    assert open_things()[0] == before[0] + 2
+    stream.close()
+    assert open_things() == before
+
+
+@pytest.mark.parametrize(
+    "files, cpus",
+    [
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "max 100000"}, None),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None),
+    ],
+)
+def test_the_containers_limits_count(tmp_path, files, cpus):
+    (tmp_path / "cpu").mkdir()
+    for name, text in (files | {"memory.max": "1000000"}).items():
+        (tmp_path / name).write_text(text)
+    assert machine.cpu_count(tmp_path) == (cpus or len(os.sched_getaffinity(0)))
+    assert machine.available_memory(tmp_path) == 1_000_000

@@ -1,0 +1,1 @@
+"""From encoded images to pixels, without torch."""

@@ -1,0 +1,87 @@
+"""A loader process: reads, checks, decodes and crops records straight into a shared batch slot."""
+
+import mmap
+import os
+import pickle
+import signal
+import sys
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+from trainer.data.dataset import jpeg_of
+from trainer.data.decoding import transforms
+from trainer.data.decoding.cache import UNCACHED
+from trainer.errors import CorruptDataError, PermanentError
+
+
+@dataclass(frozen=True)
+class Setup:
+    files: list[str]
+    locations: list[str]  # what to call each file in a message
+    slots_descriptor: int
+    slots_shape: tuple[int, ...]  # slots x batch x H x W x 3
+    cache_descriptor: int | None
+
+    def map_slots(self) -> np.ndarray:
+        return np.frombuffer(mmap.mmap(self.slots_descriptor, 0), np.uint8).reshape(self.slots_shape)
+
+
+class Filler:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._slots = setup.map_slots()
+        self._pixels = np.empty(0, np.uint8)
+        if setup.cache_descriptor is not None:
+            self._cache = np.frombuffer(mmap.mmap(setup.cache_descriptor, 0), np.uint8)
+
+    def fill(self, slot: int, samples: np.ndarray) -> None:
+        """A row of `samples`: file, offset, length, height, width, cache flag, cache offset, then the crop."""
+        for square, sample in zip(self._slots[slot], samples.tolist(), strict=False):
+            file, offset, length, height, width, flag, start, *crop = sample
+            size = height * width * 3
+            if start == UNCACHED:
+                if len(self._pixels) < size:
+                    self._pixels = np.empty(size, np.uint8)
+                jpeg = self._jpeg(file, offset, length)
+                image = transforms.decode_top(jpeg, rows=crop[0] + crop[2], buffer=self._pixels)
+            else:
+                image = self._cache[start : start + size].reshape(height, width, 3)
+                if not self._cache[flag]:
+                    # Copied in, since a decoder's half-written rows could be seen by another process.
+                    image[...] = transforms.decode(self._jpeg(file, offset, length))
+                    self._cache[flag] = 1
+            transforms.crop_into(square, image, crop)
+
+    def _jpeg(self, file: int, offset: int, length: int) -> bytes:
+        location = self._setup.locations[file]
+        # Opening costs microseconds, and a large dataset has more shards than a process may hold open.
+        try:
+            descriptor = os.open(self._setup.files[file], os.O_RDONLY)
+        except FileNotFoundError:
+            raise CorruptDataError(f"The shard {location} has gone. Prepare the data again.") from None
+        try:
+            record = os.pread(descriptor, length, offset)
+        finally:
+            os.close(descriptor)
+        return jpeg_of(record, location, offset)
+
+
+def main() -> None:
+    """Answers each request on standard input with None or an error, and ends when its parent does."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent may still want a last batch
+        signal.signal(number, signal.SIG_IGN)
+    cv2.setNumThreads(0)
+    requests, replies = sys.stdin.buffer, sys.stdout.buffer
+    try:
+        filler = Filler(pickle.load(requests))
+        while True:
+            try:
+                filler.fill(*pickle.load(requests))
+                pickle.dump(None, replies)
+            except PermanentError as error:
+                pickle.dump(error, replies)
+            replies.flush()
+    except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        os._exit(0)

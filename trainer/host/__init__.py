@@ -1,0 +1,1 @@
+"""This machine: its limits, its processes and its terminal."""

@@ -1,0 +1,95 @@
+"""One training process: joins the group, runs the loop, and sorts its faults into permanent and worth a retry."""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+import torch
+
+from trainer import storage
+from trainer.errors import InputError, OutOfMemoryError, PermanentError
+from trainer.launch.supervisor import TERMINATED
+from trainer.networks import user_code
+from trainer.session import Session, Terminated
+from trainer.session.checkpoints import newest_checkpoint
+from trainer.watch import endings
+from trainer.watch.watchdog import Heartbeat, Stage
+from trainer.workspace.failure import record_crash, stopping_retries
+from trainer.workspace.job import Job
+
+
+def train(
+    job: Job,
+    heartbeat: Callable[[], bool | None] = lambda: None,
+    on_stage: Callable[[Stage], None] = lambda stage: None,
+) -> None:
+    """Trains in this process, alone unless a launcher has set RANK and its kin."""
+    with stopping_retries(job.run):
+        try:
+            with Session(job, heartbeat, on_stage) as session:
+                _loop(job)(session)
+                if not session.exported:
+                    raise InputError(f"{job.settings.entry_point} returned without calling session.export().")
+        except (torch.cuda.OutOfMemoryError, MemoryError) as error:
+            raise OutOfMemoryError(
+                f"Out of memory: {str(error).partition('. GPU')[0].rstrip('.')}. Lower device_batch_size or "
+                f"image_size, or use larger hardware. {_last_checkpoint(job)}"
+            ) from None
+        except PermanentError as error:
+            raise type(error)(f"{error} {_last_checkpoint(job)}".rstrip()) from None
+
+
+def main(job: Job, heartbeats: str) -> None:
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    heartbeat = Heartbeat(heartbeats)
+    try:
+        train(job, heartbeat, heartbeat.reach)
+        return
+    except Terminated:
+        status = TERMINATED
+    except PermanentError as error:
+        status = error.exit_status
+    except (Exception, SystemExit) as error:
+        traceback.print_exc()
+        heartbeat.end(endings.of_error(error))
+        if not _is_lost_peer(error):
+            record_crash(job.run, traceback.format_exc())
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # tearing down a broken process group can hang
+
+
+def main_on_chip(index: int, job: Job, heartbeats: str) -> None:
+    main(job, heartbeats)
+
+
+def _loop(job: Job) -> Callable[[Session], None]:
+    if job.settings.entry_point != "none":
+        return user_code.load_function(
+            job.settings.entry_point, storage.read_bytes(job.code) if job.code else None
+        )
+    from trainer.training import loop
+
+    return loop.train
+
+
+def _last_checkpoint(job: Job) -> str:
+    with contextlib.suppress(OSError, PermanentError):
+        if newest := newest_checkpoint(job.checkpoints):
+            return f"The last checkpoint is {newest}."
+    return ""
+
+
+def _is_lost_peer(error: BaseException) -> bool:
+    """Such an error is the echo of another rank's, and would hide it."""
+    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
+
+
+def _end_with_launcher() -> None:
+    if launcher := multiprocessing.parent_process():
+        launcher.join()
+        os._exit(1)

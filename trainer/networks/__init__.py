@@ -1,0 +1,1 @@
+"""Building a network, and giving it its first weights."""

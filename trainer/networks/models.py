@@ -1,0 +1,162 @@
+"""Builds networks: any timm model, or the user's own."""
+
+import contextlib
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import nn
+
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError, did_you_mean
+from trainer.networks import user_code
+from trainer.settings import CENTRE_CROP_FRACTION, Settings
+from trainer.workspace.model_folder import ModelConfig, Preprocessing
+
+
+def is_custom(architecture: str) -> bool:
+    return ":" in architecture
+
+
+def check_name(architecture: str) -> None:
+    if not timm.is_model(architecture):
+        hint = did_you_mean(architecture, timm.list_models())
+        raise InputError(f"Unknown model '{architecture}'.{hint} Use a timm name or package.module:function.")
+    name, _, tag = architecture.partition(".")
+    tagged = timm.list_models(f"{name}.*", pretrained=True)
+    if tag and architecture not in tagged:
+        raise InputError(f"Unknown model '{architecture}'. Use one of: {', '.join([name, *tagged])}.")
+
+
+def describe(
+    architecture: str, classes: list[str], image_size: int, shorter_side: int, background: str
+) -> ModelConfig:
+    published: dict[str, Any] = {}
+    model_args: dict[str, Any] = {}
+    if not is_custom(architecture):
+        check_name(architecture)
+        if found := timm.get_pretrained_cfg(architecture):
+            published = found.to_dict()
+        if published.get("fixed_input_size") or "img_size" in _parameters(architecture):
+            model_args["img_size"] = image_size
+    preprocessing = Preprocessing(
+        shorter_side=shorter_side,
+        background=background,
+        image_size=image_size,
+        crop_fraction=CENTRE_CROP_FRACTION,
+        mean=published.get("mean") or IMAGENET_DEFAULT_MEAN,
+        std=published.get("std") or IMAGENET_DEFAULT_STD,
+    )
+    return ModelConfig(
+        architecture=architecture,
+        classes=classes,
+        preprocessing=preprocessing,
+        num_classes=len(classes),
+        label_names=classes,
+        model_args=model_args,
+        pretrained_cfg={
+            "num_classes": len(classes),
+            "input_size": (3, image_size, image_size),
+            "interpolation": "bilinear",
+            "crop_pct": preprocessing.crop_fraction,
+            "crop_mode": "center",
+            "mean": preprocessing.mean,
+            "std": preprocessing.std,
+            **{name: published[name] for name in ("first_conv", "classifier") if published.get(name)},
+        },
+    )
+
+
+def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
+    manifest = dataset.manifest
+    return describe(
+        settings.model, manifest.classes, settings.image_size, manifest.shorter_side, manifest.background
+    )
+
+
+def build(config: ModelConfig, code: bytes | None = None) -> nn.Module:
+    """The network with new, random weights."""
+    if not is_custom(config.architecture):
+        return timm.create_model(config.architecture, num_classes=config.num_classes, **config.model_args)
+    factory = user_code.load_function(config.architecture, code)
+    try:
+        network = factory(config.num_classes)
+    except (TypeError, ValueError, NameError, AttributeError) as error:
+        raise InputError(
+            f"{config.architecture}({config.num_classes}) raised {error!r}. It must take the number of classes "
+            "and return a torch.nn.Module."
+        ) from None
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"{config.architecture} must return a torch.nn.Module, not {type(network).__name__}."
+        )
+    return network
+
+
+def layout_for(config: ModelConfig, fastest: torch.memory_format) -> torch.memory_format:
+    """A user's own network gets the plain layout: the common `x.view(len(x), -1)` fails on channels-last."""
+    return torch.contiguous_format if is_custom(config.architecture) else fastest
+
+
+@contextlib.contextmanager
+def blaming_the_model(config: ModelConfig, images: int) -> Iterator[None]:
+    """Around a trial pass on blank images, where an error can only come from the model or its settings."""
+    try:
+        yield
+    except (RuntimeError, ValueError, AssertionError, AttributeError, TypeError) as error:
+        if isinstance(error, torch.cuda.OutOfMemoryError) or re.search(
+            "CUDA|cuDNN|allocate memory", str(error)
+        ):
+            raise
+        raise InputError(
+            f"model={config.architecture} fails on a batch of {images} at {config.preprocessing.image_size} pixels: "
+            f"{str(error).rstrip('.') or type(error).__name__}. {_remedy(config, images)}"
+        ) from None
+
+
+def _remedy(config: ModelConfig, images: int) -> str:
+    if images == 1:
+        return "Raise batch_size or device_batch_size, so that no pass has a single image."
+    published = None if is_custom(config.architecture) else timm.get_pretrained_cfg(config.architecture)
+    if published and published.input_size[-1] != config.preprocessing.image_size:
+        return f"Try image_size={published.input_size[-1]}, which it was published for."
+    return "Check model, image_size and batch_size."
+
+
+def head_parameters(network: nn.Module, class_count: int) -> dict[str, nn.Parameter]:
+    """Those of the layers that score the classes: the ones that timm names, which may be two, or else the last."""
+    layers = {
+        name: layer
+        for name, layer in network.named_modules()
+        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == class_count
+    }
+    named = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
+    heads = layers.keys() & ([named] if isinstance(named, str) else named) or list(layers)[-1:]
+    return {name: parameter for head in heads for name, parameter in layers[head].named_parameters(head)}
+
+
+class Normalise(nn.Module):
+    """uint8 images to a network's input, on whatever device they are."""
+
+    scale: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(self, preprocessing: Preprocessing, layout: torch.memory_format) -> None:
+        super().__init__()
+        self._layout = layout
+        mean, std = (
+            torch.tensor(values).view(1, 3, 1, 1) for values in (preprocessing.mean, preprocessing.std)
+        )
+        self.register_buffer("scale", 1 / (255 * std))
+        self.register_buffer("shift", -mean / std)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return images.contiguous(memory_format=self._layout).float().mul_(self.scale).add_(self.shift)
+
+
+def _parameters(architecture: str) -> list[str]:
+    return list(inspect.signature(timm.models.model_entrypoint(architecture.partition(".")[0])).parameters)

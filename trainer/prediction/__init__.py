@@ -1,0 +1,1 @@
+"""From a finished model and an image to a label."""

@@ -1,0 +1,43 @@
+"""A finished model, loaded for evaluation or prediction."""
+
+import os
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from trainer.networks import models
+from trainer.workspace import model_folder
+
+PIXELS_IN_A_BATCH = 32 * 224 * 224  # bounds the activations' memory, whatever the image size
+LARGEST_BATCH = 128
+
+
+class Classifier:
+    def __init__(self, location: "str | os.PathLike[str]") -> None:
+        self.folder = model_folder.ModelFolder.open(location)
+        self.config = self.folder.config()
+        has_code = model_folder.CODE in self.folder.completion.sha256
+        network = models.build(self.config, self.folder.read(model_folder.CODE) if has_code else None)
+        network.load_state_dict(safetensors.torch.load(self.folder.read(model_folder.WEIGHTS)))
+        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        layout = models.layout_for(self.config, torch.channels_last)
+        self._network = torch.nn.Sequential(models.Normalise(self.config.preprocessing, layout), network)
+        self._network.to(self._device).eval()
+
+    @property
+    def batch_size(self) -> int:
+        return max(1, min(LARGEST_BATCH, PIXELS_IN_A_BATCH // self.config.preprocessing.image_size**2))
+
+    @torch.inference_mode()
+    def logits(self, images: torch.Tensor) -> torch.Tensor:
+        """uint8 N x 3 x H x W in, N x classes out."""
+        return self._network(images.to(self._device)).float().cpu()
+
+    @torch.inference_mode()
+    def log_probabilities(self, images: torch.Tensor | np.ndarray) -> np.ndarray:
+        """Minus infinity for a class without training images; a row of NaN where the network broke down."""
+        logits = self.logits(torch.as_tensor(images)).double()
+        logits[~logits.isfinite().all(dim=1)] = torch.nan
+        logits[:, self.config.untrained_classes] = -torch.inf
+        return logits.log_softmax(dim=1).numpy()

@@ -1,0 +1,277 @@
+"""What any training loop needs to be distributed and to survive a kill. See docs/own-code.md."""
+
+import contextlib
+import datetime
+import os
+import random
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.data.order import derive_seed
+from trainer.data.record_set import RecordSet, fingerprint, record_files
+from trainer.errors import InputError
+from trainer.host import machine, progress
+from trainer.session.checkpoint_file import Snapshot
+from trainer.session.checkpoints import Checkpoints
+from trainer.session.devices import open_device
+from trainer.watch.watchdog import Stage
+from trainer.workspace import model_folder, usage
+from trainer.workspace.job import Job
+
+# Fewer, larger all-reduces than DDP's 25 MB; also what Google suggests between Vertex machines.
+BUCKET_MEGABYTES = 64
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Terminated(BaseException):
+    """SIGTERM came, and the last checkpoint has been attempted."""
+
+
+class Session(contextlib.ExitStack):
+    def __init__(
+        self,
+        job: Job,
+        heartbeat: Callable[[], bool | None],
+        on_stage: Callable[[Stage], None] = lambda stage: None,
+    ) -> None:
+        super().__init__()
+        self.job = job
+        self.settings = job.settings
+        self.heartbeat = heartbeat
+        self._on_stage = on_stage
+        self.cpus = max(
+            1, machine.cpu_count() // machine.replicas_here() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        )
+        torch.set_num_threads(self.cpus if job.accelerator == "cpu" else 1)
+
+        self.accelerator = open_device(job.accelerator, mixed_precision=job.settings.precision == "auto")
+        self.device = self.accelerator.torch
+        timeout = datetime.timedelta(seconds=job.settings.stall_seconds + 60)  # the watchdog comes first
+        on_stage("joining")
+        self.accelerator.join_group(timeout)
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        # Agreements go over the CPU, so that they never wait for an accelerator's queue.
+        self._control: Any = dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
+        on_stage("preparing")
+
+        # A larger group ends with its processes, since tearing down a broken one can hang.
+        if self.world_size == 1:
+            self.callback(dist.destroy_process_group)
+
+        self.resumed_from_step = self._step = 0
+        self.exported = False
+        self._state: Mapping[str, Stateful] = {}
+        self._terminating = False
+        self._checkpoints = Checkpoints(job.checkpoints, job.key)
+        self.callback(self._checkpoints.wait)
+        self._usage = usage.record_start(job.run) if self.rank == 0 else usage.Usage()
+        self._seed(job.settings.seed)
+
+    def records(self, folder: str = "") -> RecordSet:
+        """The TFRecord files in a folder under the run's data location, readable at random."""
+        if fingerprint(record_files(self.job.data)) != self.job.data_fingerprint:
+            raise InputError(
+                f"The files in {self.job.data} have changed since this run began. Run it again to train on them."
+            )
+        return self.enter_context(RecordSet(self.job.data, folder, self.heartbeat))
+
+    def distribute(
+        self, module: nn.Module, rehearse: Callable[[nn.Module], torch.Tensor], **options: Any
+    ) -> nn.Module:
+        """Wraps the module in DDP. `rehearse` returns any loss of it; the pass leaves no trace.
+
+        DDP regroups its gradients after its first backward pass, which changes the order of additions. With
+        that pass thrown away, a resumed run adds in the same order as an unbroken one.
+        """
+        if self.world_size == 1:
+            return module
+        options = {"bucket_cap_mb": BUCKET_MEGABYTES, "gradient_as_bucket_view": True} | options
+        wrapped = nn.parallel.DistributedDataParallel(module, **options)
+        with unchanged(module):
+            rehearse(wrapped).backward()
+        self.accelerator.end_step()
+        self.heartbeat()
+        return wrapped
+
+    def restore(self, **state: Stateful) -> int:
+        """Names all that checkpoints hold, loads the newest one into it, and returns the step to go on from."""
+        self._state = state
+        data = self._share_bytes(self._checkpoints.read_newest() if self.rank == 0 else None)
+        if data:
+            snapshot = Snapshot.parse(data, self.job.checkpoints)
+            for name, saved in snapshot.state().items():
+                _load(state[name], saved)
+            self.resumed_from_step = self._step = snapshot.step
+            self.say(f"Resuming from step {snapshot.step:,}")
+        if self.rank == 0:
+            print(f"Starting at step {self._step}", flush=True)
+        self.heartbeat()
+        return self._step
+
+    def steps(self, total: int) -> Iterator[int]:
+        """The steps still to take. Each has its own random seed, and a checkpoint follows it when one is due."""
+        every = self.settings.checkpoint_every_steps
+        last_save = time.monotonic()
+        stop_agreed = self._vote_to_stop()
+        first = self._step
+        with self._deferring_sigterm():
+            for step in range(first, total):
+                self._seed(self.settings.seed, step, self.rank)
+                yield step
+                self.accelerator.end_step()
+                if step == first:
+                    self._on_stage("training")
+                if self.heartbeat():
+                    self._terminating = True
+                self._step = step + 1
+                stopping, stop_agreed = stop_agreed(), self._vote_to_stop()
+                overdue = time.monotonic() - last_save >= self.settings.checkpoint_every_seconds
+                due = (
+                    stopping
+                    or (every and self._step % every == 0)
+                    or (overdue and not self._checkpoints.is_writing)
+                )
+                if due and self.rank == 0 and self._state:
+                    self._checkpoints.save(
+                        self._step, {name: item.state_dict() for name, item in self._state.items()}
+                    )
+                    last_save = time.monotonic()
+                if stopping:
+                    self._checkpoints.wait()
+                    self.barrier()
+                    raise Terminated
+        stop_agreed()
+
+    def export(
+        self,
+        weights: Mapping[str, torch.Tensor],
+        files: Mapping[str, bytes] | None = None,
+        **summary: Any,
+    ) -> None:
+        """Every rank calls this last; rank 0 writes the model folder."""
+        if self.rank == 0:
+            self._checkpoints.wait()
+            self.heartbeat()
+            hours = (self._usage.seconds + time.time() - self._usage.updated) / 3600
+            training = model_folder.TrainingSummary(
+                steps=self._step,
+                resumed_from_step=self.resumed_from_step,
+                device=self.accelerator.name,
+                world_size=self.world_size,
+                restarts=self._usage.starts - 1,
+                hours=hours,
+                gpu_hours=hours * self.world_size if self.job.accelerator == "gpu" else 0.0,
+                **summary,
+            )
+            content = {model_folder.WEIGHTS: safetensors.torch.save(host_copy(weights)), **(files or {})}
+            print("Writing the model", flush=True)
+            model_folder.write_model_folder(self.job.model, content, training)
+        self.barrier()  # if rank 0 dies while writing, all restart
+        self.exported = True
+
+    def sum(self, *numbers: float) -> list[float]:
+        """Each number, added up over all ranks."""
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        if self._control:
+            dist.all_reduce(totals, group=self._control)
+        return totals.tolist()
+
+    def gather(self, number: float) -> list[float]:
+        """Every rank's number."""
+        return self.sum(*(number if rank == self.rank else 0 for rank in range(self.world_size)))
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            progress.say(text)
+
+    def barrier(self) -> None:
+        self.sum(0)
+
+    def _share_bytes(self, data: bytes | None) -> bytes | None:
+        size = int(self.sum(len(data or b""))[0])
+        if not self._control or not size:
+            return data
+        buffer = bytearray(data or size)
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self._control)
+        return data or bytes(buffer)
+
+    def _vote_to_stop(self) -> Callable[[], bool]:
+        """The count is read a step later, so nobody waits for it."""
+        votes = torch.tensor([int(self._terminating)])
+        counting = dist.all_reduce(votes, group=self._control, async_op=True) if self._control else None
+
+        def result() -> bool:
+            if counting:
+                counting.wait()
+            return bool(votes)
+
+        return result
+
+    @contextlib.contextmanager
+    def _deferring_sigterm(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminating", True))
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+
+    def _seed(self, *numbers: int) -> None:
+        seed = derive_seed(*numbers)
+        self.accelerator.seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+
+@contextlib.contextmanager
+def unchanged(module: nn.Module) -> Iterator[None]:
+    """Undoes what a trial pass does to a module's buffers and gradients."""
+    before = [buffer.clone() for buffer in module.buffers()]
+    try:
+        yield
+    finally:
+        module.zero_grad()
+        for buffer, saved in zip(module.buffers(), before, strict=True):
+            buffer.copy_(saved)
+
+
+def host_copy(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        for name, tensor in weights.items()
+    }
+
+
+def _load(item: Stateful, saved: Any) -> None:
+    """Leaves out what belongs to the hardware that wrote the checkpoint."""
+    if isinstance(item, torch.amp.GradScaler) and not saved:  # written where no loss scaling was needed
+        return
+    if not isinstance(item, torch.optim.Optimizer):
+        item.load_state_dict(saved)
+        return
+    for group, saved_group in zip(item.param_groups, saved["param_groups"], strict=True):
+        saved_group.update(
+            {name: group[name] for name in ("fused", "foreach", "capturable") if name in group}
+        )
+    item.load_state_dict(saved)
+    # Checkpoints are contiguous, and a fused optimizer takes its moments to be laid out like their weights.
+    for weight, moments in item.state.items():
+        for name, moment in moments.items():
+            if isinstance(moment, torch.Tensor) and moment.dim() and moment.shape == weight.shape:
+                moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)

@@ -1,0 +1,113 @@
+"""One checkpoint as a safetensors file, so that loading it runs no code.
+
+Its metadata holds the state's nesting as JSON, and a checksum of that and of every tensor.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from trainer.errors import InputError
+from trainer.storage.documents import refuse_newer
+
+FORMAT = "shardline.checkpoint"
+FORMAT_VERSION = 1
+
+
+class UnreadableCheckpoint(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    key: str
+    step: int
+    tree: Any
+    tensors: dict[str, torch.Tensor]
+
+    @classmethod
+    def take(cls, key: str, step: int, state: Any, reuse: "Snapshot | None" = None) -> "Snapshot":
+        """Copies the state to host memory: into that of `reuse`, where it fits, which spares the page faults."""
+        spare = reuse.tensors if reuse else {}
+        tensors: dict[str, torch.Tensor] = {}
+
+        def describe(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                name = str(len(tensors))
+                copy = spare.get(name)
+                if copy is None or (copy.shape, copy.dtype) != (value.shape, value.dtype):
+                    copy = torch.empty(value.shape, dtype=value.dtype)
+                tensors[name] = copy.copy_(value.detach())
+                return {"tensor": name}
+            if isinstance(value, dict):
+                return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
+            if isinstance(value, tuple):
+                return {"tuple": [describe(item) for item in value]}
+            if isinstance(value, list):
+                return [describe(item) for item in value]
+            if value is None or isinstance(value, str | int | float):
+                return value
+            raise InputError(
+                f"A checkpoint cannot hold a {type(value).__name__}. Keep to tensors, numbers, text, lists and dicts."
+            )
+
+        return cls(key, step, describe(state), tensors)
+
+    def state(self) -> Any:
+        def rebuild(node: Any) -> Any:
+            if isinstance(node, list):
+                return [rebuild(item) for item in node]
+            if not isinstance(node, dict):
+                return node
+            if "tensor" in node:
+                return self.tensors[node["tensor"]].clone()
+            if "tuple" in node:
+                return tuple(rebuild(node["tuple"]))
+            return dict(rebuild(node["dict"]))
+
+        return rebuild(self.tree)
+
+    def has_nan(self) -> bool:
+        return any(
+            bool(tensor.isnan().any()) for tensor in self.tensors.values() if tensor.is_floating_point()
+        )
+
+    def write(self, file: str) -> None:
+        metadata = {
+            "format": FORMAT,
+            "format_version": str(FORMAT_VERSION),
+            "key": self.key,
+            "step": str(self.step),
+            "tree": json.dumps(self.tree),
+            "sha256": self._checksum(),
+        }
+        safetensors.torch.save_file(self.tensors, file, metadata)
+
+    @classmethod
+    def parse(cls, data: bytes, location: str) -> "Snapshot":
+        try:
+            metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+            refuse_newer(location, int(metadata["format_version"]), FORMAT_VERSION)
+            snapshot = cls(
+                metadata["key"],
+                int(metadata["step"]),
+                json.loads(metadata["tree"]),
+                safetensors.torch.load(data),
+            )
+            if snapshot._checksum() == metadata["sha256"]:
+                return snapshot
+        except (ValueError, KeyError, TypeError, safetensors.SafetensorError):
+            raise UnreadableCheckpoint("it is cut short or damaged") from None
+        raise UnreadableCheckpoint("it fails its checksum")
+
+    def _checksum(self) -> str:
+        checksum = hashlib.sha256(json.dumps([self.key, self.step, self.tree]).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            checksum.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            if tensor.numel():
+                checksum.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return checksum.hexdigest()

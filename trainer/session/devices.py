@@ -1,0 +1,163 @@
+"""All that differs between a CPU, a GPU and a TPU chip."""
+
+import contextlib
+import datetime
+import importlib
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.workspace.job import Accelerator
+
+
+class Device:
+    """A CPU. The other kinds override what they do differently."""
+
+    backend = "gloo"
+    fused_optimizer = True
+    # Reading a value back makes the host wait for an accelerator, so there it is done seldom.
+    steps_between_reads = 1
+
+    def __init__(self) -> None:
+        self.torch = torch.device("cpu")
+        self.name = "cpu"
+        self.half_type: torch.dtype | None = None
+
+    def join_group(self, timeout: datetime.timedelta) -> None:
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            dist.init_process_group(self.backend, timeout=timeout)
+        else:
+            dist.init_process_group(self.backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.autocast(self.torch.type, self.half_type) if self.half_type else contextlib.nullcontext()
+
+    def layout_for(self, network: nn.Module) -> torch.memory_format:
+        """Channels-last is faster, but there oneDNN corrupts memory in the backward pass of a strided 1x1
+        convolution with few inputs, as MobileOne and FastViT have: github.com/uxlfoundation/oneDNN/issues/6035"""
+        unsafe = any(
+            layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels // layer.groups < 16
+            for layer in network.modules()
+            if isinstance(layer, nn.Conv2d)
+        )
+        return torch.contiguous_format if unsafe else torch.channels_last
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.torch)
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+
+    def end_step(self) -> None:
+        """Called after each forward or training step."""
+
+    def finish_work(self) -> None:
+        """Waits for queued work, so that a clock can be read."""
+
+    def utilisation(self) -> float | None:
+        return None
+
+    def peak_memory(self) -> int | None:
+        return None
+
+
+class Gpu(Device):
+    backend = "nccl"
+    steps_between_reads = 50
+
+    def __init__(self, mixed_precision: bool) -> None:
+        self.torch = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(self.torch)
+        card = torch.cuda.get_device_properties(self.torch)
+        self.name = card.name
+        self.half_type = half_type_for(card.major) if mixed_precision else None
+        self._copies = torch.cuda.Stream()
+        torch.backends.cudnn.benchmark = True
+
+    def join_group(self, timeout: datetime.timedelta) -> None:
+        super().join_group(timeout)
+        if dist.get_world_size() > 1:  # NCCL connects on first use, and a hang there would pass for work
+            dist.all_reduce(torch.zeros(1, device=self.torch))
+            self.finish_work()
+
+    def layout_for(self, network: nn.Module) -> torch.memory_format:
+        return torch.channels_last
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Copies on a stream of its own, beside the previous step's compute. Pinning frees the loader's slot."""
+        compute = torch.cuda.current_stream()
+        with torch.cuda.stream(self._copies):
+            copied = tensor.pin_memory().to(self.torch, non_blocking=True)
+        compute.wait_stream(self._copies)
+        copied.record_stream(compute)
+        return copied
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        torch.cuda.manual_seed(seed)
+
+    def finish_work(self) -> None:
+        torch.cuda.synchronize()
+
+    def utilisation(self) -> float | None:
+        try:
+            return torch.cuda.utilization() / 100
+        except Exception:  # NVML is optional, and has error types of its own
+            return None
+
+    def peak_memory(self) -> int | None:
+        return torch.cuda.max_memory_allocated()
+
+
+class Tpu(Device):
+    fused_optimizer = False
+    steps_between_reads = 50
+
+    def __init__(self, mixed_precision: bool) -> None:
+        import torch_xla.core.xla_model
+        import torch_xla.distributed.xla_backend
+        import torch_xla.runtime
+
+        self._xla = torch_xla
+        self.torch = torch_xla.device()
+        self.name = f"xla:{torch_xla.runtime.device_type()}".lower()
+        self.half_type = torch.bfloat16 if mixed_precision and self.name == "xla:tpu" else None
+
+    def join_group(self, timeout: datetime.timedelta) -> None:
+        # On v2 and v3, two ranks are threads of one process.
+        if self._xla.runtime.addressable_device_count() > 1:
+            importlib.import_module("torch_xla.experimental.pjrt_backend")
+        if self._xla.runtime.world_size() > 1:
+            dist.init_process_group("xla", init_method="xla://", timeout=timeout)
+        else:
+            dist.init_process_group("xla", store=dist.HashStore(), rank=0, world_size=1)
+
+    def layout_for(self, network: nn.Module) -> torch.memory_format:
+        return torch.contiguous_format
+
+    def put(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format).to(self.torch)
+
+    def seed(self, seed: int) -> None:
+        super().seed(seed)
+        self._xla.core.xla_model.set_rng_state(seed % 2**31)
+
+    def end_step(self) -> None:
+        self._xla.sync()
+
+    def finish_work(self) -> None:
+        self._xla.core.xla_model.wait_device_ops()
+
+
+def half_type_for(major: int) -> torch.dtype:
+    """By compute capability, because torch.cuda.is_bf16_supported() also says yes where bf16 is emulated."""
+    return torch.bfloat16 if major >= 8 else torch.float16
+
+
+def open_device(accelerator: Accelerator, mixed_precision: bool) -> Device:
+    if accelerator == "cpu":
+        return Device()
+    return Gpu(mixed_precision) if accelerator == "gpu" else Tpu(mixed_precision)

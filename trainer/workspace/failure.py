@@ -1,0 +1,85 @@
+"""failure.json: how a permanent fault stops every layer of retries and reaches the user."""
+
+import contextlib
+import errno
+import traceback
+from collections.abc import Iterator
+
+from trainer import storage
+from trainer.errors import InputError, PermanentError
+from trainer.storage import space
+from trainer.storage.documents import Document
+
+
+class Failure(Document):
+    FORMAT = "shardline.failure"
+
+    kind: str
+    message: str
+    exit_status: int
+
+    def as_error(self) -> PermanentError:
+        error = PermanentError(self.message)
+        error.kind, error.exit_status = self.kind, self.exit_status
+        return error
+
+
+def find_failure(run: str) -> Failure | None:
+    return Failure.find(storage.join(run, "failure.json"))
+
+
+def record_failure(run: str, error: PermanentError) -> None:
+    """Keeps the run's first fault, since later ones tend to be its echoes."""
+    failure = Failure(kind=error.kind, message=str(error), exit_status=error.exit_status)
+    with contextlib.suppress(OSError, PermanentError):  # the fault may be that nothing can be written
+        failure.save_once(storage.join(run, "failure.json"))
+
+
+def record_crash(run: str, trace: str) -> None:
+    """Keeps the first traceback of a fault that is worth a retry, for when the retries run out."""
+    with contextlib.suppress(OSError, PermanentError, storage.Conflict):
+        storage.write_bytes(storage.join(run, "crash.txt"), trace.encode(errors="replace"), storage.ABSENT)
+
+
+def find_crash(run: str) -> str | None:
+    try:
+        return storage.read_bytes(storage.join(run, "crash.txt")).decode(errors="replace")
+    except FileNotFoundError:
+        return None
+
+
+@contextlib.contextmanager
+def recording_crashes(run: str) -> Iterator[None]:
+    """For a pipeline step. Its start shows that an earlier crash is not what ended the run, so that one goes."""
+    with contextlib.suppress(OSError):  # the step's own work says better what is wrong with the folder
+        storage.delete(storage.join(run, "crash.txt"))
+    try:
+        yield
+    except Exception as error:
+        if not _as_permanent(error, run):
+            record_crash(run, traceback.format_exc())
+        raise
+
+
+@contextlib.contextmanager
+def stopping_retries(run: str) -> Iterator[None]:
+    """Refuses to start after a permanent fault, and records one that happens inside."""
+    if failure := find_failure(run):
+        raise failure.as_error()
+    try:
+        yield
+    except Exception as error:
+        if not (permanent := _as_permanent(error, run)):
+            raise
+        record_failure(run, permanent)
+        if permanent is error:
+            raise
+        raise permanent from error
+
+
+def _as_permanent(error: Exception, run: str) -> PermanentError | None:
+    if isinstance(error, PermanentError):
+        return error
+    if isinstance(error, OSError) and error.errno == errno.ELOOP:
+        return InputError(f"{error.filename} is a link that leads back to itself. Mend or remove it.")
+    return space.as_full_disk(error, run)

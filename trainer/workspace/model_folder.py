@@ -1,0 +1,161 @@
+"""A finished model: its weights, its description, the images that it has seen, and complete.json written last."""
+
+import contextlib
+import hashlib
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from trainer import storage
+from trainer.errors import CorruptDataError, InputError
+from trainer.storage.documents import Document
+
+WEIGHTS = "model.safetensors"
+CONFIG = "config.json"
+TRAINED_ON = "trained_on.ids"
+VALIDATED_ON = "validated_on.ids"
+CODE = "code.zip"
+MARKER = "complete.json"
+
+
+class Preprocessing(BaseModel):
+    shorter_side: int
+    background: str
+    image_size: int
+    crop_fraction: float
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+
+class ModelConfig(Document):
+    """`architecture`, `num_classes`, `label_names`, `model_args` and `pretrained_cfg` are what timm reads."""
+
+    FORMAT = "shardline.model"
+
+    architecture: str
+    classes: list[str]
+    untrained_classes: list[int] = []  # ids that had no training image, and are never predicted
+    preprocessing: Preprocessing
+    num_classes: int
+    label_names: list[str]
+    model_args: dict[str, Any] = {}
+    pretrained_cfg: dict[str, Any] = {}
+
+
+class Epoch(BaseModel):
+    epoch: int
+    loss: float
+    validation_loss: float | None = None  # None when there are no validation images
+    validation_accuracy: float | None = None
+    validation_count: int = 0
+
+
+class TrainingSummary(BaseModel):
+    steps: int
+    resumed_from_step: int = 0
+    batch_size: int = 0
+    learning_rate: float = 0.0
+    epochs: list[Epoch] = []
+    best_epoch: int = 0
+    images_per_second: float = 0.0
+    data_wait_fraction: float = 0.0
+    bottleneck: str = ""
+    gpu_utilisation: float | None = None
+    peak_memory_bytes: int = 0
+    peak_gpu_memory_bytes: int | None = None
+    device: str = "cpu"
+    world_size: int = 1
+    restarts: int = 0
+    hours: float = 0.0
+    gpu_hours: float = 0.0
+
+
+class Completion(Document):
+    FORMAT = "shardline.completion"
+
+    sha256: dict[str, str]
+    training: TrainingSummary
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    location: str
+    completion: Completion
+
+    @classmethod
+    def open(cls, location: "str | os.PathLike[str]") -> "ModelFolder":
+        location = storage.absolute(os.fspath(location))
+        completion = Completion.find(storage.join(location, MARKER))
+        if completion is None:
+            raise InputError(
+                f"{location} is not a finished model: it has no completion marker ({MARKER}). Pass the model "
+                "folder that `shardline run` or `shardline train` printed, or run that again to finish it."
+            )
+        return cls(location, completion)
+
+    @property
+    def weights_sha256(self) -> str:
+        return self.completion.sha256[WEIGHTS]
+
+    def read(self, name: str) -> bytes:
+        data = self.read_if_whole(name)
+        if data is None:
+            raise CorruptDataError(
+                f"{storage.join(self.location, name)} is missing or differs from what training wrote. "
+                "Restore it, or train again with force=true."
+            )
+        return data
+
+    def read_if_whole(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            data = storage.read_bytes(storage.join(self.location, name))
+            if hashlib.sha256(data).hexdigest() == self.completion.sha256.get(name):
+                return data
+        return None
+
+    def config(self) -> ModelConfig:
+        return ModelConfig.from_bytes(self.read(CONFIG), storage.join(self.location, CONFIG))
+
+    def trained_on(self) -> np.ndarray:
+        """Ids of the images that shaped these weights, those of a warm start's ancestors included."""
+        return np.frombuffer(self.read(TRAINED_ON), "<u8")
+
+    def validated_on(self) -> np.ndarray:
+        """Ids of the images that chose the epoch, likewise. None are known of the first release's models."""
+        return np.frombuffer(
+            self.read(VALIDATED_ON) if VALIDATED_ON in self.completion.sha256 else b"", "<u8"
+        )
+
+
+def damage(location: str) -> str:
+    """What is wrong with a model folder, or nothing. Reads every file."""
+    marker = storage.join(location, MARKER)
+    try:
+        completion = Completion.find(marker)
+    except CorruptDataError:
+        return f"{marker} is damaged"
+    if completion is None:
+        return f"there is no finished model at {location}"
+    for name in completion.sha256:
+        if ModelFolder(location, completion).read_if_whole(name) is None:
+            return f"{storage.join(location, name)} is missing or differs from what training wrote"
+    return ""
+
+
+def is_complete(location: str) -> bool:
+    return storage.exists(storage.join(location, MARKER))
+
+
+def write_model_folder(location: str, files: dict[str, bytes], training: TrainingSummary) -> None:
+    """Never replaces a file: when two runs of one training race, the marker describes whichever came first."""
+    checksums = {}
+    for name, data in files.items():
+        try:
+            storage.write_bytes(storage.join(location, name), data, storage.ABSENT)
+        except storage.Conflict:
+            data = storage.read_bytes(storage.join(location, name))
+        checksums[name] = hashlib.sha256(data).hexdigest()
+    Completion(sha256=checksums, training=training).save_once(storage.join(location, MARKER))
