@@ -23,6 +23,10 @@ FORMS = {
     "prebuilt_image": _IMAGE,
     "package_uri": (r"gs://.+\.(tar\.gz|whl)", "gs://BUCKET/NAME.tar.gz"),
     "service_account": (r"[\w.-]+@[\w.-]+\.gserviceaccount\.com", "NAME@PROJECT.iam.gserviceaccount.com"),
+    "tensorboard": (
+        r"projects/[\w.:-]+/locations/[\w-]+/tensorboards/\d+",
+        "projects/PROJECT/locations/REGION/tensorboards/NUMBER",
+    ),
     "network": (r"projects/\d+/global/networks/[a-z0-9-]+", "projects/PROJECT_NUMBER/global/networks/NAME"),
     "encryption_key": (
         r"projects/[\w.:-]+/locations/[\w-]+/keyRings/[\w-]+/cryptoKeys/[\w-]+",
@@ -43,6 +47,7 @@ class Deployment(BaseModel):
     service_account: str = ""  # blank: that of the pipeline run
     network: str = ""  # blank: the job names none, as with the key
     encryption_key: str = ""
+    tensorboard: str = ""  # a Vertex AI TensorBoard, which receives the curves
     labels: dict[str, str] = {}
     emails: list[str] = []
 

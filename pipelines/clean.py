@@ -6,13 +6,13 @@ from datetime import datetime
 from typing import NamedTuple
 
 from components.data.versions.deletion import delete_datasets
-from components.history.run_record import RECORD, RunRecord, last_finished
+from components.history.run_record import RunRecord, last_finished
 from components.registry import Registry, Version
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.storage import space
-from trainer.workspace import Workspace, model_folder, run_lock
+from trainer.workspace import JOB, RECORD, Workspace, model_folder, run_lock
 from trainer.workspace.failure import find_failure
 from trainer.workspace.job import Job
 
@@ -133,7 +133,7 @@ def _inspect(workspace: Workspace, run_id: str, cutoff: float) -> _Run:
             run_id, key, dataset, open=awaits_comparison, outcome=record.outcome, version=record.version
         )
     try:
-        job = Job.model_validate_json(storage.read_bytes(storage.join(folder, "job.json")))
+        job = Job.load(storage.join(folder, JOB))
     except FileNotFoundError:
         if run_lock.has_ended(folder) or find_failure(folder):
             return _Run(run_id, stopped=_written(folder))

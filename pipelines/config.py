@@ -45,6 +45,7 @@ class Config(BaseModel):
     template_repository: str = "shardline-templates"
     network: str = ""
     encryption_key: str = ""
+    tensorboard: str = ""
     emails: list[str] = []
     cpu_image: str = ""  # images built elsewhere, which `publish` then does not build
     gpu_image: str = ""

@@ -9,11 +9,8 @@ import tempfile
 import traceback
 
 import psutil
-from pydantic import ValidationError
 
-from trainer import storage
-from trainer.data.dataset import DOWNLOADS_VARIABLE
-from trainer.errors import InputError, PermanentError
+from trainer.errors import CorruptDataError, InputError, PermanentError
 from trainer.host import processes
 from trainer.launch import replica
 from trainer.launch.address import PeerMissing
@@ -32,14 +29,13 @@ def run_replica(job: Job, scratch: str) -> int:
         return 0
     with stopping_retries(job.run):
         cluster = Cluster.from_spec(os.environ.get("CLUSTER_SPEC"))
-    os.environ.setdefault(DOWNLOADS_VARIABLE, scratch)
     watchdog = Watchdog(os.path.join(scratch, "workers"), job.settings.stall_seconds)
     false_starts = FalseStarts(job, cluster, watchdog)
 
     def launch() -> None:
         try:
             with stopping_retries(job.run):
-                replica.run_workers(job, cluster, watchdog)
+                replica.run_workers(job, cluster, watchdog, scratch)
         except PermanentError:
             pass  # recorded, and the supervisor reports it
         except Exception as error:
@@ -54,8 +50,8 @@ def run_replica(job: Job, scratch: str) -> int:
 
 def read_job(argument: str) -> Job:
     try:
-        return Job.model_validate_json(argument if argument.startswith("{") else storage.read_bytes(argument))
-    except (ValidationError, FileNotFoundError) as error:
+        return Job.from_bytes(argument.encode(), "--job") if argument.startswith("{") else Job.load(argument)
+    except (CorruptDataError, FileNotFoundError) as error:
         raise InputError(f"--job is neither a job's JSON nor a file that holds it: {error}") from None
 
 

@@ -1,76 +1,43 @@
 """The evaluate step: the new model and the champion on the same test images, the gate and the report."""
 
-import contextlib
-import os
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from components.evaluation import run_report
-from components.evaluation.judging import Exposure, judge
-from components.evaluation.scoring import SPLIT, score, stored_differently
+from components.evaluation.judging import judge
+from components.evaluation.scoring import SPLIT
 from components.history.champion import standing_champion
 from components.history.run_plan import RunPlan
-from components.history.run_record import EVALUATION, Evaluation
+from components.history.run_record import Evaluation
 from components.registry import open_registry
-from components.verdict.metrics import Metrics, measure, small_confusion
+from components.verdict.metrics import measure, small_confusion
 from trainer import storage
-from trainer.data.dataset import DOWNLOADS_VARIABLE, Dataset
-from trainer.errors import InputError
-from trainer.host import progress
-from trainer.prediction.classifier import Classifier
+from trainer.data.dataset import Dataset
+from trainer.workspace import EVALUATION, REPORT
 from trainer.workspace.model_folder import ModelFolder
 
 # Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
 CLASSES_IN_METADATA = 30
 
 
-def evaluate_model(model: str, dataset_location: str) -> Metrics:
-    """The `evaluate` command."""
-    dataset = Dataset.open(dataset_location)
-    if not dataset.count(SPLIT):
-        raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
-    classifier = Classifier(model)
-    if not set(dataset.classes) & set(classifier.config.classes):
-        raise InputError(
-            f"The model and the dataset share no class: one has '{classifier.config.classes[0]}', the other "
-            f"'{dataset.classes[0]}'. Pass a dataset with the classes that the model was trained for."
-        )
-    scores = score(classifier, dataset)
-    metrics = measure(scores)
-    if unknown := [name for name, of in metrics.per_class.items() if of.count and name not in scores.known]:
-        progress.warn(
-            f"the model does not know {len(unknown):,} of the dataset's classes, such as '{unknown[0]}'. "
-            "Their images count as wrong."
-        )
-    if seen := int(Exposure(dataset).of(classifier.folder).sum()):
-        progress.warn(f"the model was trained or validated on {seen:,} of these images, which flatters it.")
-    if metrics.unanswered:
-        progress.warn(
-            f"the model's output is not a number for {metrics.unanswered:,} images, counted as wrong."
-        )
-    if difference := stored_differently(classifier.config, dataset):
-        progress.warn(f"the model {difference}")
-    return metrics
-
-
 def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     """Fills kfp's Metrics and ClassificationMetrics artifacts, and returns the report's location."""
     job = plan.job()
     folder = ModelFolder.open(job.model)
-    dataset = Dataset.open(job.data)
     registry = open_registry(plan.workspace, plan.project, plan.region)
     champion = standing_champion(registry)
-    with _one_download():
+    # Every model and the thumbnails read the test shards, which are fetched once.
+    with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
+        dataset = Dataset.open(job.data, downloads)
         scores, verdict, best_version = judge(plan, registry, champion, folder, dataset)
         evaluation = Evaluation(
             dataset=dataset.location,
             dataset_fingerprint=dataset.manifest.fingerprint,
             model=folder.location,
             weights_sha256=folder.weights_sha256,
-            report=plan.file("report.html"),
+            report=plan.file(REPORT),
             metrics=measure(scores),
             training=folder.completion.training,
             champion_version=champion.version if champion else None,
@@ -87,20 +54,6 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     evaluation.save(plan.file(EVALUATION))
     _log(evaluation, metrics, confusion)
     return evaluation.report
-
-
-@contextlib.contextmanager
-def _one_download() -> Iterator[None]:
-    """Both models and the thumbnails read the test shards, which are fetched once."""
-    if os.environ.get(DOWNLOADS_VARIABLE):
-        yield
-        return
-    with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
-        os.environ[DOWNLOADS_VARIABLE] = folder
-        try:
-            yield
-        finally:
-            del os.environ[DOWNLOADS_VARIABLE]
 
 
 def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:

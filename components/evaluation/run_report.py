@@ -89,7 +89,7 @@ def confident_mistakes(scores: Scores, dataset: Dataset, split: str) -> list[Mis
     found = []
     for row in chosen.tolist():
         shard, offset = shards[index["shard"][row]], int(index["offset"][row])
-        with local_copies([shard]) as (path,), open(path, "rb") as file:
+        with local_copies([shard], folder=dataset.downloads) as (path,), open(path, "rb") as file:
             file.seek(offset)
             example = records.parse_example(records.unframe(file.read(index["length"][row]), shard, offset))
         square = transforms.centre_square(example["image/encoded"][0], THUMBNAIL_SIZE, 1.0)

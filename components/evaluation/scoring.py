@@ -50,7 +50,7 @@ def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -
     if not len(labels):
         return scores
     batches = loader.batches(
-        dataset.location,
+        dataset,
         SPLIT,
         batch_size=classifier.batch_size,
         image_size=config.preprocessing.image_size,

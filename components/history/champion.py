@@ -10,7 +10,7 @@ from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.settings import Settings
-from trainer.workspace import Workspace
+from trainer.workspace import PLAN, Workspace
 from trainer.workspace.model_folder import ModelFolder, damage
 
 
@@ -84,7 +84,7 @@ def tested_counts(champion: Version) -> dict[str, int]:
 
 
 def shares_recipe(plan: RunPlan, run_id: str) -> bool:
-    earlier = RunPlan.find(storage.join(plan.workspace.run(run_id), "plan.json"))
+    earlier = RunPlan.find(storage.join(plan.workspace.run(run_id), PLAN))
     return earlier is not None and bool(plan.recipe) and earlier.recipe == plan.recipe
 
 

@@ -4,7 +4,7 @@ from components.deployment import Deployment
 from trainer import storage
 from trainer.settings import Settings
 from trainer.storage.documents import Document
-from trainer.workspace import Workspace
+from trainer.workspace import JOB, PLAN, PREPARATION, Workspace
 from trainer.workspace.job import Job
 
 
@@ -51,11 +51,11 @@ class RunPlan(Document):
 
     def job(self) -> Job:
         """The training job, once the prepare step has settled it."""
-        return Job.model_validate_json(storage.read_bytes(self.file("job.json")))
+        return Job.load(self.file(JOB))
 
     def preparation(self) -> Preparation:
-        return Preparation.find(self.file("preparation.json")) or Preparation()
+        return Preparation.find(self.file(PREPARATION)) or Preparation()
 
     @classmethod
     def of_run(cls, folder: str) -> "RunPlan":
-        return cls.load(storage.join(folder, "plan.json"))
+        return cls.load(storage.join(folder, PLAN))

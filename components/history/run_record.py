@@ -11,12 +11,9 @@ from components.verdict.metrics import Metrics
 from trainer import storage
 from trainer.host.parallel import bounded_map
 from trainer.storage.documents import Document
-from trainer.workspace import Workspace
+from trainer.workspace import EVALUATION as EVALUATION
+from trainer.workspace import LAST_FINISHED, RECORD, Workspace
 from trainer.workspace.model_folder import TrainingSummary
-
-EVALUATION = "evaluation.json"
-RECORD = "record.json"
-LAST_FINISHED = "last_finished.json"
 
 Outcome = Literal["promoted", "rejected", "unchanged"]
 

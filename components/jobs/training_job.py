@@ -5,6 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Callable
 
+from components.platforms.vertex.hardware import machine_for
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.host import progress
@@ -15,6 +16,29 @@ from trainer.workspace.job import Job
 
 # These name files, and the key takes those files' content in their place.
 LOCATION_SETTINGS = ("code", "initial_weights", "warm_start")
+
+
+def new_job(
+    settings: Settings,
+    data: str,
+    workspace: Workspace,
+    run_id: str,
+    *,
+    fingerprint: str = "",
+    code: str = "",
+    key: str = "",
+) -> Job:
+    """The one place that builds a Job. `with_starting_weights` completes an image job."""
+    return Job(
+        settings=settings,
+        data=data,
+        data_fingerprint=fingerprint,
+        output=workspace.location,
+        run=workspace.run(run_id),
+        key=key,
+        accelerator=machine_for(settings).accelerator,
+        code=code,
+    )
 
 
 def training_key(

@@ -24,9 +24,7 @@ from trainer.errors import InputError
 from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
-from trainer.workspace import model_folder
-
-LISTING = "listing"
+from trainer.workspace import LISTING, PLAN, model_folder
 
 
 def code_version(deployment: Deployment | None = None) -> str:
@@ -119,7 +117,7 @@ def plan_run(
         from components.platforms.vertex.quota import check_quota  # Google's client is slow to import
 
         check_quota(project, region, settings)
-    plan.save(plan.file("plan.json"))
+    plan.save(plan.file(PLAN))
     return plan, changed
 
 

@@ -7,37 +7,25 @@ from components.data.prepare import prepare
 from components.history.champion import shares_recipe
 from components.history.run_plan import Preparation, RunPlan
 from components.history.run_record import last_finished
-from components.jobs.training_job import training_key, try_on_cpu, with_starting_weights
+from components.jobs.training_job import new_job, training_key, try_on_cpu, with_starting_weights
 from components.platforms.vertex import hardware, job_spec
 from components.registry import Version, open_registry
-from components.run.plan import LISTING
 from components.verdict import gate
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
-from trainer.workspace import model_folder
+from trainer.workspace import JOB, LISTING, PREPARATION, model_folder
 from trainer.workspace.job import Job
 
 
 def draft_job(plan: RunPlan, data: str) -> Job:
     """With the key of a job that has no dataset version and no starting weights, as a custom loop's."""
-    return Job(
-        settings=plan.settings,
-        data=data,
-        data_fingerprint=plan.data_fingerprint,
-        output=plan.workspace.location,
-        run=plan.folder,
-        key=training_key(
-            plan.settings,
-            plan.data_fingerprint,
-            plan.training_code or plan.code_version,
-            plan.force_token,
-            code=plan.code,
-        ),
-        accelerator=hardware.machine_for(plan.settings).accelerator,
-        code=plan.code,
+    code, fingerprint = plan.training_code or plan.code_version, plan.data_fingerprint
+    key = training_key(plan.settings, fingerprint, code, plan.force_token, code=plan.code)
+    return new_job(
+        plan.settings, data, plan.workspace, plan.run_id, fingerprint=fingerprint, code=plan.code, key=key
     )
 
 
@@ -54,7 +42,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     if too_small := gate.small_test_split(dataset.count("test"), settings):
         progress.warn(too_small)
         warnings.append(too_small)
-    Preparation(warnings=warnings).save(plan.file("preparation.json"))
+    Preparation(warnings=warnings).save(plan.file(PREPARATION))
 
     champion = open_registry(plan.workspace, plan.project, plan.region).champion()
     job = draft_job(plan, dataset.location)
@@ -100,5 +88,5 @@ def device_count(settings: Settings) -> int:
 
 
 def _settle(plan: RunPlan, job: Job, data_bytes: int) -> dict[str, Any]:
-    storage.write_bytes(plan.file("job.json"), job.model_dump_json(indent=1).encode())
+    job.save(plan.file(JOB))
     return job_spec.job_inputs(job, plan.deployment, data_bytes, plan.run_id)

@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager
 from components.history.champion import bar_on_return
 from components.history.run_plan import RunPlan
 from components.history.run_record import (
-    EVALUATION,
-    RECORD,
     Evaluation,
     Outcome,
     RunRecord,
@@ -19,7 +17,7 @@ from components.history.run_record import (
 from components.registry import Lineage, Registry, Version, lease, open_registry
 from trainer import storage
 from trainer.errors import InputError
-from trainer.workspace import model_folder
+from trainer.workspace import EVALUATION, RECORD, model_folder
 
 
 def register_run(plan: RunPlan) -> RunRecord:

@@ -3,10 +3,10 @@
 from typing import Any
 
 from components.history.run_plan import RunPlan
-from components.history.run_record import RECORD, RunRecord
+from components.history.run_record import RunRecord
 from components.run.prepare_step import draft_job
 from trainer import storage
-from trainer.workspace import model_folder
+from trainer.workspace import JOB, RECORD, model_folder
 
 
 def run_result(run: str) -> dict[str, Any]:
@@ -14,5 +14,5 @@ def run_result(run: str) -> dict[str, Any]:
     if plan.settings.entry_point == "none":
         return RunRecord.load(plan.file(RECORD)).result()
     folder = model_folder.ModelFolder.open(draft_job(plan, plan.data).model)
-    outcome = "trained" if storage.exists(plan.file("job.json")) else "unchanged"
+    outcome = "trained" if storage.exists(plan.file(JOB)) else "unchanged"
     return {"outcome": outcome, "model": folder.location, "training": folder.completion.training.model_dump()}

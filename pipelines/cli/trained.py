@@ -30,7 +30,7 @@ def evaluate(model: str, dataset: str, as_json: bool) -> None:
 
     ModelFolder.open(model)  # a wrong path is refused before torch loads
     Dataset.open(dataset)
-    from components.evaluation.evaluate import evaluate_model
+    from components.evaluation.on_demand import evaluate_model
 
     metrics = evaluate_model(model, dataset)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"

@@ -5,6 +5,7 @@ from typing import Any
 from components.deployment import Deployment
 from components.history.champion import inspect_champion
 from components.jobs.own_records import OwnRecords
+from components.jobs.training_job import new_job
 from components.platforms.vertex import hardware, job_spec
 from components.registry import Registry
 from components.run import plan
@@ -15,7 +16,6 @@ from trainer.host import progress
 from trainer.settings import Settings
 from trainer.training import recipe
 from trainer.workspace import Workspace
-from trainer.workspace.job import Job
 
 UNKNOWN = "known-at-run-time"
 
@@ -28,14 +28,8 @@ def dry_run(
     machine = hardware.machine_for(settings)
     devices = device_count(settings)
     workspace = Workspace.of(deployment.root or "gs://your-bucket/shardline", settings.model_name)
-    job = Job(
-        settings=settings,
-        data=data if isinstance(found, OwnRecords) else storage.join(workspace.datasets, UNKNOWN),
-        output=workspace.location,
-        run=workspace.run(UNKNOWN),
-        key=UNKNOWN,
-        accelerator=machine.accelerator,
-    )
+    trained_on = data if isinstance(found, OwnRecords) else storage.join(workspace.datasets, UNKNOWN)
+    job = new_job(settings, trained_on, workspace, UNKNOWN, key=UNKNOWN)
     gpus = machine.devices * settings.replicas if machine.accelerator == "gpu" else 0
     result: dict[str, Any] = {
         "custom_job": job_spec.custom_job(job, deployment, found.total_bytes, UNKNOWN),

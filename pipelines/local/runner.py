@@ -23,10 +23,9 @@ from trainer.errors import PermanentError
 from trainer.host import processes, progress
 from trainer.settings import parse_overrides
 from trainer.storage import space
-from trainer.workspace import Workspace, run_lock
+from trainer.workspace import LOG, Workspace, run_lock
 from trainer.workspace.failure import find_crash, find_failure
 
-LOG = "log.txt"
 LOG_TAIL_LINES = 15
 
 

@@ -9,7 +9,7 @@ from components.deployment import Deployment
 from components.jobs import training_job
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_code import training_code
-from components.platforms.vertex import hardware, job_spec
+from components.platforms.vertex import job_spec
 from components.run import plan
 from pipelines.local.job import stand_in
 from pipelines.local.runner import new_run_id, run_module
@@ -54,17 +54,10 @@ def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
     workspace = Workspace(storage.absolute(out))
     storage.require_text("--out", workspace.location)
     storage.require_text("The data", storage.absolute(data))
-    job = Job(
-        settings=settings,
-        data=storage.absolute(data),
-        output=workspace.location,
-        run=workspace.run(run_id),
-        key="",
-        accelerator=hardware.machine_for(settings).accelerator,
-        code=training_job.store_code(
-            None if settings.code == "none" else user_code.pack(settings.code), workspace
-        ),
+    code = training_job.store_code(
+        None if settings.code == "none" else user_code.pack(settings.code), workspace
     )
+    job = training_job.new_job(settings, storage.absolute(data), workspace, run_id, code=code)
     version = training_code()
     if settings.entry_point == "none":
         dataset = Dataset.open(data)

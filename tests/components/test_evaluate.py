@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sklearn
 
-from components.evaluation.evaluate import evaluate_model
+from components.evaluation.on_demand import evaluate_model
 from components.history.run_record import EVALUATION, Evaluation
 from components.verdict.metrics import Scores, measure, small_confusion
 from tests.support import refusal, shardline

@@ -11,7 +11,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from pydantic import BaseModel
@@ -27,8 +27,6 @@ SPLITS = ("train", "validation", "test")
 TRAINING_SPLITS = SPLITS[:2]
 MANIFEST = "manifest.json"
 PARALLEL_DOWNLOADS = 16
-# Set by the launcher, so that a machine's ranks and restarts share one download.
-DOWNLOADS_VARIABLE = "SHARDLINE_DOWNLOADS"
 
 INDEX_ROW = np.dtype(
     [
@@ -72,9 +70,10 @@ class Manifest(Document):
 class Dataset:
     location: str
     manifest: Manifest
+    downloads: str = field(default="", compare=False)  # where readers share their copies of a bucket's shards
 
     @classmethod
-    def open(cls, location: "str | os.PathLike[str]") -> "Dataset":
+    def open(cls, location: "str | os.PathLike[str]", downloads: str = "") -> "Dataset":
         location = storage.absolute(os.fspath(location)).removesuffix(f"/{MANIFEST}")
         manifest = Manifest.find(storage.join(location, MANIFEST))
         if manifest is None:
@@ -82,7 +81,7 @@ class Dataset:
                 f"{location} is not a prepared dataset: it has no {MANIFEST}. "
                 "Pass the location that `shardline prepare` printed."
             )
-        return cls(location, manifest)
+        return cls(location, manifest, downloads)
 
     @property
     def classes(self) -> list[str]:
@@ -142,11 +141,10 @@ def jpeg_of(record: bytes, location: str, offset: int) -> bytes:
 
 @contextlib.contextmanager
 def local_copies(
-    shards: Sequence[str], on_progress: Callable[[], object] = lambda: None
+    shards: Sequence[str], on_progress: Callable[[], object] = lambda: None, folder: str = ""
 ) -> Iterator[list[str]]:
-    """The shards as files on this machine. Those in a bucket are downloaded, in parallel."""
+    """The shards as files on this machine. Those in a bucket are downloaded, in parallel, unless `folder` has them."""
     with contextlib.ExitStack() as cleanup:
-        folder = os.environ.get(DOWNLOADS_VARIABLE, "")
         if not folder and any(map(storage.is_bucket, shards)):
             folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
         files = [

@@ -93,7 +93,7 @@ class Loader(contextlib.ExitStack):
             start = span.stop
 
         with contextlib.ExitStack() as cleanup:
-            files = cleanup.enter_context(local_copies(locations))
+            files = cleanup.enter_context(local_copies(locations, folder=dataset.downloads))
             self._depth = max(1, workers * PREFETCH_PER_WORKER)
             shape = (self._depth + LENT_SLOTS, batch_size, image_size, image_size, 3)
             descriptors = [decoded_cache.shared_memory(math.prod(shape))]

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from trainer import storage
 from trainer.data import records
-from trainer.data.dataset import DOWNLOADS_VARIABLE, local_copies
+from trainer.data.dataset import local_copies
 from trainer.errors import InputError
 from trainer.settings import digest
 
@@ -22,15 +22,18 @@ class RecordSet(contextlib.ExitStack):
     """The records of every file under `location/folder` with .tfrec in its name, in the order of the names."""
 
     def __init__(
-        self, location: str, folder: str = "", on_progress: Callable[[], object] = lambda: None
+        self,
+        location: str,
+        folder: str = "",
+        on_progress: Callable[[], object] = lambda: None,
+        downloads: str = "",
     ) -> None:
         super().__init__()
         location = storage.join(location, folder) if folder else location
         self._locations = [storage.join(location, entry.path) for entry in record_files(location)]
-        downloads = os.environ.get(DOWNLOADS_VARIABLE)
         # The machine's first rank to get here downloads for all.
         with FileLock(os.path.join(downloads, ".lock")) if downloads else contextlib.nullcontext():
-            self._files = self.enter_context(local_copies(self._locations, on_progress))
+            self._files = self.enter_context(local_copies(self._locations, on_progress, downloads))
         self._offsets = []
         for file, shown in zip(self._files, self._locations, strict=True):
             self._offsets.append(_record_offsets(file, shown))

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 
 from trainer import storage
 from trainer.errors import InputError, OutOfMemoryError, PermanentError
+from trainer.host.scratch import Scratch
 from trainer.launch.supervisor import TERMINATED
 from trainer.networks import user_code
 from trainer.session import Session, Terminated
@@ -26,11 +28,12 @@ def train(
     job: Job,
     heartbeat: Callable[[], bool | None] = lambda: None,
     on_stage: Callable[[Stage], None] = lambda stage: None,
+    scratch: Scratch | None = None,
 ) -> None:
     """Trains in this process, alone unless a launcher has set RANK and its kin."""
     with stopping_retries(job.run):
         try:
-            with Session(job, heartbeat, on_stage) as session:
+            with Session(job, heartbeat, on_stage, scratch) as session:
                 _loop(job)(session)
                 if not session.exported:
                     raise InputError(f"{job.settings.entry_point} returned without calling session.export().")
@@ -43,11 +46,12 @@ def train(
             raise type(error)(f"{error} {_last_checkpoint(job)}".rstrip()) from None
 
 
-def main(job: Job, heartbeats: str) -> None:
+def main(job: Job, heartbeats: str, scratch: Scratch) -> None:
+    tempfile.tempdir = scratch.downloads  # the launcher removes it, so a killed rank leaves nothing behind
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     heartbeat = Heartbeat(heartbeats)
     try:
-        train(job, heartbeat, heartbeat.reach)
+        train(job, heartbeat, heartbeat.reach, scratch)
         return
     except Terminated:
         status = TERMINATED
@@ -63,8 +67,8 @@ def main(job: Job, heartbeats: str) -> None:
     os._exit(status)  # tearing down a broken process group can hang
 
 
-def main_on_chip(index: int, job: Job, heartbeats: str) -> None:
-    main(job, heartbeats)
+def main_on_chip(index: int, job: Job, heartbeats: str, scratch: Scratch) -> None:
+    main(job, heartbeats, scratch)
 
 
 def _loop(job: Job) -> Callable[[Session], None]:

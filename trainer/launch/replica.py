@@ -14,6 +14,7 @@ from trainer.data.dataset import TRAINING_SPLITS, Dataset, local_copies
 from trainer.data.decoding import cache
 from trainer.errors import InputError
 from trainer.host import machine, processes, progress
+from trainer.host.scratch import Scratch
 from trainer.launch.address import PeerMissing, interface_of, own_address
 from trainer.launch.cluster import Cluster
 from trainer.watch.watchdog import Watchdog
@@ -27,19 +28,18 @@ class WorkersFailed(Exception):
     """The workers have used up their restarts. Each has told its own ending."""
 
 
-def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog) -> None:
+def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog, downloads: str) -> None:
     if job.accelerator == "tpu":
-        _ready_data(job)
-        _run_on_tpu(job, watchdog)
+        _run_on_tpu(job, watchdog, _ready_data(job, downloads))
         return
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a shared store makes restarts unreliable
     avoid_small_shm(shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else SMALL_SHM_BYTES)
-    _ready_data(job)
+    scratch = _ready_data(job, downloads)
     address = own_address(cluster.hosts, job.settings.join_seconds)
     use_interface_of(address, alone=len(cluster.addresses) == 1)
     _start_fork_server(job)
     watchdog.expects_workers = True
-    _run_elastic(job, cluster, watchdog, address)
+    _run_elastic(job, cluster, watchdog, address, scratch)
 
 
 def use_interface_of(address: str, alone: bool) -> None:
@@ -62,12 +62,13 @@ def avoid_small_shm(size: int) -> None:
         )
 
 
-def _ready_data(job: Job) -> None:
+def _ready_data(job: Job, downloads: str) -> Scratch:
     """Done before the rendezvous, which is patient, so that a slow download does not look like a stall."""
     if job.settings.entry_point != "none":
-        return
+        return Scratch(downloads)
     dataset = Dataset.open(job.data)
-    with local_copies([shard for split in TRAINING_SPLITS for shard in dataset.shard_locations(split)]):
+    shards = [shard for split in TRAINING_SPLITS for shard in dataset.shard_locations(split)]
+    with local_copies(shards, folder=downloads):
         pass
     needed = cache.needed_bytes(np.concatenate([dataset.index(split) for split in TRAINING_SPLITS]))
     affordable = cache.affordable_bytes() // machine.replicas_here()
@@ -76,8 +77,9 @@ def _ready_data(job: Job) -> None:
         wanted = needed <= affordable and job.settings.epochs > 1
     if wanted and os.path.isdir("/proc/self/fd"):
         descriptor = cache.shared_memory(min(needed, affordable))
-        os.environ[cache.CACHE_VARIABLE] = f"/proc/{os.getpid()}/fd/{descriptor}"
         print(f"Caching {min(needed, affordable) >> 20:,} of {needed >> 20:,} MiB of decoded images")
+        return Scratch(downloads, f"/proc/{os.getpid()}/fd/{descriptor}")
+    return Scratch(downloads)
 
 
 def _start_fork_server(job: Job) -> None:
@@ -91,7 +93,7 @@ def _start_fork_server(job: Job) -> None:
     multiprocessing.forkserver.ensure_running()
 
 
-def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog, address: str) -> None:
+def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog, address: str, scratch: Scratch) -> None:
     import torch
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, api
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -121,7 +123,7 @@ def _run_elastic(job: Job, cluster: Cluster, watchdog: Watchdog, address: str) -
     lost_at, starts = time.monotonic(), 0
     while True:
         try:
-            elastic_launch(config, rank.main)(job, watchdog.folder)
+            elastic_launch(config, rank.main)(job, watchdog.folder, scratch)
             return
         except ChildFailedError as error:
             raise WorkersFailed(str(error)) from None
@@ -156,7 +158,7 @@ def _process_count(job: Job, gpus: int) -> int:
     return gpus if wanted == "auto" else wanted
 
 
-def _run_on_tpu(job: Job, watchdog: Watchdog) -> None:
+def _run_on_tpu(job: Job, watchdog: Watchdog, scratch: Scratch) -> None:
     """XLA starts its own process for each chip; recovery is left to the task's retries."""
     os.environ.setdefault("PJRT_DEVICE", "TPU")
     try:
@@ -169,6 +171,6 @@ def _run_on_tpu(job: Job, watchdog: Watchdog) -> None:
     from trainer.launch import rank
 
     try:
-        torch_xla.launch(rank.main_on_chip, args=(job, watchdog.folder))
+        torch_xla.launch(rank.main_on_chip, args=(job, watchdog.folder, scratch))
     except BrokenProcessPool as error:
         raise WorkersFailed(str(error)) from error

@@ -3,7 +3,6 @@
 import atexit
 import importlib
 import io
-import os
 import shutil
 import sys
 import tempfile
@@ -12,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from trainer import storage
-from trainer.data.dataset import DOWNLOADS_VARIABLE
 from trainer.errors import InputError
 from trainer.settings import Settings
 
@@ -94,7 +92,7 @@ def _is_clutter(path: str) -> bool:
 
 
 def _install(packed: bytes, package: str) -> None:
-    folder = tempfile.mkdtemp(prefix="shardline-code-", dir=os.environ.get(DOWNLOADS_VARIABLE))
+    folder = tempfile.mkdtemp(prefix="shardline-code-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     zipfile.ZipFile(io.BytesIO(packed)).extractall(folder)
     sys.path.insert(0, folder)

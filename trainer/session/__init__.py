@@ -20,6 +20,7 @@ from trainer.data.order import derive_seed
 from trainer.data.record_set import RecordSet, fingerprint, record_files
 from trainer.errors import InputError
 from trainer.host import machine, progress
+from trainer.host.scratch import Scratch
 from trainer.session.checkpoint_file import Snapshot
 from trainer.session.checkpoints import Checkpoints
 from trainer.session.devices import open_device
@@ -47,11 +48,13 @@ class Session(contextlib.ExitStack):
         job: Job,
         heartbeat: Callable[[], bool | None],
         on_stage: Callable[[Stage], None] = lambda stage: None,
+        scratch: Scratch | None = None,
     ) -> None:
         super().__init__()
         self.job = job
         self.settings = job.settings
         self.heartbeat = heartbeat
+        self.scratch = scratch or Scratch()
         self._on_stage = on_stage
         self.cpus = max(
             1, machine.cpu_count() // machine.replicas_here() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -87,7 +90,7 @@ class Session(contextlib.ExitStack):
             raise InputError(
                 f"The files in {self.job.data} have changed since this run began. Run it again to train on them."
             )
-        return self.enter_context(RecordSet(self.job.data, folder, self.heartbeat))
+        return self.enter_context(RecordSet(self.job.data, folder, self.heartbeat, self.scratch.downloads))
 
     def distribute(
         self, module: nn.Module, rehearse: Callable[[nn.Module], torch.Tensor], **options: Any

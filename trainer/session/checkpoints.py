@@ -10,7 +10,6 @@ from typing import Any
 from safetensors import SafetensorError
 
 from trainer import storage
-from trainer.data.dataset import DOWNLOADS_VARIABLE
 from trainer.errors import CorruptDataError, DivergedError
 from trainer.host import progress
 from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
@@ -74,7 +73,7 @@ class Checkpoints:
             raise diverged(snapshot.step)
         print(f"Saving the checkpoint of step {snapshot.step}", flush=True)
         try:
-            with tempfile.TemporaryDirectory(dir=os.environ.get(DOWNLOADS_VARIABLE)) as scratch:
+            with tempfile.TemporaryDirectory() as scratch:
                 file = os.path.join(scratch, "checkpoint")
                 snapshot.write(file)
                 storage.upload(file, _location(self._folder, snapshot.step))

@@ -26,6 +26,7 @@ class Document(BaseModel):
 
     FORMAT: ClassVar[str]
     FORMAT_VERSION: ClassVar[int] = 1
+    HEADER_OPTIONAL: ClassVar[bool] = False  # for a format whose first files had none
 
     def to_bytes(self) -> bytes:
         header = {"format": self.FORMAT, "format_version": self.FORMAT_VERSION}
@@ -35,6 +36,8 @@ class Document(BaseModel):
     def from_bytes(cls: type[D], data: bytes, location: str) -> D:
         try:
             fields = json.loads(data)
+            if cls.HEADER_OPTIONAL:
+                fields = {"format": cls.FORMAT, "format_version": 1} | fields
             if fields.pop("format") != cls.FORMAT:
                 raise ValueError("it is another kind of file")
             refuse_newer(location, fields.pop("format_version"), cls.FORMAT_VERSION)

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import nn
 
 from trainer import storage
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
-from trainer.data.decoding.cache import CACHE_VARIABLE
 from trainer.data.loader import Batch, Loader, Request
 from trainer.data.order import SampleOrder, share
 from trainer.host import progress
@@ -33,7 +31,7 @@ MAX_LOADER_WORKERS = 16
 
 def train(session: Session) -> None:
     job, settings = session.job, session.settings
-    dataset = Dataset.open(job.data)
+    dataset = Dataset.open(job.data, session.scratch.downloads)
     class_counts = np.bincount(dataset.index("train")["label"], minlength=len(dataset.classes))
     config = models.describe_for(settings, dataset)
     config.untrained_classes = np.flatnonzero(class_counts == 0).tolist()
@@ -45,7 +43,7 @@ def train(session: Session) -> None:
     order = SampleOrder(dataset.count("train"), recipe.batch_size, settings.seed)
     total = settings.epochs * order.steps_per_epoch
     rank_batch = math.ceil(recipe.batch_size / session.world_size)
-    cache = os.environ.get(CACHE_VARIABLE, settings.cache is True)
+    cache = session.scratch.cache or settings.cache is True
     loader = Loader(
         dataset, TRAINING_SPLITS, rank_batch, settings.image_size, _loader_workers(session), cache
     )

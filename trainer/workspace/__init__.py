@@ -4,6 +4,18 @@ from dataclasses import dataclass
 
 from trainer import storage
 
+# In a run's folder, in the order in which they are written.
+PLAN = "plan.json"
+LISTING = "listing"
+PREPARATION = "preparation.json"
+JOB = "job.json"
+REPORT = "report.html"
+EVALUATION = "evaluation.json"
+RECORD = "record.json"
+LOG = "log.txt"
+# In the workspace itself.
+LAST_FINISHED = "last_finished.json"
+
 
 @dataclass(frozen=True)
 class Workspace:

@@ -1,16 +1,19 @@
 """The one JSON that the trainer takes."""
 
+import json
 from typing import Literal
 
-from pydantic import BaseModel
-
 from trainer.settings import Settings
+from trainer.storage.documents import Document
 from trainer.workspace import Workspace
 
 Accelerator = Literal["cpu", "gpu", "tpu"]
 
 
-class Job(BaseModel):
+class Job(Document):
+    FORMAT = "shardline.job"
+    HEADER_OPTIONAL = True
+
     settings: Settings
     data: str  # a prepared dataset; for an entry point, whatever the user named
     data_fingerprint: str = ""  # for an entry point: of the files that the run began with
@@ -36,4 +39,7 @@ class Job(BaseModel):
 
     def arguments(self) -> list[str]:
         """For `python -m trainer.task`. Vertex expands $(NAME) and {{$...}}, so no $ is left in it."""
-        return ["--job", self.model_dump_json().replace("$", "\\u0024")]
+        return [
+            "--job",
+            json.dumps(json.loads(self.to_bytes()), separators=(",", ":")).replace("$", "\\u0024"),
+        ]

@@ -7,8 +7,6 @@ import numpy as np
 
 from trainer.host import machine
 
-# Set by the launcher: a path to the cache that all ranks of the machine share.
-CACHE_VARIABLE = "SHARDLINE_CACHE"
 MEMORY_SHARE = 0.6
 UNCACHED = -1
 

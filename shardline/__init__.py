@@ -1,0 +1,1 @@
+"""Labelled images in, a registered PyTorch model out."""
