@@ -57,6 +57,7 @@ class RunRecord(Document):
     training: TrainingSummary
     champion_model: str | None = None  # the folder of `version`, where `model` is the one that the run judged
     warnings: list[str] = []
+    objection: str = ""  # of a user's own check; also the first reason
 
     @property
     def default_model(self) -> str | None:

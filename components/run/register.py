@@ -20,14 +20,15 @@ from trainer.errors import InputError
 from trainer.workspace import EVALUATION, RECORD, model_folder
 
 
-def register_run(plan: RunPlan) -> RunRecord:
-    """Safe to repeat after a failure at any point."""
+def register_run(plan: RunPlan, objection: str = "") -> RunRecord:
+    """Safe to repeat after a failure at any point. An objection, from a user's own check, rejects the model."""
     record = RunRecord.find(plan.file(RECORD))
     if record is None:
         evaluation = Evaluation.load(plan.file(EVALUATION))
         registry = open_registry(plan.workspace, plan.project, plan.region)
         with lease.held(plan.workspace, f"run {plan.run_id}") as confirm_lease:
-            record = _settle(plan, evaluation, registry, confirm_lease).save_once(plan.file(RECORD))
+            record = _settle(plan, evaluation, registry, confirm_lease, objection.strip())
+            record = record.save_once(plan.file(RECORD))
     if record.settled:
         mark_finished(plan.workspace, record)
     return record
@@ -60,7 +61,8 @@ def promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | Non
         update={name: getattr(record, name) for name in ("workspace", "model", "dataset", "report")}
         | {"by_hand": True, "best_version": None}
     )
-    lineage.reasons.insert(0, f"A person promoted this model by hand. The gate had {verdict} it:")
+    overruled = f", over the objection {record.objection!r}" if record.objection else ""
+    lineage.reasons.insert(0, f"A person promoted this model by hand{overruled}. The gate had {verdict} it:")
     with _a_persons_turn(registry):
         previous = registry.champion()
         version = registry.add(lineage, evaluation.metrics, plan.deployment)
@@ -81,7 +83,11 @@ def _a_persons_turn(registry: Registry) -> AbstractContextManager[object]:
 
 
 def _settle(
-    plan: RunPlan, evaluation: Evaluation, registry: Registry, confirm_lease: Callable[[], None]
+    plan: RunPlan,
+    evaluation: Evaluation,
+    registry: Registry,
+    confirm_lease: Callable[[], None],
+    objection: str,
 ) -> RunRecord:
     def ending(outcome: Outcome, default: Version | None, reasons: list[str], settled: bool) -> RunRecord:
         return RunRecord(
@@ -93,7 +99,8 @@ def _settle(
             settled=settled,
             version=_number(default),
             champion_model=default.model if default else None,
-            reasons=reasons,
+            reasons=[objection, *reasons] if objection else reasons,
+            objection=objection,
             warnings=evaluation.warnings,
             **{
                 name: getattr(evaluation, name)
@@ -119,6 +126,8 @@ def _settle(
         # An earlier attempt of this step got this far, and may not have imported the evaluation.
         registry.add(champion.lineage, evaluation.metrics, plan.deployment)
         return ending("promoted", champion, verdict.reasons, settled=True)
+    if objection:  # settled, whoever the champion is: the same model would meet the same objection
+        return ending("rejected", champion, verdict.reasons, settled=True)
     if _number(champion) != evaluation.champion_version:
         return overtaken(champion)
     if not verdict.passed:
