@@ -1,9 +1,12 @@
-"""The steps as KFP sees them. KFP copies each function's source into the template, hence the inner imports."""
+"""The steps as KFP sees them. KFP copies each function's source into the template, hence the inner imports.
+
+`shardline.components()` gives them their image, and makes tasks of them as the shipped pipeline does.
+"""
 
 from typing import NamedTuple
 
 from kfp import dsl
-from kfp.dsl import HTML, ClassificationMetrics, Metrics, Output
+from kfp.dsl import HTML, ClassificationMetrics, Dataset, Input, Metrics, Model, Output
 
 from components.deployment import UNPUBLISHED_IMAGE
 
@@ -14,38 +17,47 @@ step = dsl.component(base_image=UNPUBLISHED_IMAGE, install_kfp_package=False)
 @step
 def plan(
     data: str,
-    root: str,
-    overrides: str,
-    deployment: str,
-    custom_loop: bool,
-    run_id: str,
-    pipeline_root: str,
-    project: str,
-    region: str,
-    model_name: str,
-    epochs: int,
-    batch_size: str,
-    learning_rate: str,
-    hardware: str,
-    replicas: int,
-    strategy: str,
-    max_hours: float,
-    force: bool,
-    model: str,
-    image_size: int,
-    min_accuracy: float,
-    entry_point: str,
-    code: str,
+    root: str = "auto",
+    overrides: str = "none",
+    deployment: str = "{}",
+    custom_loop: bool = False,
+    run_id: str = "{{$.pipeline_job_name}}",
+    pipeline_root: str = "{{$.pipeline_root}}",
+    project: str = "{{$.pipeline_google_cloud_project_id}}",
+    region: str = "{{$.pipeline_google_cloud_location}}",
+    # The settings that have a field in a form. Left out, each has its own default.
+    model_name: str | None = None,
+    epochs: int | None = None,
+    batch_size: str | None = None,
+    learning_rate: str | None = None,
+    hardware: str | None = None,
+    replicas: int | None = None,
+    strategy: str | None = None,
+    max_hours: float | None = None,
+    force: bool | None = None,
+    model: str | None = None,
+    image_size: int | None = None,
+    min_accuracy: float | None = None,
+    entry_point: str | None = None,
+    code: str | None = None,
 ) -> NamedTuple("Outputs", [("Output", bool), ("run", str), ("cpu", str), ("memory", str)]):  # type: ignore[valid-type]
+    """Checks the settings and the champion, lists the data, and says whether anything has changed."""
     arguments = dict(locals())
-    from components.run.step_runtime import start_run
+    try:
+        from components.run import entries
+    except ImportError as error:
+        raise SystemExit(
+            f"The image is older than this template ({error}). Run `shardline publish`."
+        ) from None
 
-    return start_run(**arguments)
+    return entries.plan(steps_version=2, **arguments)
 
 
 # `cpu` and `memory` are inputs because the compiler cannot otherwise use them as limits inside a condition.
 @step
-def prepare(run: str, cpu: str, memory: str, data_report: Output[HTML]) -> NamedTuple(  # type: ignore[valid-type]
+def prepare(
+    run: str, data_report: Output[HTML], dataset: Output[Dataset], cpu: str = "", memory: str = ""
+) -> NamedTuple(  # type: ignore[valid-type]
     "Outputs",
     [
         ("display_name", str),
@@ -55,39 +67,44 @@ def prepare(run: str, cpu: str, memory: str, data_report: Output[HTML]) -> Named
         ("labels", dict),
         ("base_output_directory", str),
         ("enable_web_access", bool),
+        ("tensorboard", str),
     ],
 ):
-    from components.run.prepare_step import prepare_run
-    from components.run.step_runtime import running
-    from trainer import storage
+    """Converts new images to shards, and settles the training job."""
+    from components.run import entries
 
-    with running(run) as run_plan:
-        job_inputs, report = prepare_run(run_plan)
-        storage.write_bytes(data_report.uri, report)
-    return tuple(job_inputs.values())
+    return entries.prepare(run, data_report, dataset)
 
 
 @step
 def evaluate(
     run: str,
-    cpu: str,
-    memory: str,
     metrics: Output[Metrics],
     confusion_matrix: Output[ClassificationMetrics],
     report: Output[HTML],
+    model: Output[Model],
+    cpu: str = "",
+    memory: str = "",
+    dataset: Input[Dataset] = None,
+    training_job: str = "",  # Google's op gives no artifact, so its one output is what this step waits for
 ) -> None:
-    from components.evaluation.evaluate import evaluate_run
-    from components.run.step_runtime import running
-    from trainer import storage
+    """Scores the trained model and the champion, and applies the gate."""
+    from components.run import entries
 
-    with running(run) as run_plan:
-        storage.write_bytes(report.uri, storage.read_bytes(evaluate_run(run_plan, metrics, confusion_matrix)))
+    entries.evaluate(run, dataset, model, metrics, confusion_matrix, report)
 
 
 @step
-def register(run: str) -> str:
-    from components.run.register import register_run
-    from components.run.step_runtime import running
+def register(run: str, model: Input[Model] = None, objection: str = "") -> str:
+    """Makes the model the default version, if the gate passed and there is no objection."""
+    from components.run import entries
 
-    with running(run) as run_plan:
-        return register_run(run_plan).outcome
+    return entries.register(run, model, objection)
+
+
+@step
+def result(run: str, model: Output[Model]) -> NamedTuple("Outputs", [("outcome", str), ("version", int)]):  # type: ignore[valid-type]
+    """How the run ended, and the champion after it. The version is 0 when there is none."""
+    from components.run import entries
+
+    return entries.result(run, model)

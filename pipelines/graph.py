@@ -1,133 +1,152 @@
-"""The two pipelines. The compiler adds each parameter's default and description, from the settings."""
+"""The two pipelines. Their forms follow from the plan step's declaration and from the settings."""
 
-import contextlib
-from collections.abc import Iterator
-from typing import Any
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
-from google_cloud_pipeline_components.v1.custom_job import CustomTrainingJobOp
 from kfp import dsl
 
 from components import steps
-from components.deployment import Deployment
-from components.platforms.vertex import placeholders
-from components.platforms.vertex.job_spec import TRAINING_RETRIES
+from components.deployment import STEP_OUTPUTS, UNPUBLISHED_IMAGE, Deployment
+from pipelines.tasks import Tasks
+from pipelines.template import plan_arguments
 from trainer.settings import Settings
 
-STEP_RETRIES = 1
+ONLY_FOR_IMAGES = ("model", "image_size", "min_accuracy")
+ONLY_FOR_LOOPS = ("entry_point", "code")
+
+DESCRIPTIONS = {
+    "data": "Where the labelled images are (gs://...): a folder with one folder for each class, a CSV or JSONL "
+    "table of labels, or TFRecords.",
+    "root": "The gs:// folder for datasets, checkpoints, models and run records. Keep it the same from run to "
+    "run. auto: the run's output location.",
+    "overrides": "Any other settings, as name=value, name=value; for example seed=1, warm_start=true. They win "
+    "over the fields of this form.",
+}
+CUSTOM_LOOP_DATA = "The folder of TFRecord files (gs://...) that the entry point reads."
+UNPUBLISHED_NOTE = " Compiled without images, so it cannot run on Vertex AI: use `shardline publish`."
 
 
-def image_classifier(deployment: Deployment) -> Any:
-    @dsl.pipeline(name="shardline", description="Labelled images in, a registered PyTorch model out.")
-    def pipeline(
-        data: str,
-        root: str,
-        model_name: str,
-        model: str,
-        image_size: int,
-        epochs: int,
-        batch_size: str,
-        learning_rate: str,
-        hardware: str,
-        replicas: int,
-        strategy: str,
-        max_hours: float,
-        min_accuracy: float,
-        force: bool,
-        overrides: str,
-    ) -> None:
-        form = _channels(locals())
-        with _mailing(deployment):
-            plan = _plan(deployment, form, custom_loop=False)
-            with dsl.If(plan.outputs["Output"] == True, name="changed"):  # noqa: E712
-                train = _train(deployment, _sized(steps.prepare, plan))
-                evaluate = _sized(steps.evaluate, plan).after(train)
-                _step(steps.register(run=plan.outputs["run"])).after(evaluate)
-
-    return pipeline
+class Outputs(NamedTuple):
+    outcome: str
+    version: int
+    model: dsl.Model
 
 
-def custom_loop(deployment: Deployment) -> Any:
-    @dsl.pipeline(name="shardline-custom-loop", description="Your own training loop on your own TFRecords.")
-    def pipeline(
-        data: str,
-        root: str,
-        model_name: str,
-        entry_point: str,
-        code: str,
-        epochs: int,
-        batch_size: str,
-        learning_rate: str,
-        hardware: str,
-        replicas: int,
-        strategy: str,
-        max_hours: float,
-        force: bool,
-        overrides: str,
-    ) -> None:
-        form = _channels(locals())
-        with _mailing(deployment):
-            plan = _plan(deployment, form, custom_loop=True)
-            with dsl.If(plan.outputs["Output"] == True, name="changed"):  # noqa: E712
-                _train(deployment, _sized(steps.prepare, plan))
+def image_classifier(deployment: Deployment, defaults: Mapping[str, Any] | None = None) -> Any:
+    """`defaults` are typed settings, and fill the form."""
+    tasks = Tasks(deployment)
 
-    return pipeline
+    def work(**form: Any) -> Any:
+        plan = tasks.plan(**form)
+        with tasks.if_changed(plan):
+            prepare = tasks.prepare(plan)
+            evaluate = tasks.evaluate(plan, prepare, tasks.train(prepare))
+            tasks.register(plan, evaluate)
+        return plan.outputs["run"]
 
-
-def _plan(deployment: Deployment, form: dict[str, Any], custom_loop: bool) -> dsl.PipelineTask:
-    # The step takes the fields of both forms, and each form has only some of them.
-    defaults = Settings().model_dump(include=set(steps.plan.component_spec.inputs))
-    return _step(
-        steps.plan(
-            **defaults | form,
-            deployment=deployment.model_dump_json(),
-            custom_loop=custom_loop,
-            # Every later step is given this run's folder, so none repeats even when caching is forced on.
-            run_id=dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
-            pipeline_root=dsl.PIPELINE_ROOT_PLACEHOLDER,
-            project=placeholders.PROJECT,
-            region=placeholders.REGION,
-        )
+    about = "Labelled images in, a registered PyTorch model out."
+    return _with_result(
+        tasks, work, "shardline", about, form_fields(custom_loop=False), defaults, DESCRIPTIONS
     )
 
 
-def _train(deployment: Deployment, prepare: dsl.PipelineTask) -> dsl.PipelineTask:
-    task = CustomTrainingJobOp(
-        **{name: output for name, output in prepare.outputs.items() if name != "data_report"},
-        restart_job_on_worker_restart=True,
-        service_account=deployment.service_account or placeholders.SERVICE_ACCOUNT,
-        # No placeholders for these two: one that Vertex left as text would fail every job.
-        network=deployment.network,
-        encryption_spec_key_name=deployment.encryption_key,
+def custom_loop(deployment: Deployment, defaults: Mapping[str, Any] | None = None) -> Any:
+    tasks = Tasks(deployment)
+
+    def work(**form: Any) -> Any:
+        plan = tasks.plan(**form, custom_loop=True)
+        with tasks.if_changed(plan):
+            tasks.train(tasks.prepare(plan))
+        return plan.outputs["run"]
+
+    about, descriptions = (
+        "Your own training loop on your own TFRecords.",
+        DESCRIPTIONS | {"data": CUSTOM_LOOP_DATA},
     )
-    return _step(task, TRAINING_RETRIES).set_display_name("train")
-
-
-def _sized(step: Any, plan: dsl.PipelineTask) -> dsl.PipelineTask:
-    """A step that reads every image, on a machine that follows the data's size."""
-    cpu, memory = plan.outputs["cpu"], plan.outputs["memory"]
-    return (
-        _step(step(run=plan.outputs["run"], cpu=cpu, memory=memory))
-        .set_cpu_limit(cpu)
-        .set_memory_limit(memory)
+    return _with_result(
+        tasks, work, "shardline-custom-loop", about, form_fields(custom_loop=True), defaults, descriptions
     )
 
 
-def _step(task: dsl.PipelineTask, retries: int = STEP_RETRIES) -> dsl.PipelineTask:
-    # KFP's cache cannot see into a bucket. Steps skip finished work by their own markers.
-    return task.set_caching_options(False).set_retry(retries, backoff_duration="30s")
+def form_fields(custom_loop: bool) -> dict[str, type]:
+    """The settings that have a field of their own, with that field's type."""
+    declared = typing.get_type_hints(steps.plan.python_func)
+    left_out = ONLY_FOR_IMAGES if custom_loop else ONLY_FOR_LOOPS
+    return {
+        name: typing.get_args(optional)[0]
+        for name, optional in declared.items()
+        if name in Settings.model_fields and name not in left_out
+    }
 
 
-def _channels(names: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in names.items() if name != "deployment"}
-
-
-@contextlib.contextmanager
-def _mailing(deployment: Deployment) -> Iterator[None]:
-    """An exit handler cannot be conditional, so e-mail is chosen when compiling."""
-    if not deployment.emails:
-        yield
-        return
+def mailing(pipeline: Any, emails: list[str]) -> Any:
+    """The same pipeline, and a mail when it ends in any way. An exit handler would let no output through."""
+    if not emails:
+        return pipeline
     from google_cloud_pipeline_components.v1.vertex_notification_email import VertexNotificationEmailOp
 
-    with dsl.ExitHandler(VertexNotificationEmailOp(recipients=deployment.emails).set_caching_options(False)):
-        yield
+    signature = inspect.signature(pipeline.pipeline_func)
+
+    def body(**arguments: Any) -> Any:
+        whole = pipeline(**arguments)
+        mail = VertexNotificationEmailOp(recipients=emails).set_caching_options(False)
+        mail.after(whole).ignore_upstream_failure()
+        if hasattr(signature.return_annotation, "_fields"):
+            return signature.return_annotation(**whole.outputs)
+        return whole.output if whole.outputs else None
+
+    inner = pipeline.pipeline_spec
+    outer = _pipeline(
+        body, signature, name=inner.pipeline_info.name, description=inner.pipeline_info.description
+    )
+    outer.pipeline_spec.root.input_definitions.CopyFrom(inner.root.input_definitions)
+    outer.pipeline_spec.default_pipeline_root = inner.default_pipeline_root
+    return outer
+
+
+def _with_result(
+    tasks: Tasks,
+    work: Callable[..., Any],
+    name: str,
+    about: str,
+    fields: Mapping[str, type],
+    defaults: Mapping[str, Any] | None,
+    descriptions: Mapping[str, str],
+) -> Any:
+    """The condition lies in a pipeline of its own, so that the last step runs whether it holds or not."""
+    deployment = tasks.deployment
+    values = {"root": deployment.root or "auto"}
+    values |= {field: kind(Settings.model_fields[field].default) for field, kind in fields.items()}
+    values |= {"overrides": "none"} | plan_arguments(defaults or {}, fields)
+    either = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    form = [inspect.Parameter("data", either, annotation=str)]
+    form += [
+        inspect.Parameter(key, either, default=value, annotation=type(value)) for key, value in values.items()
+    ]
+    inner = _pipeline(work, inspect.Signature(form, return_annotation=str), name="steps")
+
+    def body(**arguments: Any) -> Outputs:
+        return Outputs(**tasks.result(inner(**arguments).output).outputs)
+
+    pipeline = _pipeline(
+        body,
+        inspect.Signature(form, return_annotation=Outputs),
+        name=name,
+        description=about + UNPUBLISHED_NOTE * (deployment.cpu_image == UNPUBLISHED_IMAGE),
+        pipeline_root=deployment.root and f"{deployment.root}/{STEP_OUTPUTS}",
+    )
+    for field, parameter in pipeline.pipeline_spec.root.input_definitions.parameters.items():
+        parameter.description = descriptions.get(field) or Settings.model_fields[field].description
+    return mailing(pipeline, deployment.emails)
+
+
+def _pipeline(body: Callable[..., Any], signature: inspect.Signature, **options: Any) -> Any:
+    """KFP reads a pipeline's parameters from its function's signature."""
+
+    def function(*channels: Any) -> Any:
+        return body(**dict(zip(signature.parameters, channels, strict=True)))
+
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    return dsl.pipeline(**options)(function)

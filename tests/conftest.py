@@ -25,6 +25,7 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that no worker is left with one at the end."""
     slowest = (
         "test_pipeline.py",
+        "test_composing.py",
         "test_faults.py",
         "test_custom_loop.py",
         "test_replicas.py",

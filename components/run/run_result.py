@@ -6,13 +6,19 @@ from components.history.run_plan import RunPlan
 from components.history.run_record import RunRecord
 from components.run.prepare_step import draft_job
 from trainer import storage
+from trainer.errors import InputError
 from trainer.workspace import JOB, RECORD, model_folder
 
 
 def run_result(run: str) -> dict[str, Any]:
     plan = RunPlan.of_run(run)
     if plan.settings.entry_point == "none":
-        return RunRecord.load(plan.file(RECORD)).result()
+        if record := RunRecord.find(plan.file(RECORD)):
+            return record.result()
+        raise InputError(
+            f"The run {plan.run_id} has no result, because its pipeline ended without the register step. To "
+            "stop a model, give that step an objection."
+        )
     folder = model_folder.ModelFolder.open(draft_job(plan, plan.data).model)
     outcome = "trained" if storage.exists(plan.file(JOB)) else "unchanged"
     return {"outcome": outcome, "model": folder.location, "training": folder.completion.training.model_dump()}

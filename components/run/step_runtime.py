@@ -19,7 +19,7 @@ from trainer.workspace.failure import recording_crashes, stopping_retries
 
 @contextlib.contextmanager
 def running(run: str) -> Iterator[RunPlan]:
-    with _one_message(), stopping_retries(run), recording_crashes(run):
+    with one_message(), stopping_retries(run), recording_crashes(run):
         yield RunPlan.of_run(run)
 
 
@@ -39,7 +39,7 @@ def start_run(
     from components.platforms.vertex import hardware
     from components.run import plan
 
-    with _one_message():
+    with one_message():
         root = pipeline_root if root.strip().lower() in ("", "auto") else root
         if re.search(r"\{\{\$", root + run_id + project + region):
             raise InputError(
@@ -49,7 +49,7 @@ def start_run(
             raise InputError(f"On Vertex AI, root must be a gs:// location, not {root}.")
         typed = fields | parse_overrides(overrides)
         # The name alone first, so that a fault in any other setting is recorded in the run's folder.
-        workspace = Workspace.of(root, parse_settings({"model_name": typed["model_name"]}).model_name)
+        workspace = Workspace.of(root, parse_settings({"model_name": typed.get("model_name")}).model_name)
         run = workspace.run(run_id)
         with stopping_retries(run), recording_crashes(run):
             settings = parse_settings(typed)
@@ -68,7 +68,7 @@ def start_run(
 
 
 @contextlib.contextmanager
-def _one_message() -> Iterator[None]:
+def one_message() -> Iterator[None]:
     progress.hide_pillow_warnings()
     try:
         yield

@@ -1,17 +1,21 @@
 """`shardline publish`: images, then the template that names them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import yaml
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
 from components.platforms.vertex.hardware import machine_for
 from components.platforms.vertex.job_spec import training_image
 from pipelines.cloud.calls import console_link, require_repository
 from pipelines.cloud.images import build_images, pinned, require_registrable
-from pipelines.cloud.templates import ENTRY_POINT_RULE, check_tags, upload_template
+from pipelines.cloud.templates import CLASSIFIER, CUSTOM_LOOP, ENTRY_POINT_RULE, check_tags, upload_template
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.compiler import compile_template
 from pipelines.config import Config
+from pipelines.template import Template
 from trainer.errors import InputError
 from trainer.settings import parse_settings
 
@@ -25,10 +29,19 @@ def publish_template(
     custom_loop: bool,
     package: bool,
     tpu: bool,
+    pipeline: Any = None,
 ) -> dict[str, Any]:
     # A build takes many minutes, so whatever else can be refused comes first.
     check_tags(tags)
-    settings = parse_settings(typed)
+    if pipeline is not None:
+        own = Template(next(yaml.safe_load_all(compile_template(deployment, typed, pipeline=pipeline))))
+        custom_loop = own.is_custom_loop
+        if own.name in (CLASSIFIER, CUSTOM_LOOP) or not re.fullmatch(r"[a-z0-9][a-z0-9-]{3,127}", own.name):
+            raise InputError(
+                f"A pipeline cannot be published as '{own.name}'. Give it a name of its own, of four or more "
+                "characters, with @dsl.pipeline(name=...)."
+            )
+    settings = parse_settings(typed if pipeline is None else own.settings)
     machine = machine_for(settings)
     if settings.entry_point != "none" and not custom_loop:
         raise InputError(ENTRY_POINT_RULE)
@@ -50,7 +63,9 @@ def publish_template(
     deployment = deployment.model_copy(update={f"{target}_image": image for target, image in images.items()})
 
     return {
-        "template": upload_template(config, compile_template(deployment, defaults, custom_loop), tags),
+        "template": upload_template(
+            config, compile_template(deployment, defaults, custom_loop, pipeline), tags
+        ),
         "tags": list(tags),
         "images": images,
         "package": deployment.package_uri or None,

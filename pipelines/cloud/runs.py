@@ -15,10 +15,10 @@ from components.platforms.vertex.hardware import caution, machine_for
 from components.platforms.vertex.job_spec import training_image
 from components.platforms.vertex.quota import check_quota
 from pipelines.cloud.calls import console_link
-from pipelines.cloud.templates import CUSTOM_LOOP, ENTRY_POINT_RULE, Template, require_suitable
+from pipelines.cloud.templates import ENTRY_POINT_RULE, require_suitable
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
-from pipelines.compiler import parameters
 from pipelines.config import Config
+from pipelines.template import Template
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
@@ -42,7 +42,13 @@ def use_package(config: Config, template: Template, package: bool, prebuilt_imag
     template.deployment = Deployment(**template.deployment.model_dump() | changes)
 
 
-def pipeline_job(config: Config, template: Template, data: str, typed: Mapping[str, Any]) -> PipelineJob:
+def pipeline_job(
+    config: Config,
+    template: Template,
+    data: str,
+    typed: Mapping[str, Any],
+    parameters: Mapping[str, Any] | None = None,
+) -> PipelineJob:
     """The template goes in as it is, so each task keeps its own caching setting."""
     data = storage.absolute(data)
     if not storage.is_bucket(data):
@@ -56,25 +62,25 @@ def pipeline_job(config: Config, template: Template, data: str, typed: Mapping[s
     typed = {name: value for name, value in typed.items() if str(value).strip()}  # blank: the template's
     settings, deployment = parse_settings(template.settings | typed), template.deployment
     training_image(machine_for(settings), deployment)
-    custom_loop = template.name == CUSTOM_LOOP
-    if custom_loop != (settings.entry_point != "none"):
+    if template.is_custom_loop != (settings.entry_point != "none"):
         raise InputError(ENTRY_POINT_RULE)
     check_quota(config.project, config.region, settings)
     if doubt := caution(settings):
         progress.warn(doubt)
-    # A value for `overrides` replaces the template's whole default, so that default is carried along.
-    given = with_files_uploaded(config.root, template.overrides | typed)
-    values = parameters(data, config.root, given, custom_loop)
+    values = template.start(
+        data, config.root, with_files_uploaded(config.root, template.overrides | typed), parameters
+    )
+    model_name = template.plan_value("model_name", values) or settings.model_name
     key = deployment.encryption_key
     fields = {
-        "display_name": settings.model_name,
+        "display_name": model_name,
         "pipeline_spec": template.spec,
         "template_uri": template.uri,
         "runtime_config": {
             "gcs_output_directory": storage.join(config.root, STEP_OUTPUTS),
             "parameter_values": values,
         },
-        "labels": deployment.labels | config.labels | {MODEL_LABEL: settings.model_name},
+        "labels": deployment.labels | config.labels | {MODEL_LABEL: model_name},
         "service_account": deployment.service_account,
         "network": deployment.network,
         "encryption_spec": key and {"kms_key_name": key},

@@ -2,21 +2,20 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import yaml
 from google.api_core import exceptions
 from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
 
-from components.deployment import Deployment
 from components.platforms.vertex import clients
 from pipelines.cloud.calls import require_repository
 from pipelines.cloud.images import require_registrable
+from pipelines.compiler import compile_template
 from pipelines.config import Config
+from pipelines.template import Template
 from trainer import storage
 from trainer.errors import InputError
-from trainer.settings import Settings, parse_overrides
 
 CLASSIFIER, CUSTOM_LOOP = "shardline", "shardline-custom-loop"
 MOST_TAGS = 8
@@ -27,52 +26,19 @@ ENTRY_POINT_RULE = (
 )
 
 
-@dataclass
-class Template:
-    spec: dict[str, Any]
-    uri: str = ""  # by digest; blank for a file
-    tag: str = ""  # the tag that it was found under
-
-    @property
-    def name(self) -> str:
-        return str(self.spec["pipelineInfo"]["name"])
-
-    @property
-    def form_defaults(self) -> dict[str, Any]:
-        fields = self.spec["root"]["inputDefinitions"]["parameters"]
-        return {name: field.get("defaultValue") for name, field in fields.items()}
-
-    @property
-    def overrides(self) -> dict[str, str]:
-        """The settings that the template was published with, where they have no field of their own."""
-        return parse_overrides(self.form_defaults["overrides"])
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What a run gets when nothing is filled in."""
-        fields = {name: value for name, value in self.form_defaults.items() if name in Settings.model_fields}
-        return fields | self.overrides
-
-    @property
-    def deployment(self) -> Deployment:
-        return Deployment.model_validate_json(self._deployment_input()["constant"])
-
-    @deployment.setter
-    def deployment(self, deployment: Deployment) -> None:
-        self._deployment_input()["constant"] = deployment.model_dump_json()
-        self.uri = ""  # no longer what was published
-
-    def _deployment_input(self) -> dict[str, str]:
-        # With e-mail the steps sit one level down, inside the exit handler.
-        for component in (self.spec["root"], *self.spec["components"].values()):
-            if plan := component.get("dag", {}).get("tasks", {}).get("plan"):
-                return plan["inputs"]["parameters"]["deployment"]["runtimeValue"]
-        raise KeyError("plan")
+def is_file(reference: str) -> bool:
+    return "/" in reference or reference.lower().endswith((".yaml", ".yml"))
 
 
-def load_template(config: Config, reference: str, custom_loop: bool) -> Template:
-    """`reference` is a tag, a sha256: digest, or a compiled file."""
-    if "/" in reference or reference.lower().endswith((".yaml", ".yml")):
+def load_template(config: Config, reference: str, custom_loop: bool, pipeline: Any = None) -> Template:
+    """`reference` is a tag or a sha256: digest, after NAME: for a user's own pipeline; or a compiled file.
+
+    A `pipeline` is compiled here, with the images of that template.
+    """
+    if pipeline is not None:
+        ours = load_template(config, reference, custom_loop)
+        return _parsed(compile_template(ours.deployment, pipeline=pipeline).encode(), "The pipeline")
+    if is_file(reference):
         try:
             return _parsed(storage.read_bytes(storage.absolute(reference)), reference)
         except FileNotFoundError:
@@ -80,6 +46,8 @@ def load_template(config: Config, reference: str, custom_loop: bool) -> Template
                 f"There is no template file {reference}. `shardline compile` writes one."
             ) from None
     name = CUSTOM_LOOP if custom_loop else CLASSIFIER
+    if named := re.fullmatch(r"(?!sha256:)([a-z0-9-]+):(.+)", reference):
+        name, reference = named.groups()
     tags = published_tags(config, name)
     uri = f"{_address(config)}/{name}/{tags.get(reference, reference)}"
     try:
@@ -90,7 +58,8 @@ def load_template(config: Config, reference: str, custom_loop: bool) -> Template
     except exceptions.NotFound:
         pass
     require_repository(config, config.template_repository, "KFP")
-    publish = f"`shardline publish{' --custom-loop' if custom_loop else ''}`"
+    option = {CLASSIFIER: "", CUSTOM_LOOP: " --custom-loop"}.get(name, " --pipeline FILE.py:NAME")
+    publish = f"`shardline publish{option}`"
     remedy = f"Its tags are: {', '.join(sorted(tags))}." if tags else f"Run {publish} first."
     raise InputError(f"There is no template {name}:{reference} in {config.template_repository}. {remedy}")
 
@@ -108,7 +77,7 @@ def require_suitable(config: Config, template: Template) -> None:
             f"{'; '.join(changed)}. That would reach only part of a run, so publish again "
             "(or compile again, for a file)."
         )
-    if template.name == CLASSIFIER:
+    if not template.is_custom_loop:
         require_registrable(deployment.cpu_image, config.region)
 
 
@@ -148,8 +117,8 @@ def _address(config: Config) -> str:
 def _parsed(data: bytes, source: str) -> Template:
     try:
         template = Template(next(yaml.safe_load_all(data)))
-        published = template.name in (CLASSIFIER, CUSTOM_LOOP) and template.deployment.published
-    except (yaml.YAMLError, StopIteration, KeyError, TypeError, AttributeError, ValueError):
+        published = template.deployment.published
+    except (yaml.YAMLError, StopIteration, KeyError, TypeError, AttributeError, ValueError, InputError):
         raise InputError(f"{source} is not a Shardline template. `shardline compile` writes one.") from None
     if not published:
         raise InputError(

@@ -8,20 +8,25 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
 import yaml
 
+from components.deployment import Deployment
 from components.run.run_result import run_result
+from pipelines.compiler import compile_template
 from pipelines.local.job.stand_in import GRACE_SECONDS
+from pipelines.local.settings import for_this_machine
+from pipelines.template import Template
 from trainer import storage
 from trainer.errors import PermanentError
 from trainer.host import processes, progress
-from trainer.settings import parse_overrides
+from trainer.settings import parse_settings
 from trainer.storage import space
 from trainer.workspace import LOG, Workspace, run_lock
 from trainer.workspace.failure import find_crash, find_failure
@@ -33,15 +38,33 @@ def new_run_id() -> str:
     return f"local-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
 
 
+def run_pipeline(
+    data: str,
+    out: str,
+    typed: Mapping[str, Any],
+    pipeline: Any = None,
+    parameters: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Compiles our pipeline or the user's, and runs it on the hardware that is here."""
+    custom_loop = parse_settings(typed).entry_point != "none"
+    template = Template(next(yaml.safe_load_all(compile_template(Deployment(), None, custom_loop, pipeline))))
+    # The settings in a user's pipeline must fit this machine too.
+    own = parse_settings(template.settings).model_dump(exclude_defaults=True)
+    local = for_this_machine(own | dict(typed))
+    if "strategy" in own:
+        local["strategy"] = "standard"
+    values = template.start(storage.absolute(data), storage.absolute(out), local, parameters)
+    return run_template(yaml.safe_dump(template.spec), values)
+
+
 def run_template(
     template: str, parameters: Mapping[str, Any], project: str = "", region: str = ""
 ) -> dict[str, Any]:
     """The run's result. With a project, the steps use Vertex's Model Registry."""
-    declared = yaml.safe_load(template)["root"]["inputDefinitions"]["parameters"]
-    form = {name: parameter.get("defaultValue") for name, parameter in declared.items()} | dict(parameters)
-    model_name = parse_overrides(form["overrides"]).get("model_name", form["model_name"])
+    loaded = Template(next(yaml.safe_load_all(template)))
+    model_name = parse_settings({"model_name": loaded.plan_value("model_name", parameters)}).model_name
     run_id = new_run_id()
-    run = Workspace.of(form["root"], model_name).run(run_id)
+    run = Workspace.of(loaded.plan_value("root", parameters), model_name).run(run_id)
     request = {
         "template": template,
         "parameters": parameters,
@@ -94,8 +117,7 @@ def _follow(module: str, scratch: Path, log: Path) -> int:
     }
     if search_path := os.environ.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
-    previous = signal.signal(signal.SIGTERM, _pass_on_sigterm)
-    with log.open("ab") as output, events.open() as stream:
+    with _passing_on_sigterm(), log.open("ab") as output, events.open() as stream:
         child = subprocess.Popen(
             [sys.executable, "-m", module],
             cwd=scratch,
@@ -120,7 +142,19 @@ def _follow(module: str, scratch: Path, log: Path) -> int:
             progress.display.close()
             processes.kill_trees(family)
             child.wait()
-            signal.signal(signal.SIGTERM, previous)
+
+
+@contextlib.contextmanager
+def _passing_on_sigterm() -> Iterator[None]:
+    """Signals are the main thread's. A run in another thread ends with the process, without a last checkpoint."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, _pass_on_sigterm)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _pass_on_sigterm(number: int, frame: object) -> None:

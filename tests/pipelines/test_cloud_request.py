@@ -18,6 +18,7 @@ from components.verdict.metrics import Scores, measure, small_confusion
 from pipelines.compiler import compile_template, parameters
 from pipelines.local.job.stand_in import parse_payload
 from pipelines.local.kfp_process import JOB_LAUNCHER
+from trainer.data.dataset import Dataset
 from trainer.workspace.job import Job
 
 MOST_OUTPUT_BYTES = 131_072
@@ -48,8 +49,9 @@ def draw(classes):
 
 def request_for(template, root, **settings):
     spec = yaml.safe_load(template)
-    for component in spec["components"].values():
-        for later in ("evaluate", "register"):
+    del spec["root"]["outputDefinitions"], spec["root"]["dag"]["outputs"]
+    for component in (spec["root"], *spec["components"].values()):
+        for later in ("evaluate", "register", "result"):
             component.get("dag", {}).get("tasks", {}).pop(later, None)
     for executor in spec["deploymentSpec"]["executors"].values():
         if JOB_LAUNCHER in executor["container"]["command"]:
@@ -106,6 +108,9 @@ def test_sixteen_a100s_on_a_thousand_classes_with_small_outputs(template):
     sizes = {
         file.parent.name: file.stat().st_size for file in Path("artifacts").rglob("executor_output.json")
     }
+    (prepared,) = Path("artifacts").rglob("prepare/executor_output.json")
+    (dataset,) = json.loads(prepared.read_text())["artifacts"]["dataset"]["artifacts"]
+    assert Dataset.open(dataset["uri"]).count("train") == dataset["metadata"]["train_images"] == 1000
     # Too small to hold anything for each class or image.
     assert sizes["plan"] < 1000 and sizes["prepare"] < 8000
 

@@ -9,9 +9,10 @@ from google.cloud.aiplatform_v1 import CustomJob, Schedule
 
 from components.deployment import Deployment
 from components.run.step_runtime import running, start_run
-from pipelines.cloud.templates import Template
 from pipelines.compiler import compile_template
 from pipelines.config import load_config
+from pipelines.template import Template
+from tests.support import CHECKOUT
 from tests.support.colours import Runs, draw
 from tests.support.services.project import PROJECT, REGION
 from tests.support.services.vertex_pipelines import spec_of
@@ -81,7 +82,7 @@ def test_each_task_keeps_its_own_caching_setting(pipelines, cli):
     spec = yaml.safe_load(
         compile_template(load_config(None).deployment(cpu_image=IMAGES[1], gpu_image=IMAGES[3]))
     )
-    assert not spec["root"]["dag"]["tasks"]["plan"]["cachingOptions"]
+    assert not spec["components"]["comp-steps"]["dag"]["tasks"]["plan"]["cachingOptions"]
     next(task for name, task in spec["root"]["dag"]["tasks"].items() if name != "plan")["cachingOptions"] = {
         "enableCache": True
     }
@@ -90,6 +91,26 @@ def test_each_task_keeps_its_own_caching_setting(pipelines, cli):
     cli(*APPLY, "0 2 * * *", "--template", "mixed.yaml")
     scheduled = only(pipelines.schedules).create_pipeline_job_request.pipeline_job
     assert spec_of(only(pipelines.runs)) == spec_of(scheduled) == spec
+
+
+def test_a_users_pipeline_is_published_submitted_and_scheduled(pipelines, cli):
+    checked = f"{CHECKOUT}/examples/pipelines/own_check.py:checked_training"
+    published = cli("publish", *IMAGES, "--pipeline", checked, "--tag", "v1", seed=7)["template"]
+    assert "/checked-training/sha256:" in published
+    cli(*APPLY, "0 2 * * *", "--template", "checked-training:v1", "--parameter", "most_megabytes=5", epochs=2)
+    scheduled = only(pipelines.schedules).create_pipeline_job_request.pipeline_job
+    assert scheduled.template_uri == published
+    assert dict(scheduled.runtime_config.parameter_values) == {
+        "data": DATA,
+        "root": ROOT,
+        "overrides": "epochs=2, seed=7",
+        "most_megabytes": 5,
+    }
+    cli("submit", DATA, "--pipeline", checked, model_name="cats")
+    run = only(pipelines.runs)
+    assert (run.labels["shardline-model"], run.service_account) == ("cats", ACCOUNT)
+    executors = spec_of(run)["deploymentSpec"]["executors"]
+    assert executors["exec-fits-the-device"]["container"]["image"] == IMAGES[1]
 
 
 def test_what_cannot_run_is_not_submitted(pipelines, cli):

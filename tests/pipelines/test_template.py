@@ -7,10 +7,11 @@ import sys
 
 import pytest
 import yaml
+from kfp import dsl
 
 from components.deployment import Deployment
 from components.history.run_plan import RunPlan
-from components.run.prepare_step import prepare_run
+from components.run import entries
 from components.run.step_runtime import start_run
 from pipelines.compiler import compile_template
 from pipelines.local import kfp_process
@@ -52,14 +53,22 @@ def test_compiling_gives_the_same_bytes_and_says_when_it_has_no_images(tmp_path)
 def test_the_graph(template):
     spec = yaml.safe_load(template)
     found = tasks(spec)
-    steps = {name: task for name, task in found.items() if not name.startswith("condition")}
+    steps = {name: task for name, task in found.items() if name not in ("steps", "condition-1")}
     assert {name: task.get("dependentTasks") for name, task in steps.items()} == {
         "plan": None,
         "prepare": None,
         "custom-training-job": ["prepare"],
-        "evaluate": ["custom-training-job"],
+        "evaluate": ["custom-training-job", "prepare"],
         "register": ["evaluate"],
+        "result": ["steps"],
     }
+    outputs = spec["root"]["outputDefinitions"]
+    assert set(outputs["parameters"]) == {"outcome", "version"}
+    assert outputs["artifacts"]["model"]["artifactType"]["schemaTitle"] == "system.Model"
+    assert [set(found[name]["inputs"]["artifacts"]) for name in ("evaluate", "register")] == [
+        {"dataset"},
+        {"model"},
+    ]
     assert found["condition-1"]["dependentTasks"] == ["plan"]
     assert not any(task["cachingOptions"].get("enableCache") for task in steps.values())
     containers = {
@@ -98,6 +107,7 @@ def test_the_form_needs_only_the_data(custom_loop):
     assert tasks(spec)["vertex-pipelines-notification-email"]["triggerPolicy"] == {
         "strategy": "ALL_UPSTREAM_TASKS_COMPLETED"
     }
+    assert set(spec["root"]["dag"]["outputs"]["parameters"]) == {"outcome", "version"}
 
 
 def start(template, project="my-project", **values):
@@ -149,7 +159,7 @@ def test_one_template_gives_any_hardware(template, bucket, model_registry, hardw
     (changed, run, *_), spec = start(
         template, data=data, root=root, hardware=hardware, replicas=float(replicas), **chosen
     )
-    outputs, _ = prepare_run(RunPlan.of_run(run))
+    outputs = entries.prepare(run, dsl.HTML(uri="report.html"), dsl.Dataset())._asdict()
     request = job_request(spec, outputs)
     found = request["job_spec"]["worker_pool_specs"]
     assert changed and [int(pool["replica_count"]) for pool in found] == pools

@@ -1,0 +1,107 @@
+"""What each KFP declaration calls. Templates hold this module's name as text, so it never moves.
+
+Artifacts point at folders that the workspace already has. KFP reads a named tuple's outputs by name.
+"""
+
+from collections import namedtuple
+from typing import Any
+
+from kfp.dsl import HTML, ClassificationMetrics, Dataset, Metrics, Model
+
+from components.history.run_plan import RunPlan
+from components.run.step_runtime import one_message, running, start_run
+from trainer import storage
+from trainer.data import dataset as datasets
+from trainer.errors import InputError
+
+# Raise it, here and in the plan step's declaration, when an older image could not run the declarations.
+STEPS_VERSION = 2
+
+
+def plan(steps_version: int, **arguments: Any) -> Any:
+    with one_message():
+        if steps_version > STEPS_VERSION:
+            raise InputError("The image is older than this template. Run `shardline publish`.")
+    changed, run, cpu, memory = start_run(**arguments)
+    return _outputs(Output=changed, run=run, cpu=cpu, memory=memory)
+
+
+def prepare(run: str, data_report: HTML, dataset: Dataset) -> Any:
+    from components.run.prepare_step import prepare_run
+
+    with running(run) as run_plan:
+        job_inputs, report = prepare_run(run_plan)
+        storage.write_bytes(data_report.uri, report)
+        job = run_plan.job()
+        dataset.uri = job.data
+        dataset.metadata |= {"container_format": "TFRecord", "fingerprint": job.data_fingerprint}
+        if job.settings.entry_point == "none":
+            prepared = datasets.Dataset.open(job.data)
+            dataset.metadata |= {f"{split}_images": prepared.count(split) for split in datasets.SPLITS}
+            dataset.metadata |= {
+                "fingerprint": prepared.manifest.fingerprint,
+                "classes": len(prepared.classes),
+            }
+    return _outputs(**{"tensorboard": ""} | job_inputs)
+
+
+def evaluate(
+    run: str,
+    dataset: Dataset | None,
+    model: Model,
+    metrics: Metrics,
+    confusion: ClassificationMetrics,
+    report: HTML,
+) -> None:
+    from components.evaluation.evaluate import evaluate_run
+
+    with running(run) as run_plan:
+        job = run_plan.job()
+        _refuse_another(dataset, "fingerprint", storage.name(job.data), "prepare")
+        storage.write_bytes(report.uri, storage.read_bytes(evaluate_run(run_plan, metrics, confusion)))
+        _point_at(model, job.model)
+
+
+def register(run: str, model: Model | None, objection: str) -> str:
+    from components.run.register import register_run
+
+    with running(run) as run_plan:
+        _refuse_another(model, "key", run_plan.job().key, "evaluate")
+        return register_run(run_plan, objection).outcome
+
+
+def result(run: str, model: Model) -> Any:
+    from components.run.run_result import run_result
+
+    with running(run) as run_plan:
+        ending = run_result(run)
+        version = ending.get("version") or 0
+        is_custom_loop = run_plan.settings.entry_point != "none"
+        if folder := ending["model"] if is_custom_loop else ending.get("champion_model"):
+            _point_at(model, folder)
+        model.metadata["version"] = version
+        if version and run_plan.project:
+            model.metadata["resourceName"] = _resource_name(run_plan, version)
+    return _outputs(outcome=ending["outcome"], version=version)
+
+
+def _point_at(model: Model, folder: str) -> None:
+    model.uri = folder
+    model.metadata |= {"framework": "PyTorch", "payload_format": "safetensors", "key": storage.name(folder)}
+
+
+def _resource_name(run_plan: RunPlan, version: int) -> str:
+    parent = f"projects/{run_plan.project}/locations/{run_plan.region}"
+    return f"{parent}/models/{run_plan.settings.model_name}@{version}"
+
+
+def _refuse_another(artifact: Dataset | Model | None, field: str, expected: str, step: str) -> None:
+    """By metadata, which holds even if a runner keeps an artifact's first address."""
+    if artifact is not None and artifact.metadata.get(field) != expected:
+        raise InputError(
+            f"{artifact.uri} is not what this run's {step} step gave. Pass on that step's output."
+        )
+
+
+def _outputs(**values: Any) -> Any:
+    return namedtuple("Outputs", values)(**values)  # type: ignore[misc]

@@ -1,0 +1,47 @@
+"""Shardline's steps, and the whole of it, for a pipeline of the user's own. See docs/composing.md."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from components.deployment import Deployment
+from pipelines.compiler import using_kfp
+from pipelines.config import load_config
+
+with using_kfp():
+    from kfp import dsl
+
+    from pipelines import graph
+    from pipelines.tasks import Tasks
+
+
+class Components(Tasks):
+    def __init__(self, deployment: Deployment) -> None:
+        super().__init__(deployment.model_copy(update={"emails": []}))  # mail is for the outermost pipeline
+        # Built now, because KFP cannot build one pipeline while it is inside another.
+        with using_kfp():
+            self.pipeline = graph.image_classifier(self.deployment)
+
+    @property
+    def component(self) -> Callable[..., Any]:
+        """Like `dsl.component`, for a step that runs in Shardline's CPU image and may import it."""
+        return functools.partial(
+            dsl.component, base_image=self.deployment.cpu_image, install_kfp_package=False
+        )
+
+
+def components(template: str | None = None, config: "str | os.PathLike[str] | None" = None) -> Components:
+    """The steps, with the images of a published template (a tag, digest or file), or else the configured ones.
+
+    Shardline's own commands give a pipeline its images when they take it, so for them no argument is needed.
+    """
+    configured = load_config(os.fspath(config) if config else None)
+    if template is None:
+        return Components(configured.deployment())
+    from pipelines.cloud.calls import explained
+    from pipelines.cloud.templates import is_file, load_template
+
+    with explained():
+        chosen = configured if is_file(template) else configured.require_cloud()
+        return Components(load_template(chosen, template, custom_loop=False).deployment)

@@ -1,0 +1,82 @@
+"""The steps as tasks of a pipeline: with their image, machine and retries, and never cached."""
+
+from typing import Any
+
+from google_cloud_pipeline_components.v1.custom_job import CustomTrainingJobOp
+from kfp import dsl
+
+from components import steps
+from components.deployment import Deployment
+from components.platforms.vertex import placeholders
+from components.platforms.vertex.job_spec import TRAINING_RETRIES
+from pipelines.template import TRAIN, job_constants
+
+STEP_RETRIES = 1
+
+
+class Tasks:
+    """Call these inside a function with `@dsl.pipeline`. Each takes the tasks whose outputs it needs."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+
+    def plan(self, data: Any, **settings: Any) -> dsl.PipelineTask:
+        """Also takes `root`, `overrides` and the settings of the template's form."""
+        # As constants, since Vertex is not known to resolve placeholders in defaults.
+        constants = {
+            "root": self.deployment.root or "auto",
+            "deployment": self.deployment.model_dump_json(),
+            # Every later step is given this run's folder, so none repeats even when caching is forced on.
+            "run_id": dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
+            "pipeline_root": dsl.PIPELINE_ROOT_PLACEHOLDER,
+            "project": placeholders.PROJECT,
+            "region": placeholders.REGION,
+        }
+        return self._step(steps.plan(data=data, **constants | settings))
+
+    def if_changed(self, plan: dsl.PipelineTask) -> dsl.If:
+        return dsl.If(plan.outputs["Output"] == True, name="changed")  # noqa: E712
+
+    def prepare(self, plan: dsl.PipelineTask) -> dsl.PipelineTask:
+        return self._sized(steps.prepare, plan)
+
+    def train(self, prepare: dsl.PipelineTask) -> dsl.PipelineTask:
+        inputs = CustomTrainingJobOp.component_spec.inputs
+        task = CustomTrainingJobOp(
+            **{name: output for name, output in prepare.outputs.items() if name in inputs},
+            **job_constants(self.deployment),
+            restart_job_on_worker_restart=True,
+        )
+        return _uncached(task, TRAINING_RETRIES).set_display_name(TRAIN)
+
+    def evaluate(
+        self, plan: dsl.PipelineTask, prepare: dsl.PipelineTask, train: dsl.PipelineTask
+    ) -> dsl.PipelineTask:
+        return self._sized(
+            steps.evaluate, plan, dataset=prepare.outputs["dataset"], training_job=train.output
+        )
+
+    def register(
+        self, plan: dsl.PipelineTask, evaluate: dsl.PipelineTask, objection: Any = None
+    ) -> dsl.PipelineTask:
+        """Any text in `objection` rejects the model, and becomes the first reason."""
+        given = {} if objection is None else {"objection": objection}
+        return self._step(steps.register(run=plan.outputs["run"], model=evaluate.outputs["model"], **given))
+
+    def result(self, run: Any) -> dsl.PipelineTask:
+        """`run` is plan's output of that name, returned by a pipeline that holds all the steps before this."""
+        return self._step(steps.result(run=run))
+
+    def _sized(self, step: Any, plan: dsl.PipelineTask, **inputs: Any) -> dsl.PipelineTask:
+        """A step that reads every image, on a machine that follows the data's size."""
+        cpu, memory = plan.outputs["cpu"], plan.outputs["memory"]
+        task = self._step(step(run=plan.outputs["run"], cpu=cpu, memory=memory, **inputs))
+        return task.set_cpu_limit(cpu).set_memory_limit(memory)
+
+    def _step(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
+        return _uncached(task, STEP_RETRIES).set_container_image(self.deployment.cpu_image)
+
+
+def _uncached(task: dsl.PipelineTask, retries: int) -> dsl.PipelineTask:
+    # KFP's cache cannot see into a bucket. Steps skip finished work by their own markers.
+    return task.set_caching_options(False).set_retry(retries, backoff_duration="30s")

@@ -1,0 +1,243 @@
+"""A compiled pipeline, ours or a user's: where its plan step gets each argument, and how to give it others."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from components.deployment import UNPUBLISHED_IMAGE, Deployment
+from components.platforms.vertex import placeholders
+from components.run.file_uri import to_parameter
+from trainer import storage
+from trainer.errors import InputError, did_you_mean
+from trainer.settings import Settings, format_overrides, parse_overrides, parse_settings
+
+TRAIN = "train"  # the display name of the training task
+_TYPES = {
+    "STRING": str,
+    "NUMBER_INTEGER": int,
+    "NUMBER_DOUBLE": float,
+    "BOOLEAN": bool,
+    "LIST": list,
+    "STRUCT": dict,
+}
+
+Spec = dict[str, Any]
+
+
+def job_constants(deployment: Deployment) -> dict[str, str]:
+    """The training task's inputs that are compiled in."""
+    return {
+        "service_account": deployment.service_account or placeholders.SERVICE_ACCOUNT,
+        # No placeholders for these two: one that Vertex left as text would fail every job.
+        "network": deployment.network,
+        "encryption_spec_key_name": deployment.encryption_key,
+    }
+
+
+def plan_arguments(typed: Mapping[str, Any], fields: Mapping[str, type]) -> dict[str, Any]:
+    """Only what was typed. Settings that have no field of their own go into `overrides`."""
+    for name, value in typed.items():
+        storage.require_text(name, str(value))
+    settings = parse_settings(typed)
+    given = {name: getattr(settings, name) for name in sorted(settings.model_fields_set)}
+    arguments = {name: fields[name](value) for name, value in given.items() if name in fields}
+    if others := {name: value for name, value in given.items() if name not in fields}:
+        arguments["overrides"] = format_overrides(others)
+    return arguments
+
+
+def place_arguments(data: str, root: str, custom_loop: bool) -> dict[str, str]:
+    data = data if custom_loop else to_parameter(data)  # a custom loop's job has to carry the name itself
+    storage.require_text("--out", root)
+    storage.require_text("The data", data)
+    return {"data": data} | ({"root": root} if root else {})
+
+
+class _Source(NamedTuple):
+    """Of one of the plan step's arguments: a parameter of the pipeline, or else an input of a task."""
+
+    name: str
+    task: Spec | None
+    value: Any  # the default or the constant
+    computed: bool = False  # by an earlier task
+
+
+@dataclass
+class Template:
+    spec: Spec
+    uri: str = ""  # by digest; blank for a file, and once it is no longer what was published
+    tag: str = ""  # the tag that it was found under
+
+    @property
+    def name(self) -> str:
+        return str(self.spec["pipelineInfo"]["name"])
+
+    @property
+    def is_custom_loop(self) -> bool:
+        return bool(self._source("custom_loop").value)
+
+    @property
+    def form_defaults(self) -> dict[str, Any]:
+        return {name: field.get("defaultValue") for name, field in _inputs(self.spec["root"]).items()}
+
+    @property
+    def overrides(self) -> dict[str, str]:
+        """The settings that the template was published with, where they have no field of their own."""
+        return parse_overrides(self._source("overrides").value or "none")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a run gets when nothing is filled in."""
+        values = {name: self._source(name).value for name in self._fields()}
+        return {name: value for name, value in values.items() if value is not None} | self.overrides
+
+    @property
+    def deployment(self) -> Deployment:
+        return Deployment.model_validate_json(self._source("deployment").value)
+
+    @deployment.setter
+    def deployment(self, deployment: Deployment) -> None:
+        """Also for every task that has the old image, and for the training job."""
+        old_images = (self.deployment.cpu_image, UNPUBLISHED_IMAGE)
+        self._fix("deployment", deployment.model_dump_json())
+        for executor in self.spec["deploymentSpec"]["executors"].values():
+            if executor.get("container", {}).get("image") in old_images:
+                executor["container"]["image"] = deployment.cpu_image
+        for *_, task in self._paths(self.spec["root"]):
+            if task["taskInfo"]["name"] == TRAIN and "worker_pool_specs" in _given(task):
+                _given(task).update(
+                    {name: _constant(value) for name, value in job_constants(deployment).items()}
+                )
+
+    def set_defaults(self, root: str, typed: Mapping[str, Any]) -> None:
+        for name, value in self._assign(({"root": root} if root else {}), typed).items():
+            _inputs(self.spec["root"])[name] |= {"defaultValue": value, "isOptional": True}
+
+    def start(
+        self, data: str, root: str, typed: Mapping[str, Any], own: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The parameters of one run. What the pipeline has no parameter for is written into the template."""
+        for name in ("root", "model_name"):
+            if self._source(name).computed:
+                raise InputError(
+                    f"In the pipeline {self.name}, an earlier step works out {name}, so the run's folder cannot "
+                    "be known. Make it a parameter or a constant."
+                )
+        values = self._assign(place_arguments(data, root, self.is_custom_loop), typed)
+        values = {name: self._converted(name, value) for name, value in (own or {}).items()} | values
+        for name, field in _inputs(self.spec["root"]).items():
+            if name not in values and not field.get("isOptional"):
+                raise InputError(
+                    f"The pipeline {self.name} needs a value for {name}. Add --parameter {name}=VALUE."
+                )
+        return values
+
+    def plan_value(self, name: str, parameters: Mapping[str, Any]) -> Any:
+        """The root or a setting, as the plan step will have it in a run with these parameters."""
+
+        def argument(name: str) -> Any:
+            source = self._source(name)
+            return source.value if source.task else parameters.get(source.name, source.value)
+
+        return parse_overrides(argument("overrides") or "none").get(name, argument(name))
+
+    def _assign(self, places: Mapping[str, str], typed: Mapping[str, Any]) -> dict[str, Any]:
+        fields = {name: kind for name, kind in self._fields().items() if self._source(name).task is None}
+        # A value for `overrides` replaces the template's whole default, so that default is carried along.
+        arguments = dict(places) | plan_arguments(self.overrides | dict(typed), fields)
+        if self.overrides:
+            arguments.setdefault("overrides", "none")
+        values = {}
+        for name, value in arguments.items():
+            source = self._source(name)
+            if source.task is None:
+                values[source.name] = value
+            elif not source.computed:
+                self._fix(name, value)
+            elif name in _inputs(self.spec["root"]):  # such as data that a step of the user's fetches first
+                values[name] = value
+            else:
+                raise InputError(
+                    f"In the pipeline {self.name}, an earlier step works out {name}, so it cannot be given. "
+                    f"Add a parameter called {name}."
+                )
+        return values
+
+    def _converted(self, name: str, value: Any) -> Any:
+        declared = _inputs(self.spec["root"])
+        if name not in declared:
+            raise InputError(
+                f"The pipeline {self.name} has no parameter '{name}'.{did_you_mean(name, declared)}"
+            )
+        kind = _TYPES[declared[name]["parameterType"]]
+        adapter: TypeAdapter[Any] = TypeAdapter(kind)
+        try:
+            is_json = isinstance(value, str) and kind in (list, dict)
+            return adapter.validate_json(value) if is_json else adapter.validate_python(value)
+        except ValidationError as error:
+            raise InputError(
+                f"The parameter {name} cannot be {value!r}. {error.errors()[0]['msg']}."
+            ) from None
+
+    def _fields(self) -> dict[str, type]:
+        declared = _inputs(self._component(self._plan()[-1]))
+        return {
+            name: _TYPES[field["parameterType"]]
+            for name, field in declared.items()
+            if name in Settings.model_fields
+        }
+
+    def _fix(self, name: str, value: Any) -> None:
+        source = self._source(name)
+        if source.value != value:
+            _given(source.task or self._plan()[-1])[source.name if source.task else name] = _constant(value)
+            self.uri = ""
+
+    def _source(self, name: str) -> _Source:
+        for task in reversed(self._plan()):
+            given = _given(task).get(name)
+            if given is None:
+                return _Source(name, task, _inputs(self._component(task))[name].get("defaultValue"))
+            if "componentInputParameter" not in given:
+                constant = given.get("runtimeValue", {}).get("constant")
+                computed = constant is None or "{{$.inputs." in str(constant)
+                return _Source(name, task, None if computed else constant, computed)
+            name = given["componentInputParameter"]
+        return _Source(name, None, self.form_defaults[name])
+
+    def _plan(self) -> list[Spec]:
+        """The plan task, after the tasks that it is nested in."""
+        paths = self._paths(self.spec["root"])
+        found = [
+            path
+            for path in paths
+            if {"deployment", "pipeline_root"} <= _inputs(self._component(path[-1])).keys()
+        ]
+        if len(found) != 1:
+            raise InputError(
+                f"The pipeline {self.name} has {len(found)} of Shardline's plan steps, and this command needs "
+                "exactly one. Run it with KFP's or Vertex's own client."
+            )
+        return found[0]
+
+    def _paths(self, component: Spec) -> Iterator[list[Spec]]:
+        for task in component.get("dag", {}).get("tasks", {}).values():
+            yield [task]
+            yield from ([task, *path] for path in self._paths(self._component(task)))
+
+    def _component(self, task: Spec) -> Spec:
+        return self.spec["components"][task["componentRef"]["name"]]
+
+
+def _inputs(component: Spec) -> Spec:
+    return component.get("inputDefinitions", {}).get("parameters", {})
+
+
+def _given(task: Spec) -> Spec:
+    return task.setdefault("inputs", {}).setdefault("parameters", {})
+
+
+def _constant(value: Any) -> Spec:
+    return {"runtimeValue": {"constant": value}}
