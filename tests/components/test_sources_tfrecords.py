@@ -5,7 +5,7 @@ from simplejpeg import decode_jpeg
 
 from components.data.listing import scan
 from components.data.prepare import prepare
-from tests.support import SAMPLES, needs_samples
+from tests.support import CHECKOUT, SAMPLES, needs_samples
 from tests.support.image_sets import contents, counts, fill, picture, prepared, put
 from trainer.data import records
 from trainer.errors import InputError
@@ -90,6 +90,23 @@ def test_a_file_replaced_after_the_listing_lends_no_image_a_wrong_label(tmp_path
     put(tmp_path, "a.tfrecord", packed(simple, start=1))
     with pytest.raises(InputError, match=r"(?s)6 of 6.*changed after"):
         prepare(listing, Settings(), Workspace.of("out", "model"))
+
+
+def test_images_that_tensorflow_wrote():
+    dataset = prepared(CHECKOUT / "tests/fixtures/tensorflow/images").dataset
+    assert (dataset.classes, counts(dataset)) == (["red", "blue"], [4, 2, 2])
+    names = [f"train.tfrecord#{n}" for n in range(6)] + ["test.tfrecord.gz#0", "test.tfrecord.gz#1"]
+    found = contents(dataset)
+    for n, name in enumerate(names):
+        label, colour = [("red", [200, 30, 30]), ("blue", [30, 30, 200])][n % 2]
+        pixels = decode_jpeg(found[name].jpeg).astype(int)
+        assert (found[name].label, pixels.shape) == (label, (16, 16 + n, 3))
+        assert abs(pixels - colour).max() <= 4
+
+
+def test_records_that_tensorflow_wrote_without_images():
+    with pytest.raises(InputError, match="no image feature"):
+        prepared(CHECKOUT / "tests/fixtures/tensorflow/kinds.tfrecord")
 
 
 @needs_samples

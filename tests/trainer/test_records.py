@@ -1,12 +1,15 @@
+import contextlib
+import hashlib
 import io
-import struct
 
 import pytest
+from google.protobuf import descriptor_pool
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import SAMPLES, needs_samples
+from tests.support import CHECKOUT, SAMPLES, needs_samples
 from trainer.data import records
+from trainer.data.example import Example
 from trainer.data.record_set import RecordSet
 from trainer.errors import CorruptDataError, InputError
 
@@ -50,14 +53,36 @@ def test_any_flipped_byte_or_cut_is_noticed():
 
 @given(st.binary(max_size=40))
 def test_other_bytes_parse_or_raise_value_error(data):
-    try:
+    with contextlib.suppress(ValueError):
         assert isinstance(records.parse_example(data), dict)
-    except ValueError as error:
-        assert not isinstance(error, struct.error)
+
+
+def test_reads_and_writes_as_tensorflow_does():
+    written = (CHECKOUT / "tests/fixtures/tensorflow/kinds.tfrecord").read_bytes()
+    expected = [
+        {"bytes": [b"", b"\0\xff" * 100, "Käfer".encode()]},
+        {"integers": [0, -1, 300, 2**63 - 1, -(2**63)]},
+        {"floats": [0.5, -2.0, float("inf")]},
+        {"a": [], "ab": [], "b": [], "größe": []},
+        {},
+    ]
+    assert [records.parse_example(payload) for payload in read(written)] == expected
+    # TensorFlow orders several features as it likes, so only records of one can be compared by their bytes.
+    assert written.startswith(b"".join(records.frame(records.encode_example(one)) for one in expected[:3]))
+
+
+def test_writes_the_first_releases_bytes():
+    example = {"b": "é\udc80", "ab": [1, 2.5], "a": [2**64 - 1, True], "": []}
+    payloads = records.encode_example(example) + records.encode_example({})
+    assert hashlib.sha256(payloads).hexdigest()[:16] == "16b67cb0f6bbcdff"
+
+
+def test_takes_no_name_that_tensorflow_or_tensorboard_could_want():
+    assert Example.DESCRIPTOR.file.pool is not descriptor_pool.Default()
 
 
 @needs_samples
-def test_reads_what_tensorflow_wrote():
+def test_reads_tfxs_cifar_records():
     payloads = read((SAMPLES / "tfrecords/tfx-cifar10/cifar10_test.tfrecord").read_bytes())
     examples = [records.parse_example(payload) for payload in payloads]
     assert len(examples) == 128
