@@ -1,6 +1,5 @@
 """shardline.toml: where things are in Google Cloud, and the settings that every command starts from."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tomli
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from components.data.sources.text import encoding_of
 from components.deployment import FORMS, Deployment
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
@@ -145,14 +145,7 @@ def is_local_path(value: str) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
-    try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
-        if "\0" in text:
-            raise UnicodeError
-    except UnicodeError:
-        raise InputError("The file is not UTF-8 text. Save it as UTF-8.") from None
+    text = data.decode(encoding_of(data, "The file"))
     lines = re.split(r"\r\n|\r|\n", text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     try:
         return tomli.loads("\n".join(lines))

@@ -4,6 +4,7 @@ import pytest
 
 from components.data.listing import scan
 from components.data.sources import finder
+from components.data.sources.tables.table_text import TextFile
 from tests.support import SAMPLES, needs_samples
 from tests.support.image_sets import contents, counts, fill, prepared, put
 from trainer.errors import InputError
@@ -64,6 +65,44 @@ TABLES = {
 def test_tables_as_people_save_them(data, form):
     table = put(data, "labels.jsonl" if form == "hugging face" else "labels.csv", TABLES[form])
     assert listed(table) == listed(data) == EXPECTED
+
+
+def relabelled(names, encoding):
+    return CLEAN.replace("cat", names[0]).replace("Käfer", names[1]).encode(encoding)
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (("кошка", "собака"), "cp1251"),
+        (("cat", "кот"), "cp1251"),
+        (("Роза", "Тюльпан"), "koi8_r"),
+        (("ねこ", "いぬ"), "shift_jis"),
+        (("ねこ", "いぬ"), "euc_jp"),
+        (("猫", "狗"), "gbk"),
+        (("kot", "żółw"), "cp1250"),
+    ],
+)
+def test_other_scripts_are_read_in_unicode_and_refused_in_a_legacy_encoding(data, names, encoding):
+    with pytest.raises(InputError, match=r"labels\.csv is not text.*Save it as UTF-8"):
+        listed(put(data, "labels.csv", relabelled(names, encoding)))
+    for unicode in ("utf-8", "utf-16", "utf-16-le", "utf-32"):
+        found = listed(put(data, "labels.csv", relabelled(names, unicode)))
+        assert [label for _, label in found] == [*names] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "warned"),
+    [
+        ("x+AGEAYgBj-.jpg,cat", "ascii", False),  # also valid as UTF-7
+        ("1.jpg,cat\n" * 50_000 + "2.jpg,Käfer\n", "utf-8", False),
+        ("1.jpg,cat\n" * 50_000 + "2.jpg,Käfer\n", "cp1252", True),
+    ],
+    ids=range(3),
+)
+def test_the_whole_file_decides_its_encoding(tmp_path, text, encoding, warned):
+    file = TextFile(put(tmp_path, "labels.csv", text.encode(encoding)))
+    assert (file.lines().read() == text, bool(file.warnings)) == (True, warned)
 
 
 def test_a_table_elsewhere(data, tmp_path):

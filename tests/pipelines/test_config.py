@@ -40,6 +40,8 @@ def test_no_file_is_an_empty_configuration_unless_one_was_named():
         SAMPLE,
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.encode("utf-16"),
+        SAMPLE.encode("utf-16-le"),
+        SAMPLE.encode("cp1252"),
         SAMPLE.replace("\n", "\r\n"),
         SAMPLE.replace("\n", "\r"),
         SAMPLE.replace("= ", "=\N{NO-BREAK SPACE}"),
@@ -63,7 +65,8 @@ def test_the_file_as_people_save_it(content, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (SAMPLE.encode("cp1252"), "Save it as UTF-8"),
+        (SAMPLE.replace("café", "Цветочный магазин").encode("cp1251"), "Save it as UTF-8"),
+        (SAMPLE.replace("café", "はなやのせってい").encode("shift_jis"), "Save it as UTF-8"),
         (SAMPLE.replace("models/net", r"models\net"), "Use / in paths"),
         (SAMPLE.replace("models/net", r"C:\Users\net"), "Use / in paths"),
         (SAMPLE.replace('"europe-west4"', "europe-west4"), "straight quotes"),
@@ -109,9 +112,11 @@ def test_cron_gets_its_zone():
     ("cron", "zone", "cause"),
     [
         ("0 2 * *", None, "five fields"),
-        ("0 24 * * *", None, "the hour cannot be '24'"),
-        ("*/0 2 * * *", None, "the minute"),
-        ("0 2 * * fri-mon", None, "day of the week"),
+        ("0 24 * * *", None, "Bad hour"),
+        ("0 0 2 * * 1", None, "five fields"),
+        ("0 2 30 2 *", None, "Bad day-of-month"),
+        ("*/0 2 * * *", None, "Bad minute"),
+        ("0 2 * * fri-mon", None, "Bad day-of-week"),
         ("0 2 * * *", "Europe/Amsterdm", "Did you mean 'Europe/Amsterdam'"),
         ("TZ=UTC 0 2 * * *", "Asia/Tokyo", "Keep one"),
     ],

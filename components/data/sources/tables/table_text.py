@@ -1,6 +1,5 @@
 """Text files as people and spreadsheets save them, read into rows of cells."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -10,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from components.data.sources.text import encoding_of
 from trainer import storage
 from trainer.errors import InputError
 
@@ -21,12 +21,6 @@ LIST_SEPARATOR = "\x1f"  # between the items of a JSON list
 Row = tuple[int, list[str]]  # with its line number
 
 _SEPARATORS = ("\t", ";", ",", "|")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class TextFile:
@@ -36,12 +30,12 @@ class TextFile:
         if entry and entry.size > MAX_TABLE_BYTES:
             raise InputError(f"{location} is over the limit of 1 GiB for a label table. Drop unused columns.")
         self._data = storage.read_bytes(location)
-        self._encoding = self._find_encoding()
+        self._encoding = encoding_of(self._data, location)
 
     @property
     def warnings(self) -> list[str]:
         guessed = f"{self.location} was read as Windows-1252. If names look wrong, save it as UTF-8."
-        return [guessed] if self._encoding == "cp1252" else []
+        return [] if self._encoding.startswith("utf") or self._data.isascii() else [guessed]
 
     def lines(self) -> TextIO:
         return io.TextIOWrapper(io.BytesIO(self._data), self._encoding, newline="")
@@ -56,19 +50,6 @@ class TextFile:
                 cells.pop()
             if cells:
                 yield line, cells
-
-    def _find_encoding(self) -> str:
-        start = self._data[:200]
-        encodings = [encoding for mark, encoding in _MARKS if start.startswith(mark)][:1]
-        if not encodings and start.count(0) > len(start) / 4:
-            encodings = ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-        for encoding in encodings or ("utf-8-sig", "cp1252"):
-            try:
-                if "\0" not in self._data.decode(encoding).rstrip("\0"):
-                    return encoding
-            except UnicodeError:
-                continue
-        raise InputError(f"{self.location} is not text in a known encoding. Save it as CSV in UTF-8.")
 
     def _separated_rows(self) -> Iterator[Row]:
         sample = [line for line in itertools.islice(self.lines(), SAMPLE_ROWS) if line.strip()]
@@ -111,7 +92,10 @@ class TextFile:
 
 
 def _separator(lines: list[str]) -> str:
-    """The one that cuts most lines into the same number of cells."""
+    """The one that cuts most lines into the same number of cells.
+
+    csv.Sniffer gives up on title rows and on Vertex's rows of two or three cells, and prefers a comma to a tab.
+    """
     if lines and (declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)):
         return declared[1]
 
