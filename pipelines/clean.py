@@ -34,6 +34,7 @@ class _Run(NamedTuple):
     dataset: str = ""
     open: bool = False  # under way, or stopped so lately that it may be continued
     outcome: str = ""
+    awaited: bool = False  # a trial so recent that a real run may yet take its model
     version: int | None = None  # the default version once it had ended
     custom_loop: bool = False
     stopped: float = 0.0  # when it ended, if that was before it had a dataset
@@ -72,14 +73,16 @@ def clean_workspace(
         return [removal for removal in removals if removal.bytes]
 
     needed_keys = open_keys | {storage.name(item.model) for item in (*versions, last) if item}
-    needed_keys |= {run.key for run in runs if run.outcome == "promoted"}
-    for key in sorted({run.key for run in runs if run.outcome == "rejected"} - needed_keys):
-        removals.append(_remove("rejected model", workspace.model(key), dry_run, model_folder.MARKER))
+    needed_keys |= {run.key for run in runs if run.outcome == "promoted" or run.awaited}
+    unregistered = {run.key: run.outcome for run in runs if run.outcome in ("rejected", "trial")}
+    for key in sorted(unregistered.keys() - needed_keys):
+        kind = f"{unregistered[key]} model"
+        removals.append(_remove(kind, workspace.model(key), dry_run, model_folder.MARKER))
 
     first_kept = 0 if keep is None else len(versions) - keep
     kept = [version for place, version in enumerate(versions) if version.default or place >= first_kept]
     kept_keys = {storage.name(version.model) for version in kept}
-    datasets = {run.dataset for run in runs if run.open or run.key in kept_keys}
+    datasets = {run.dataset for run in runs if run.open or run.awaited or run.key in kept_keys}
     datasets |= {
         storage.name(item.dataset) for item in (*(version.lineage for version in kept), last) if item
     }
@@ -125,12 +128,15 @@ def _refuse_missing_versions(workspace: Workspace, runs: list[_Run], versions: l
 def _inspect(workspace: Workspace, run_id: str, cutoff: float) -> _Run:
     folder = workspace.run(run_id)
     if record := RunRecord.find(storage.join(folder, RECORD)):
-        awaits_comparison = (
-            not record.settled and datetime.fromisoformat(record.finished).timestamp() >= cutoff
-        )
-        key, dataset = storage.name(record.model), storage.name(record.dataset)
+        recent = datetime.fromisoformat(record.finished).timestamp() >= cutoff
         return _Run(
-            run_id, key, dataset, open=awaits_comparison, outcome=record.outcome, version=record.version
+            run_id,
+            storage.name(record.model),
+            storage.name(record.dataset),
+            open=recent and not record.settled,  # it awaits its comparison
+            outcome=record.outcome,
+            awaited=recent and record.is_trial,
+            version=record.version,
         )
     try:
         job = Job.load(storage.join(folder, JOB))

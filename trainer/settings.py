@@ -40,6 +40,11 @@ class Settings(BaseModel):
         pattern=r"^[a-z][a-z0-9_-]{0,62}$",
     )
     force: bool = _setting("run", False, "Train again even when data, settings and code are unchanged.")
+    trial: bool = _setting(
+        "run",
+        False,
+        "Try settings: score on the validation split, and leave the test split and the registry.",
+    )
 
     validation_fraction: float = _setting(
         "data", 0.1, "Share of new images that go to validation; above 0, at most 0.4.", gt=0, le=0.4

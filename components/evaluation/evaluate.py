@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from components.evaluation import run_report
-from components.evaluation.judging import judge
+from components.evaluation.judging import judge, judge_trial
 from components.evaluation.scoring import SPLIT
+from components.history import trials
 from components.history.champion import standing_champion
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation
@@ -26,12 +27,16 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     """Fills kfp's Metrics and ClassificationMetrics artifacts, and returns the report's location."""
     job = plan.job()
     folder = ModelFolder.open(job.model)
-    registry = open_registry(plan.workspace, plan.project, plan.region)
-    champion = standing_champion(registry)
     # Every model and the thumbnails read the test shards, which are fetched once.
     with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
         dataset = Dataset.open(job.data, downloads)
-        scores, verdict, best_version = judge(plan, registry, champion, folder, dataset)
+        if plan.settings.trial:
+            split, champion = trials.SPLIT, None
+            scores, verdict, best_version = judge_trial(folder, dataset)
+        else:
+            registry = open_registry(plan.workspace, plan.project, plan.region)
+            split, champion = SPLIT, standing_champion(registry)
+            scores, verdict, best_version = judge(plan, registry, champion, folder, dataset)
         evaluation = Evaluation(
             dataset=dataset.location,
             dataset_fingerprint=dataset.manifest.fingerprint,
@@ -39,6 +44,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             weights_sha256=folder.weights_sha256,
             report=plan.file(REPORT),
             metrics=measure(scores),
+            split=split,
             training=folder.completion.training,
             champion_version=champion.version if champion else None,
             is_champion=champion is not None and champion.holds(folder.location, folder.weights_sha256),
@@ -48,7 +54,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             warnings=[*plan.warnings, *plan.preparation().warnings, *verdict.warnings],
         )
         page = run_report.render_report(
-            plan, evaluation, run_report.confident_mistakes(scores, dataset, SPLIT)
+            plan, evaluation, run_report.confident_mistakes(scores, dataset, split)
         )
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
     evaluation.save(plan.file(EVALUATION))
@@ -65,10 +71,6 @@ def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:
         "top5_accuracy": measured.top5_accuracy,
         "macro_f1": measured.macro_f1,
         "log_loss": measured.log_loss,
-        "test_images": measured.count,
-        "passed_gate": int(evaluation.verdict.passed),
-        "images_per_second": evaluation.training.images_per_second,
-        "gpu_hours": evaluation.training.gpu_hours,
     }
     if comparison:
         figures["champion_accuracy"] = comparison.champion_accuracy
@@ -77,6 +79,16 @@ def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:
         names = small_confusion(measured, CLASSES_IN_METADATA)[0]
         for name, of_class in zip(names, measured.per_class.values(), strict=True):
             figures |= {f"{kind}/{name}": getattr(of_class, kind) for kind in ("precision", "recall", "f1")}
+    if evaluation.is_trial:  # an Experiment compares runs by these names
+        figures = {f"validation_{name}": value for name, value in figures.items()}
+    else:
+        figures["validation_accuracy"] = evaluation.training.validation_accuracy
+        figures["passed_gate"] = int(evaluation.verdict.passed)
+    figures |= {
+        f"{evaluation.split}_images": measured.count,
+        "images_per_second": evaluation.training.images_per_second,
+        "gpu_hours": evaluation.training.gpu_hours,
+    }
     for name, value in figures.items():
         if value is not None and np.isfinite(value):
             metrics.log_metric(name, value)

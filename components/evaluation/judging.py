@@ -7,6 +7,7 @@ import numpy as np
 from components.data.versions.state import State
 from components.evaluation.scoring import SPLIT, score, stored_differently
 from components.history import champion as champions
+from components.history import trials
 from components.history.run_plan import RunPlan
 from components.registry import Registry, Version
 from components.verdict import gate
@@ -76,6 +77,11 @@ def judge(
         verdict.checks.append(gate.Check(passed=True, reason=f"Note that the champion {difference}"))
     best_version = past.best.version if past.best else champion.version
     return Judgement(scores, verdict, None if verdict.is_best else best_version)
+
+
+def judge_trial(folder: ModelFolder, dataset: Dataset) -> Judgement:
+    """No gate, no champion and no test image."""
+    return Judgement(score(Classifier(folder.location), dataset, split=trials.SPLIT), gate.Verdict(checks=[]))
 
 
 def _only_data_changed(plan: RunPlan, champion: Version, dataset: Dataset) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a model over a dataset's test split, keeping a few numbers for each image."""
+"""Runs a model over one split of a dataset, keeping a few numbers for each image."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def stored_differently(config: ModelConfig, dataset: Dataset) -> str:
     )
 
 
-def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -> Scores:
+def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating", split: str = SPLIT) -> Scores:
     """Classes are matched by name, since a model's ids may be those of another dataset."""
     config = classifier.config
     classes = list(dict.fromkeys([*dataset.classes, *config.classes]))
@@ -37,7 +37,7 @@ def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -
     output_of_id = np.full(len(classes), -1)
     output_of_id[id_of_output] = np.arange(len(id_of_output))
 
-    labels = dataset.index(SPLIT)["label"].astype(np.int64)
+    labels = dataset.index(split)["label"].astype(np.int64)
     scores = Scores(
         classes=classes,
         labels=labels,
@@ -51,7 +51,7 @@ def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -
         return scores
     batches = loader.batches(
         dataset,
-        SPLIT,
+        split,
         batch_size=classifier.batch_size,
         image_size=config.preprocessing.image_size,
         crop_fraction=config.preprocessing.crop_fraction,
@@ -74,5 +74,5 @@ def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating") -
             scores.label_in_top[rows] = np.isfinite(of_label) & (ahead.sum(axis=1) < TOP)
             done += len(images)
             advance(len(images))
-    assert done == len(labels), f"the loader gave {done} of {len(labels)} test images"
+    assert done == len(labels), f"the loader gave {done} of {len(labels)} {split} images"
     return scores

@@ -25,7 +25,10 @@ def standing_champion(registry: Registry) -> Version | None:
         record.model for record in ended if (record.outcome, record.version) == ("promoted", last.version)
     ]
     model = last.champion_model or next(reversed(promoted), last.model)
-    made_by = next(record.run_id for record in ended if record.model == model or record.run_id == last.run_id)
+    tested = (record for record in ended if not record.is_trial)
+    made_by = next(
+        record.run_id for record in tested if record.model == model or record.run_id == last.run_id
+    )
     raise InputError(
         f"The registry has no version, but run {last.run_id} in {registry.workspace.location} ended with "
         f"version {last.version} as the default. Restore the registry, or check the project and region. Or "
@@ -36,7 +39,7 @@ def standing_champion(registry: Registry) -> Version | None:
 
 def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settings: Settings) -> list[str]:
     """Refuses, before training, a champion that could not be scored after it. Returns warnings."""
-    champion = standing_champion(registry)
+    champion = None if settings.trial else standing_champion(registry)
     if champion is None:
         return []
     if fault := damage(champion.model):
@@ -80,7 +83,8 @@ def tested_counts(champion: Version) -> dict[str, int]:
         if champion.lineage
         else None
     )
-    return {name: of.count for name, of in record.metrics.per_class.items()} if record else {}
+    per_class = record.metrics.per_class if record and record.metrics else {}
+    return {name: of.count for name, of in per_class.items()}
 
 
 def shares_recipe(plan: RunPlan, run_id: str) -> bool:

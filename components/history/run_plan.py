@@ -18,6 +18,7 @@ class Preparation(Document):
 
 class RunPlan(Document):
     FORMAT = "shardline.plan"
+    FORMAT_VERSION = 2  # holds settings that version 1's reader refuses
 
     run_id: str
     started: str  # ISO 8601, UTC

@@ -1,5 +1,6 @@
 """What a run found (evaluation.json), how it ended (record.json), and which run finished last."""
 
+import json
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any, Literal
@@ -15,10 +16,24 @@ from trainer.workspace import EVALUATION as EVALUATION
 from trainer.workspace import LAST_FINISHED, RECORD, Workspace
 from trainer.workspace.model_folder import TrainingSummary
 
-Outcome = Literal["promoted", "rejected", "unchanged"]
+Outcome = Literal["promoted", "rejected", "unchanged", "trial"]
 
 
-class Evaluation(Document):
+class _Findings(Document):
+    """Only a trial needs version 2, so the first release can still share a workspace that has had none."""
+
+    FORMAT_VERSION = 2
+
+    @property
+    def is_trial(self) -> bool:
+        raise NotImplementedError
+
+    def to_bytes(self) -> bytes:
+        version = {"format_version": 2 if self.is_trial else 1}
+        return json.dumps(json.loads(super().to_bytes()) | version, indent=1).encode()
+
+
+class Evaluation(_Findings):
     """What the evaluate step hands to the register step."""
 
     FORMAT = "shardline.evaluation"
@@ -28,7 +43,8 @@ class Evaluation(Document):
     model: str
     weights_sha256: str
     report: str
-    metrics: Metrics
+    metrics: Metrics  # on `split`
+    split: str = "test"  # validation, in a trial
     training: TrainingSummary
     champion_version: int | None  # the default version when the model was judged
     is_champion: bool  # the model is that very version, so there was nothing to compare
@@ -37,8 +53,12 @@ class Evaluation(Document):
     class_counts: dict[str, int] = {}
     warnings: list[str] = []  # of every step so far
 
+    @property
+    def is_trial(self) -> bool:
+        return self.split != "test"
 
-class RunRecord(Document):
+
+class RunRecord(_Findings):
     FORMAT = "shardline.run"
 
     run_id: str
@@ -53,11 +73,16 @@ class RunRecord(Document):
     dataset: str
     model: str
     report: str
-    metrics: Metrics
+    metrics: Metrics | None  # on the test split; None for a trial
+    validation: Metrics | None = None  # of a trial
     training: TrainingSummary
     champion_model: str | None = None  # the folder of `version`, where `model` is the one that the run judged
     warnings: list[str] = []
     objection: str = ""  # of a user's own check; also the first reason
+
+    @property
+    def is_trial(self) -> bool:
+        return self.outcome == "trial"
 
     @property
     def default_model(self) -> str | None:

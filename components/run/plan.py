@@ -11,6 +11,7 @@ import trainer
 from components.data import listing as listings
 from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
+from components.history import trials
 from components.history.champion import inspect_champion
 from components.history.run_plan import RunPlan
 from components.history.run_record import last_finished, now, record_unchanged
@@ -40,6 +41,7 @@ def code_version(deployment: Deployment | None = None) -> str:
 def survey(data: str, settings: Settings, deployment: Deployment) -> "listings.Listing | OwnRecords":
     """Every check that needs neither pixels nor a write. The cheap ones come first."""
     job_spec.training_image(hardware.machine_for(settings), deployment)
+    trials.refuse_custom_loop(settings)
     user_code.check(settings)
     if settings.entry_point != "none":
         return OwnRecords.scan(data)
@@ -65,8 +67,12 @@ def plan_run(
 ) -> tuple[RunPlan, bool]:
     """The stored plan, and whether the run has work to do."""
     data = storage.absolute(data)
+    warnings = []
     if project:
+        from components.platforms.vertex.tracking import join_experiment  # Google's client is slow to import
+
         _refuse_local_paths(data=data, code=settings.code, initial_weights=settings.initial_weights)
+        warnings = join_experiment(project, region, settings.model_name, run_id)
     found = survey(data, settings, deployment)
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = training_code(deployment)
@@ -92,6 +98,7 @@ def plan_run(
         data_bytes=found.total_bytes,
         signature=digest(found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs),
         recipe=digest(settings.of_groups("training"), *inputs),
+        warnings=warnings,
     )
     plan.code = store_code(packed, plan.workspace)
 
@@ -99,26 +106,34 @@ def plan_run(
         key_for = functools.partial(training_key, settings, found.fingerprint, version, code=plan.code)
         plan.force_token = unused_force_token(plan.workspace, key_for) if settings.force else ""
         changed = not model_folder.is_complete(plan.workspace.model(key_for(plan.force_token)))
-    else:
-        registry = open_registry(plan.workspace, project, region)
-        plan.warnings = inspect_champion(registry, found.class_counts(), settings)
-        for warning in plan.warnings:
-            progress.warn(warning)
-        last = last_finished(plan.workspace)
-        # Not this run's id: a forced run that is cut short and started again should continue.
-        plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
-        changed = settings.force or last is None or last.signature != plan.signature
-        if changed:
-            found.save(plan.file(LISTING))
-            progress.say(f"Found {found.count:,} images in {data}")
-        elif last:
-            record_unchanged(plan, last)
+    elif changed := _plan_images(plan, found):
+        found.save(plan.file(LISTING))
+        progress.say(f"Found {found.count:,} images in {data}")
+    for warning in plan.warnings:
+        progress.warn(warning)
     if changed and project:
         from components.platforms.vertex.quota import check_quota  # Google's client is slow to import
 
         check_quota(project, region, settings)
     plan.save(plan.file(PLAN))
     return plan, changed
+
+
+def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:
+    """Completes the plan, and says whether there is work. A run with none ends here."""
+    settings = plan.settings
+    if settings.trial:
+        plan.force_token = trials.force_token(plan)
+        return True
+    registry = open_registry(plan.workspace, plan.project, plan.region)
+    plan.warnings += inspect_champion(registry, found.class_counts(), settings)
+    last = last_finished(plan.workspace)
+    # Not this run's id: a forced run that is cut short and started again should continue.
+    plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
+    if settings.force or last is None or last.signature != plan.signature:
+        return True
+    record_unchanged(plan, last)
+    return False
 
 
 def _weights_stamp(settings: Settings) -> str:

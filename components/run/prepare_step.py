@@ -1,9 +1,11 @@
 """The prepare step: the dataset, then the training job that goes with it."""
 
+import itertools
 from typing import Any
 
 from components.data.listing import Listing
 from components.data.prepare import prepare
+from components.history import trials
 from components.history.champion import shares_recipe
 from components.history.run_plan import Preparation, RunPlan
 from components.history.run_record import last_finished
@@ -38,11 +40,11 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         ), f"<p>{plan.data_count:,} TFRecord files, read as they are.".encode()
     prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace)
     dataset = prepared.dataset
+    trials.refuse_unscorable(dataset, settings)
     warnings = list(prepared.warnings)
     if too_small := gate.small_test_split(dataset.count("test"), settings):
         progress.warn(too_small)
         warnings.append(too_small)
-    Preparation(warnings=warnings).save(plan.file(PREPARATION))
 
     champion = open_registry(plan.workspace, plan.project, plan.region).champion()
     job = draft_job(plan, dataset.location)
@@ -57,15 +59,16 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
             progress.warn(f"Training again, because {fault}.")
             job.key = digest(job.key, "again")
         try_on_cpu(job, dataset, device_count(settings))
-    return _settle(plan, job, dataset.size), storage.read_bytes(prepared.report)
+    return _settle(plan, job, dataset.size, warnings), storage.read_bytes(prepared.report)
 
 
 def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -> str | None:
-    """The last run's or the champion's, if only the judging differs. Its key cannot be worked out again, since
-    that holds the champion or the force token of its day."""
+    """The last run's, the champion's or a trial's, if only the judging differs. Its key cannot be worked out
+    again, since that holds the champion or the force token of its day."""
     if plan.settings.force:
         return None
-    for earlier in (last_finished(plan.workspace), champion.lineage if champion else None):
+    judged = (last_finished(plan.workspace), champion.lineage if champion else None)
+    for earlier in itertools.chain(judged, trials.reusable(plan)):
         if (
             earlier
             and storage.name(earlier.dataset) == dataset.manifest.fingerprint
@@ -79,7 +82,7 @@ def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -
 def _prepare_custom_loop(plan: RunPlan) -> dict[str, Any]:
     # A mistyped name or a missing import shows here, before the machines are rented.
     user_code.load_function(plan.settings.entry_point, storage.read_bytes(plan.code) if plan.code else None)
-    return _settle(plan, draft_job(plan, plan.data), plan.data_bytes)
+    return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, [])
 
 
 def device_count(settings: Settings) -> int:
@@ -87,6 +90,20 @@ def device_count(settings: Settings) -> int:
     return settings.replicas * (hardware.machine_for(settings).devices if processes == "auto" else processes)
 
 
-def _settle(plan: RunPlan, job: Job, data_bytes: int) -> dict[str, Any]:
+def _settle(plan: RunPlan, job: Job, data_bytes: int, warnings: list[str]) -> dict[str, Any]:
+    deployment, faults = plan.deployment, _tensorboard_faults(plan, job)
+    for fault in faults:
+        progress.warn(fault)
+    if faults or not plan.project:
+        deployment = deployment.model_copy(update={"tensorboard": ""})
+    Preparation(warnings=[*warnings, *faults]).save(plan.file(PREPARATION))
     job.save(plan.file(JOB))
-    return job_spec.job_inputs(job, plan.deployment, data_bytes, plan.run_id)
+    return job_spec.job_inputs(job, deployment, data_bytes, plan.run_id)
+
+
+def _tensorboard_faults(plan: RunPlan, job: Job) -> list[str]:
+    if not (plan.project and plan.deployment.tensorboard):
+        return []
+    from components.platforms.vertex.tracking import check_tensorboard  # Google's client is slow to import
+
+    return check_tensorboard(plan.deployment, plan.region, job.run)

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from components.history import trials
 from components.history.champion import bar_on_return
 from components.history.run_plan import RunPlan
 from components.history.run_record import (
@@ -22,6 +23,8 @@ from trainer.workspace import EVALUATION, RECORD, model_folder
 
 def register_run(plan: RunPlan, objection: str = "") -> RunRecord:
     """Safe to repeat after a failure at any point. An objection, from a user's own check, rejects the model."""
+    if plan.settings.trial:
+        return trials.record_trial(plan, objection.strip())
     record = RunRecord.find(plan.file(RECORD))
     if record is None:
         evaluation = Evaluation.load(plan.file(EVALUATION))
@@ -53,6 +56,7 @@ def promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | Non
             f"No run {run_id} has ended in {workspace.location}. Give the run_id that `shardline run` or "
             "`shardline submit` printed."
         )
+    trials.refuse_promotion(record)
     _refuse_damaged(record.model, f"run {run_id}")
     judged_in = storage.parent(record.report)  # an unchanged run repeats an earlier one's model
     plan, evaluation = RunPlan.of_run(judged_in), Evaluation.load(storage.join(judged_in, EVALUATION))

@@ -43,6 +43,7 @@ TRAINING = model_folder.TrainingSummary(
         model_folder.Epoch(epoch=n, loss=1 / n, validation_loss=1.2 / n, validation_accuracy=1 - 0.5 / n)
         for n in (1, 2, 3)
     ],
+    best_epoch=3,
     images_per_second=1234.0,
     restarts=2,
     gpu_hours=1.5,

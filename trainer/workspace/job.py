@@ -8,6 +8,8 @@ from trainer.storage.documents import Document
 from trainer.workspace import Workspace
 
 Accelerator = Literal["cpu", "gpu", "tpu"]
+# Set in a job that has a Vertex AI TensorBoard, to the folder that Vertex streams from.
+STREAMED_LOGS_VARIABLE = "SHARDLINE_STREAMED_LOGS"
 
 
 class Job(Document):

@@ -72,6 +72,11 @@ class TrainingSummary(BaseModel):
     hours: float = 0.0
     gpu_hours: float = 0.0
 
+    @property
+    def validation_accuracy(self) -> float | None:
+        """Of the epoch whose weights were kept."""
+        return next((e.validation_accuracy for e in self.epochs if e.epoch == self.best_epoch), None)
+
 
 class Completion(Document):
     FORMAT = "shardline.completion"

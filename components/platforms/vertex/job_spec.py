@@ -11,7 +11,7 @@ from components.deployment import UNPUBLISHED_IMAGE, Deployment
 from components.platforms.vertex.hardware import Machine, machine_for
 from trainer.errors import InputError
 from trainer.settings import Settings
-from trainer.workspace.job import Job
+from trainer.workspace.job import STREAMED_LOGS_VARIABLE, Job
 
 TRAINER_MODULE = "trainer.task"
 TRAINING_RETRIES = 3  # of the pipeline's task, each of which is a new job
@@ -35,10 +35,20 @@ def job_inputs(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str
         "strategy": settings.strategy.upper(),
         "labels": deployment.labels
         | {"shardline-model": settings.model_name, "shardline-run": label_value(run_id)},
-        # The trainer finds its folders in its arguments, so one that cannot be pasted safely is left out.
-        "base_output_directory": job.run if re.fullmatch(r"gs://[\w./=+@-]+", job.run) else "",
+        "base_output_directory": output_directory(job.run),
         "enable_web_access": settings.debug,
+        "tensorboard": _tensorboard(job, deployment),
     }
+
+
+def output_directory(run: str) -> str:
+    """The trainer finds its folders in its arguments, so one that cannot be pasted safely is left out."""
+    return run if re.fullmatch(r"gs://[\w./=+@-]+", run) else ""
+
+
+def _tensorboard(job: Job, deployment: Deployment) -> str:
+    """Vertex takes one only together with an account and an output directory."""
+    return deployment.tensorboard if deployment.service_account and output_directory(job.run) else ""
 
 
 def custom_job(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str) -> dict[str, Any]:
@@ -56,6 +66,7 @@ def custom_job(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str
         "network": deployment.network,
         "enable_web_access": inputs["enable_web_access"],
         "base_output_directory": output and {"output_uri_prefix": output},
+        "tensorboard": inputs["tensorboard"],
     }
     return _without_blanks(
         {
@@ -119,9 +130,12 @@ def _worker_pools(job: Job, deployment: Deployment, dataset_bytes: int) -> list[
 
 def _program(job: Job, machine: Machine, deployment: Deployment) -> dict[str, Any]:
     image = training_image(machine, deployment)
-    common: dict[str, Any] = {"args": job.arguments()}
-    if machine.accelerator == "tpu":
-        common["env"] = [{"name": "PJRT_DEVICE", "value": "TPU"}]
+    variables = {
+        "PJRT_DEVICE": "TPU" if machine.accelerator == "tpu" else "",
+        STREAMED_LOGS_VARIABLE: _tensorboard(job, deployment) and f"{job.run}/logs",
+    }
+    environment = [{"name": name, "value": value} for name, value in _without_blanks(variables).items()]
+    common = _without_blanks({"args": job.arguments(), "env": environment})
     if not deployment.package_uri:
         return {"container_spec": {"image_uri": image, "command": ["python", "-m", TRAINER_MODULE], **common}}
     package = {"package_uris": [deployment.package_uri], "python_module": TRAINER_MODULE}

@@ -11,12 +11,12 @@ from google.cloud.resourcemanager_v3 import ProjectsClient
 from google.cloud.service_usage_v1 import ServiceUsageClient, State
 
 from components.deployment import UNPUBLISHED_IMAGE
-from components.platforms.vertex import clients, quota
+from components.platforms.vertex import clients, quota, tracking
 from components.platforms.vertex.hardware import caution, machine_for
 from components.platforms.vertex.job_spec import training_image
 from pipelines.cloud import images
 from pipelines.cloud.calls import explained, require_repository
-from pipelines.cloud.project.project_setup import APIS, BUCKET_ROLES
+from pipelines.cloud.project.project_setup import APIS, runners_bucket_roles
 from pipelines.cloud.templates import Template, load_template, require_suitable
 from pipelines.config import Config
 from trainer import storage
@@ -71,6 +71,8 @@ class Doctor:
             "template": self._template,
             "data": self._data,
         }
+        if self.config.tensorboard:
+            checks["tensorboard"] = self._tensorboard
         if any(finding["status"] == "problem" for finding in found):
             checks = {}  # each would only say the same again
         checks |= {"hardware": self._hardware, "quota": self._quota, "encryption": self._key}
@@ -186,7 +188,10 @@ class Doctor:
         held = {
             "roles/aiplatform.user on the project": holds("roles/aiplatform.user", []),
             f"{quota.READER_ROLE} on the project": holds(quota.READER_ROLE, []),
-            **{f"{role} on the bucket": holds(role, on_bucket.bindings) for role in BUCKET_ROLES},
+            **{
+                f"{role} on the bucket": holds(role, on_bucket.bindings)
+                for role in runners_bucket_roles(config)
+            },
             "roles/iam.serviceAccountUser on itself": holds(
                 "roles/iam.serviceAccountUser", on_itself.get("bindings", [])
             ),
@@ -199,6 +204,13 @@ class Doctor:
             yield Finding(
                 "ok", f"{account} has {', '.join(held)}. Its roles on the repositories were not checked."
             )
+
+    def _tensorboard(self) -> Findings:
+        config = self.config
+        faults = tracking.check_tensorboard(
+            config.deployment(), config.region, storage.join(config.root, "runs")
+        )
+        yield Finding("warning", faults[0]) if faults else Finding("ok", f"{config.tensorboard} exists.")
 
     def _repository(self, name: str, kind: str) -> Findings:
         require_repository(self.config, name, kind)

@@ -35,6 +35,7 @@ image_repository = {image_repository}
 template_repository = {template_repository}
 # network = "projects/PROJECT_NUMBER/global/networks/NAME"
 # encryption_key = "projects/PROJECT/locations/REGION/keyRings/RING/cryptoKeys/KEY"
+# tensorboard = "projects/PROJECT/locations/REGION/tensorboards/NUMBER"  # receives the curves
 # emails = ["you@example.com"]  # mailed when a run ends; up to three
 
 [labels]  # put on runs, training jobs and models, and so on the bill
@@ -85,6 +86,11 @@ def write_config(file: str | None, given: dict[str, str]) -> Config:
     storage.write_bytes(os.path.abspath(path), FILE.format(**values).encode())
     progress.say(f"Wrote {path}.")
     return config
+
+
+def runners_bucket_roles(config: Config) -> tuple[str, ...]:
+    """Google asks for storage.admin on the account of a job that has a TensorBoard."""
+    return (*BUCKET_ROLES, "roles/storage.admin") if config.tensorboard else BUCKET_ROLES
 
 
 def guarded_script(config: Config, member: str | None) -> str:
@@ -159,7 +165,7 @@ def setup_script(config: Config, member: str | None) -> list[str]:
             "# The account that runs the pipeline",
             grant("projects", config.project, runner, "roles/aiplatform.user"),
             grant("projects", config.project, runner, READER_ROLE),
-            *(grant("storage buckets", bucket, runner, role) for role in BUCKET_ROLES),
+            *(grant("storage buckets", bucket, runner, role) for role in runners_bucket_roles(config)),
             *(
                 grant("artifacts repositories", name, runner, "roles/artifactregistry.reader")
                 for name in (images, templates)

@@ -52,6 +52,8 @@ class Pipelines:
         return job
 
     def _get_run(self, request, name):
+        if name not in self.runs:
+            raise Refusal(404, "The PipelineJob does not exist.")
         for field, value in next(self._courses[name], {}).items():
             setattr(self.runs[name], field, value)
         return self.runs[name]

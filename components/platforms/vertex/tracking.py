@@ -1,0 +1,95 @@
+"""Vertex AI Experiments and TensorBoard. Neither is worth a failed run, so each fault comes back as a warning."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from google.api_core import exceptions
+from google.auth.exceptions import GoogleAuthError
+from google.cloud import aiplatform_v1 as api
+
+from components.deployment import Deployment
+from components.platforms.vertex import clients, job_spec
+from trainer.errors import InputError
+
+EXPERIMENT_SCHEMA = "system.Experiment"
+WAIT_SECONDS = 20  # for each call, and for the run's context, which Vertex makes some time after the run
+
+
+def experiment_name(model_name: str) -> str:
+    """The ending keeps it apart from the pipelines' names, which share its namespace."""
+    return f"shardline-{model_name.replace('_', '-')}-runs"
+
+
+def join_experiment(project: str, region: str, model_name: str, run_id: str) -> list[str]:
+    """Called by the run itself, since a schedule and the console cannot name an experiment. Returns warnings."""
+    name = experiment_name(model_name)
+    fault = _fault_of(lambda: _join(f"projects/{project}/locations/{region}", region, name, run_id))
+    return [f"This run is not in the Vertex AI Experiment {name}. {fault}"] if fault else []
+
+
+def check_tensorboard(deployment: Deployment, region: str, folder: str) -> list[str]:
+    """Vertex refuses a job whose TensorBoard it cannot use, so with a warning the job must name none."""
+    fault = _fault_of(lambda: _check_tensorboard(deployment, region, folder))
+    return [f"The TensorBoard {deployment.tensorboard} receives no curves. {fault}"] if fault else []
+
+
+def _join(parent: str, region: str, name: str, run_id: str) -> None:
+    run = _context_of_run(f"{parent}/pipelineJobs/{run_id}", region)
+    metadata, store = clients.client(api.MetadataServiceClient, region), f"{parent}/metadataStores/default"
+    wanted = api.Context(
+        display_name=name,
+        schema_title=EXPERIMENT_SCHEMA,
+        schema_version="0.0.1",
+        metadata={"experiment_deleted": False},
+    )
+    with contextlib.suppress(exceptions.Conflict):
+        metadata.create_context(parent=store, context=wanted, context_id=name, **_briefly())
+    experiment = metadata.get_context(name=f"{store}/contexts/{name}", **_briefly())
+    if experiment.schema_title != EXPERIMENT_SCHEMA:
+        raise InputError(f"That name belongs to a {experiment.schema_title}. Choose another model_name.")
+    if experiment.name not in run.parent_contexts:
+        with contextlib.suppress(exceptions.Conflict):  # an earlier attempt's
+            metadata.add_context_children(context=experiment.name, child_contexts=[run.name], **_briefly())
+
+
+def _context_of_run(name: str, region: str) -> api.Context:
+    pipelines, deadline = clients.client(api.PipelineServiceClient, region), time.monotonic() + WAIT_SECONDS
+    while True:
+        context = pipelines.get_pipeline_job(name=name, **_briefly()).job_detail.pipeline_run_context
+        if context.name:
+            return context
+        if time.monotonic() > deadline:
+            raise OSError("Vertex had not yet recorded the run in its metadata.")
+        time.sleep(WAIT_SECONDS / 20)
+
+
+def _check_tensorboard(deployment: Deployment, region: str, folder: str) -> None:
+    if not job_spec.output_directory(folder):
+        raise InputError(f"A job cannot name {folder}. Choose a root without spaces or unusual characters.")
+    if not deployment.service_account:
+        raise InputError("Vertex needs a named account for that. Set service_account, and publish again.")
+    if deployment.tensorboard.split("/")[3] != region:
+        raise InputError(f"It is not in {region}, where the job runs. Name one that is, and publish again.")
+    try:
+        clients.client(api.TensorboardServiceClient, region).get_tensorboard(
+            name=deployment.tensorboard, **_briefly()
+        )
+    except exceptions.NotFound:
+        raise InputError("It does not exist. Correct or remove tensorboard, and publish again.") from None
+
+
+def _fault_of(action: Callable[[], None]) -> str:
+    try:
+        with clients.translated():
+            action()
+    except exceptions.GoogleAPICallError as error:
+        return f"Google Cloud said: {clients.reason(error)}"
+    except (GoogleAuthError, InputError, OSError) as error:
+        return str(error)
+    return ""
+
+
+def _briefly() -> dict[str, Any]:
+    return {"retry": clients.RETRY.with_timeout(WAIT_SECONDS), "timeout": WAIT_SECONDS}

@@ -1,0 +1,128 @@
+"""Past and present runs, side by side."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from pipelines.api.places import find_registry
+from pipelines.api.results import Result
+from trainer.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from components.history.overview import Overview
+
+LAST = "last"
+
+
+class RunSummary(Result):
+    run_id: str
+    outcome: str  # promoted, rejected, unchanged, trial, trained, failed, unfinished or unreadable
+    version: int | None  # the default version once the run had ended
+    started: str | None  # ISO 8601, UTC
+    finished: str | None
+    seconds: float | None  # from start to finish
+    training_seconds: float  # of this run alone, so next to none when it reused a model
+    validation_accuracy: float | None
+    test_accuracy: float | None
+    data: str | None
+    dataset: str | None
+    model: str | None
+    report: str | None
+    reasons: list[str]
+    settings: dict[str, Any]  # those that differ among the runs beside it; empty when it left no plan
+
+
+class RunList(Result):
+    runs: list[RunSummary]  # the oldest first
+    differing: list[str]  # the names of the settings that differ
+
+
+class RunDetails(RunSummary):
+    """One run with all of its settings. `runs` sets it beside the others that were named."""
+
+    folder: str
+    metrics: dict[str, Any] | None
+    validation: dict[str, Any] | None
+    training: dict[str, Any] | None
+    warnings: list[str]
+    runs: list[RunSummary]
+    differing: list[str]
+
+
+def list_runs(
+    out: str | None = None, *, last: int | None = None, config: str | None = None, **settings: Any
+) -> RunList:
+    """The runs in `out`, or else in the configured bucket; with `last`, only so many of the newest."""
+    from components.history.overview import overviews
+
+    if last is not None and last < 1:
+        raise InputError(f"last cannot be {last}. Give 1 or more, or leave it out for every run.")
+    runs = overviews(find_registry(out, config, settings).workspace)
+    return _side_by_side(runs[-last:] if last else runs)
+
+
+def show_run(
+    run: str, *others: str, out: str | None = None, config: str | None = None, **settings: Any
+) -> RunDetails:
+    """A run goes by its id, by an ending that no other id has, or by "last"."""
+    from components.history.overview import overviews
+
+    workspace = find_registry(out, config, settings).workspace
+    every = overviews(workspace)
+    chosen = [_named(name, every, workspace.location) for name in (run, *others)]
+    first, compared = chosen[0], _side_by_side(chosen)
+    whole = {name: getattr(first, name) for name in ("metrics", "validation", "training")}
+    return RunDetails(
+        **dict(compared.runs[0]) | {"settings": _settings(first)},
+        **{name: part and part.model_dump(mode="json") for name, part in whole.items()},
+        **dict(compared),
+        folder=workspace.run(first.run_id),
+        warnings=first.warnings,
+    )
+
+
+def _named(name: str, runs: Sequence["Overview"], workspace: str) -> "Overview":
+    found = [run for run in runs if run.run_id == name] or (
+        runs[-1:] if name == LAST else [run for run in runs if name and run.run_id.endswith(name)]
+    )
+    if len(found) > 1:
+        raise InputError(f"{len(found)} runs end in {name!r}. Give a whole id, such as {found[-1].run_id}.")
+    if not found:
+        hint = did_you_mean(name, [run.run_id for run in runs])
+        raise InputError(f"{workspace} has no run {name!r}.{hint} `shardline runs list` lists them.")
+    return found[0]
+
+
+def _side_by_side(runs: Sequence["Overview"]) -> RunList:
+    each = [_settings(run) for run in runs]
+    known = list(filter(None, each))
+    differing = [
+        name
+        for name in (known[0] if known else ())
+        if name != "trial" and any(other[name] != known[0][name] for other in known)  # the outcome shows it
+    ]
+    summaries = [
+        _summary(run, {name: settings[name] for name in differing if settings})
+        for run, settings in zip(runs, each, strict=True)
+    ]
+    return RunList(runs=summaries, differing=differing)
+
+
+def _settings(run: "Overview") -> dict[str, Any]:
+    return run.plan.settings.model_dump(mode="json") if run.plan else {}
+
+
+def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
+    seconds = None
+    if run.started and run.finished:
+        taken = datetime.fromisoformat(run.finished) - datetime.fromisoformat(run.started)
+        seconds = max(0.0, taken.total_seconds())
+    in_training = run.training.validation_accuracy if run.training else None
+    return RunSummary(
+        **{name: value for name, value in vars(run).items() if name in RunSummary.model_fields},
+        seconds=seconds,
+        validation_accuracy=run.validation.accuracy if run.validation else in_training,
+        test_accuracy=run.metrics.accuracy if run.metrics and run.metrics.count else None,
+        data=run.plan.data if run.plan else None,
+        settings=settings,
+    )

@@ -1,0 +1,102 @@
+"""`shardline runs`: past and present runs, side by side."""
+
+from collections.abc import Sequence
+
+import click
+
+from pipelines.api.runs import RunDetails, RunSummary, list_runs, show_run
+from pipelines.cli.options import finish, registry_options, table
+from trainer import storage
+from trainer.settings import Settings, format_overrides, parse_assignment
+
+ABSENT = "-"
+
+
+@click.group()
+def runs() -> None:
+    """Compare runs: their settings, scores, time and outcome."""
+
+
+@runs.command("list")
+@click.option("--last", type=click.IntRange(min=1), metavar="N", help="Only the N newest.")
+@registry_options
+def list_command(
+    last: int | None, out: str | None, config_file: str | None, assignments: tuple[str, ...], as_json: bool
+) -> None:
+    """Every run, with the settings that differ among them."""
+    result = list_runs(out, last=last, config=config_file, **dict(map(parse_assignment, assignments)))
+    header, *rows = _grid(result.runs, result.differing)
+    finish(as_json, result.model_dump(), table(header, rows) if rows else "There are no runs yet.")
+
+
+@runs.command("show")
+@click.argument("names", metavar="RUN...", nargs=-1, required=True)
+@registry_options
+def show_command(
+    names: tuple[str, ...],
+    out: str | None,
+    config_file: str | None,
+    assignments: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """One run in full, or several side by side. RUN is an id, the end of one, or `last`."""
+    result = show_run(*names, out=out, config=config_file, **dict(map(parse_assignment, assignments)))
+    header, *rows = zip(*_grid(result.runs, result.differing), strict=True)
+    if len(names) == 1:
+        text = "\n".join([table(header, [*rows, *_facts(result)]), "", *result.reasons, *_warnings(result)])
+    else:
+        text = table(header, rows)
+    finish(as_json, result.model_dump(), text.rstrip())
+
+
+def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
+    """A header, and a row for each run. Scores on different datasets are not comparable, so those show."""
+    datasets = [storage.name(run.dataset) if run.dataset else ABSENT for run in shown]
+    several = len(set(datasets) - {ABSENT}) > 1
+    header = ["run", "started (UTC)", "outcome", "validation", "test", "time"]
+    grid = [[*header, *["dataset"] * several, *differing]]
+    for run, dataset in zip(shown, datasets, strict=True):
+        grid.append(
+            [
+                run.run_id,
+                run.started[:16].replace("T", " ") if run.started else ABSENT,
+                f"promoted, version {run.version}" if run.outcome == "promoted" else run.outcome,
+                _percent(run.validation_accuracy),
+                _percent(run.test_accuracy),
+                _duration(run.seconds),
+                *[dataset] * several,
+                *(_typed(run.settings.get(name, ABSENT)) for name in differing),
+            ]
+        )
+    return grid
+
+
+def _facts(run: RunDetails) -> list[tuple[str, str]]:
+    defaults = Settings().model_dump(mode="json")
+    changed = {name: _typed(value) for name, value in run.settings.items() if value != defaults[name]}
+    facts = {
+        "training time": run.training_seconds and _duration(run.training_seconds),
+        "settings": run.settings and (format_overrides(changed) if changed else "the defaults"),
+        **{name: getattr(run, name) for name in ("data", "dataset", "model", "report", "folder")},
+    }
+    return [(name, str(value)) for name, value in facts.items() if value]
+
+
+def _warnings(run: RunDetails) -> list[str]:
+    """The gate's are among the reasons already."""
+    return [line for warning in run.warnings if (line := f"Warning: {warning}") not in run.reasons]
+
+
+def _typed(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _percent(share: float | None) -> str:
+    return ABSENT if share is None else f"{share:.2%}"
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ABSENT
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
