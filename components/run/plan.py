@@ -67,12 +67,8 @@ def plan_run(
 ) -> tuple[RunPlan, bool]:
     """The stored plan, and whether the run has work to do."""
     data = storage.absolute(data)
-    warnings = []
     if project:
-        from components.platforms.vertex.tracking import join_experiment  # Google's client is slow to import
-
         _refuse_local_paths(data=data, code=settings.code, initial_weights=settings.initial_weights)
-        warnings = join_experiment(project, region, settings.model_name, run_id)
     found = survey(data, settings, deployment)
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = training_code(deployment)
@@ -98,8 +94,11 @@ def plan_run(
         data_bytes=found.total_bytes,
         signature=digest(found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs),
         recipe=digest(settings.of_groups("training"), *inputs),
-        warnings=warnings,
     )
+    if project:
+        from components.platforms.vertex.tracking import join_experiment  # Google's client is slow to import
+
+        plan.warnings = join_experiment(project, region, settings.model_name, run_id)
     plan.code = store_code(packed, plan.workspace)
 
     if isinstance(found, OwnRecords):

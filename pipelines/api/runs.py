@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
+from pipelines.api.calls import Location, optional_text, public
 from pipelines.api.places import find_registry
 from pipelines.api.results import Result
 from trainer.errors import InputError, did_you_mean
@@ -49,25 +50,27 @@ class RunDetails(RunSummary):
     differing: list[str]
 
 
+@public()
 def list_runs(
-    out: str | None = None, *, last: int | None = None, config: str | None = None, **settings: Any
+    out: Location | None = None, *, last: int | None = None, config: Location | None = None, **settings: Any
 ) -> RunList:
     """The runs in `out`, or else in the configured bucket; with `last`, only so many of the newest."""
     from components.history.overview import overviews
 
     if last is not None and last < 1:
         raise InputError(f"last cannot be {last}. Give 1 or more, or leave it out for every run.")
-    runs = overviews(find_registry(out, config, settings).workspace)
+    runs = overviews(find_registry(optional_text(out), optional_text(config), settings).workspace)
     return _side_by_side(runs[-last:] if last else runs)
 
 
+@public()
 def show_run(
-    run: str, *others: str, out: str | None = None, config: str | None = None, **settings: Any
+    run: str, *others: str, out: Location | None = None, config: Location | None = None, **settings: Any
 ) -> RunDetails:
     """A run goes by its id, by an ending that no other id has, or by "last"."""
     from components.history.overview import overviews
 
-    workspace = find_registry(out, config, settings).workspace
+    workspace = find_registry(optional_text(out), optional_text(config), settings).workspace
     every = overviews(workspace)
     chosen = [_named(name, every, workspace.location) for name in (run, *others)]
     first, compared = chosen[0], _side_by_side(chosen)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from components.evaluation.evaluate import evaluate_model
+from components.evaluation.on_demand import evaluate_model
 from components.registry import open_registry
 from components.run.register import promote, register_run
 from pipelines.clean import DAY, clean_workspace
