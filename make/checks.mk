@@ -1,12 +1,14 @@
 .PHONY: check-install check-tensorflow check-xla check-cluster check-package check-images
 
-# The demo from the built wheel, then from a git URL, in a new environment outside the checkout.
+# The demo and the Python API from the built wheel, then from a git URL, in a new environment outside the checkout.
 check-install: install
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
 	$(BIN)/python -m build --outdir "$$folder" . >/dev/null; cd "$$folder"; $(PYTHON) -m venv env; \
 	env/bin/pip install --quiet shardline-*.whl; env/bin/shardline demo --out wheel; \
+	cp "$(CURDIR)/tests/slow/installed_api.py" .; env/bin/python installed_api.py wheel; \
 	env/bin/pip uninstall --quiet --yes shardline; \
-	env/bin/pip install --quiet "git+file://$(CURDIR)"; env/bin/shardline demo --out git
+	env/bin/pip install --quiet "git+file://$(CURDIR)"; env/bin/shardline demo --out git; \
+	env/bin/python installed_api.py git
 
 check-tensorflow: install .envs/tensorflow/installed
 	$(BIN)/python -m tests.slow.tensorflow_reads .envs/tensorflow/bin/python

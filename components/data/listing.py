@@ -19,6 +19,7 @@ from components.data.sources.rows import (
     located,
     refuse_few_classes,
     refuse_many_rejects,
+    some_of,
 )
 from trainer import storage
 from trainer.errors import InputError
@@ -109,7 +110,30 @@ class Listing:
 
 def scan(data: str, settings: Settings) -> Listing:
     """Recognises the source and lists it. Refuses all that can be refused without decoding an image."""
-    data = storage.absolute(data)
+    listing, splits, likely = _listed(storage.absolute(data), settings)
+    present = [listing.header.classes[label] for label in np.unique(listing.rows["label"][likely])]
+    refuse_few_classes(listing.data, present, listing.rejects)
+    listing.rows["allowed"] = _allowed_splits(splits, likely, listing.data)
+    return listing
+
+
+def scan_for_scoring(data: str, settings: Settings) -> Listing:
+    """As `scan`, but every image is a test image whatever the source says, and one class is enough."""
+    listing = _listed(storage.absolute(data), settings)[0]
+    refuse_no_images(listing.data, listing.count, listing.rejects)
+    return listing
+
+
+def refuse_no_images(data: str, count: int, rejects: list[Reject]) -> None:
+    if not count:
+        raise InputError(
+            f"{data} has no usable labelled images. Pass class folders such as DATA/cat/1.jpg, a label table "
+            f"or TFRecords.{' Left out:' if rejects else ''}{some_of(rejects)}"
+        )
+
+
+def _listed(data: str, settings: Settings) -> tuple[Listing, np.ndarray, np.ndarray]:
+    """The listing, the split that the source gives each row, and which rows are likely to be images."""
     found = read_source(data, settings)
     classes = _in_order(found)
     rows = np.empty(len(found.paths), LISTED)
@@ -117,16 +141,16 @@ def scan(data: str, settings: Settings) -> Listing:
     rows["name"] = np.fromiter(map(columns.hash64, found.paths), np.uint64, len(rows))
     place = {name: index for index, name in enumerate(classes)}
     rows["label"] = np.array([place[name] for name in found.classes], np.uint32)[np.asarray(found.labels)]
+    rows["allowed"] = 1 << TEST
 
     likely = ~np.fromiter(map(is_companion, found.paths), bool, len(rows))
-    present = [classes[label] for label in np.unique(rows["label"][likely])]
     refuse_many_rejects(found.rejects, int(likely.sum()), settings.max_reject_fraction)
-    refuse_few_classes(data, present, found.rejects)
-    rows["allowed"] = _allowed_splits(np.asarray(found.splits), likely, data)
+    present = np.unique(rows["label"][likely])
     header = ListingHeader(
         classes=classes, count=int(likely.sum()), class_count=len(present), record_image=found.record_image
     )
-    return Listing(header, data, found.base, found.paths, rows, found.rejects, found.warnings)
+    listing = Listing(header, data, found.base, found.paths, rows, found.rejects, found.warnings)
+    return listing, np.asarray(found.splits), likely
 
 
 def _in_order(found: Rows) -> list[str]:

@@ -1,38 +1,92 @@
 """The `evaluate` command: one model on data of the user's choice."""
 
-from components.evaluation.judging import Exposure
-from components.evaluation.scoring import SPLIT, score, stored_differently
+import tempfile
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from components.data.listing import scan_for_scoring
+from components.data.sources.rows import Reject
+from components.data.whole import is_prepared, write_as_test_split
 from components.verdict.metrics import Metrics, measure
+from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.host import progress
-from trainer.prediction.classifier import Classifier
+from trainer.settings import Settings, group_of
+from trainer.workspace.model_folder import ModelConfig, ModelFolder
+
+# These data settings say how images are split and stored. Here none are split, and the model says the rest.
+NOT_ABOUT_READING = ("validation_fraction", "test_fraction", "stored_size", "background")
+
+
+class Assessment(NamedTuple):
+    metrics: Metrics
+    rejected: list[Reject]
+    warnings: list[str]
+
+
+def assess(model: str, data: str, settings: Settings) -> Assessment:
+    """Scores the test split of a prepared dataset, and every labelled image of any other source."""
+    config, data = ModelFolder.open(model).config(), storage.absolute(data)
+    if is_prepared(data):
+        return _assess_test_split(model, Dataset.open(data), [], [])
+    listing = scan_for_scoring(data, settings)
+    _refuse_other_classes(config, listing.header.classes)
+    rules = config.preprocessing
+    as_trained = settings.model_copy(
+        update={"stored_size": rules.shorter_side, "background": rules.background}
+    )
+    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+        dataset, rejected = write_as_test_split(listing, as_trained, scratch)
+        return _assess_test_split(model, dataset, rejected, listing.warnings)
 
 
 def evaluate_model(model: str, dataset_location: str) -> Metrics:
-    """The `evaluate` command."""
-    dataset = Dataset.open(dataset_location)
-    if not dataset.count(SPLIT):
+    return assess(model, dataset_location, Settings()).metrics
+
+
+def warn_of_unused(names: Iterable[str]) -> None:
+    known = [name for name in names if name in Settings.model_fields and name != "model_name"]
+    if unused := [name for name in known if group_of(name) != "data" or name in NOT_ABOUT_READING]:
+        progress.warn(f"evaluate ignores {', '.join(unused)}: it treats images as the model was trained.")
+
+
+def _assess_test_split(model: str, dataset: Dataset, rejected: list[Reject], said: list[str]) -> Assessment:
+    if not dataset.count("test"):
         raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
+    _refuse_other_classes(ModelFolder.open(model).config(), dataset.classes)
+    # Only now, so that whatever can be refused does not wait for torch.
+    from components.evaluation.judging import Exposure
+    from components.evaluation.scoring import score, stored_differently
+    from trainer.prediction.classifier import Classifier
+
     classifier = Classifier(model)
-    if not set(dataset.classes) & set(classifier.config.classes):
-        raise InputError(
-            f"The model and the dataset share no class: one has '{classifier.config.classes[0]}', the other "
-            f"'{dataset.classes[0]}'. Pass a dataset with the classes that the model was trained for."
-        )
     scores = score(classifier, dataset)
-    metrics = measure(scores)
+    metrics, warnings = measure(scores), list(said)
+    if rejected:
+        first = rejected[0]
+        warnings.append(f"{len(rejected):,} file(s) were not scored, such as {first.path}: {first.reason}.")
     if unknown := [name for name, of in metrics.per_class.items() if of.count and name not in scores.known]:
-        progress.warn(
+        warnings.append(
             f"the model does not know {len(unknown):,} of the dataset's classes, such as '{unknown[0]}'. "
             "Their images count as wrong."
         )
     if seen := int(Exposure(dataset).of(classifier.folder).sum()):
-        progress.warn(f"the model was trained or validated on {seen:,} of these images, which flatters it.")
+        warnings.append(f"the model was trained or validated on {seen:,} of these images, which flatters it.")
     if metrics.unanswered:
-        progress.warn(
+        warnings.append(
             f"the model's output is not a number for {metrics.unanswered:,} images, counted as wrong."
         )
     if difference := stored_differently(classifier.config, dataset):
-        progress.warn(f"the model {difference}")
-    return metrics
+        warnings.append(f"the model {difference}")
+    for warning in warnings:
+        progress.warn(warning)
+    return Assessment(metrics, rejected, warnings)
+
+
+def _refuse_other_classes(config: ModelConfig, classes: list[str]) -> None:
+    if not set(classes) & set(config.classes):
+        raise InputError(
+            f"The model and the data share no class: one has '{config.classes[0]}', the other "
+            f"'{classes[0]}'. Pass data with the classes that the model was trained for."
+        )

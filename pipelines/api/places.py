@@ -1,24 +1,28 @@
 """Finds the registry and the model that a caller means."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from pipelines.api import calls
+from pipelines.api.calls import Location
 from trainer.errors import InputError
 
 if TYPE_CHECKING:
-    from components.registry import Registry
+    from components.registry import Registry, Version
+
+VERSION = re.compile(r"default|[0-9]{1,18}", re.IGNORECASE)
 
 
 def find_registry(out: str | None, config_file: str | None, settings: Mapping[str, Any]) -> "Registry":
     """The registry in `out`, else the configured project's. `settings` go over the configuration's."""
     from components.registry import open_registry
-    from pipelines.config import load_config
     from trainer import storage
     from trainer.settings import parse_settings
     from trainer.workspace import Workspace
 
-    config = load_config(config_file)
-    typed = {**config.settings, **settings}
+    config = calls.configuration(config_file)
+    typed = calls.typed(config, settings)
     name = parse_settings(typed).model_name
     if out is None:
         if not (config.project and config.region and config.root):
@@ -44,3 +48,27 @@ def find_registry(out: str | None, config_file: str | None, settings: Mapping[st
             )
         name = names[0]
     return open_registry(Workspace.of(out, name), "", "")
+
+
+def find_version(registry: "Registry", version: int | str) -> "Version":
+    if not VERSION.fullmatch(str(version)):
+        raise InputError(f"There is no version {version!r}. Give a number, or default.")
+    found = registry.get(int(version)) if str(version).isdecimal() else registry.champion()
+    if found is None:
+        raise InputError("There is no default version: no run has been promoted yet.")
+    return found
+
+
+def find_model(
+    model: Location | int, out: Location | None, config: Location | None, settings: Mapping[str, Any]
+) -> str:
+    """A model's folder. Without `out`, a model folder that is named like a version wins."""
+    from trainer import storage
+    from trainer.workspace import model_folder
+
+    is_version = isinstance(model, int) or (isinstance(model, str) and VERSION.fullmatch(model))
+    location = str(model) if isinstance(model, int) else calls.text(model)
+    if is_version and (out is not None or isinstance(model, int) or not model_folder.is_complete(location)):
+        registry = find_registry(calls.optional_text(out), calls.optional_text(config), settings)
+        location = find_version(registry, location).model
+    return storage.absolute(location)

@@ -1,5 +1,7 @@
 """What the functions return. Attributes are the keys that `--json` prints."""
 
+from typing import Any
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -7,3 +9,235 @@ class Result(BaseModel):
     """Keys that are not declared are kept, and are attributes too."""
 
     model_config = ConfigDict(extra="allow", protected_namespaces=(), defer_build=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What the command prints with --json."""
+        return self.model_dump(exclude_unset=True)
+
+
+class ClassMetrics(Result):
+    precision: float
+    recall: float
+    f1: float
+    count: int
+
+
+class Metrics(Result):
+    accuracy: float
+    accuracy_interval: list[float]
+    count: int
+    top5_accuracy: float | None
+    macro_f1: float
+    log_loss: float
+    unanswered: int
+    per_class: dict[str, ClassMetrics]
+    confusion: dict[str, dict[str, int]]
+
+
+class SetAside(Result):
+    path: str
+    reason: str
+
+
+class Evaluation(Metrics):
+    model: str
+    rejected: list[SetAside]
+    warnings: list[str]
+
+
+class Training(Result):
+    steps: int
+    resumed_from_step: int
+    batch_size: int
+    learning_rate: float
+    best_epoch: int
+    images_per_second: float
+    data_wait_fraction: float
+    bottleneck: str
+    gpu_utilisation: float | None
+    peak_memory_bytes: int
+    peak_gpu_memory_bytes: int | None
+    device: str
+    world_size: int
+    restarts: int
+    hours: float
+    gpu_hours: float
+
+
+class Epoch(Result):
+    epoch: int
+    loss: float | None
+    validation_loss: float | None
+    validation_accuracy: float | None
+    validation_count: int
+
+
+class Trained(Training):
+    model: str
+    checkpoints: str
+    logs: str
+    epochs: list[Epoch]
+
+
+class Run(Result):
+    """A custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
+
+    outcome: str = ""
+    model: str = ""
+    run_id: str = ""
+    finished: str = ""
+    version: int | None = None
+    champion_version: int | None = None
+    champion_model: str | None = None
+    reasons: list[str] = []
+    warnings: list[str] = []
+    objection: str = ""
+    dataset: str = ""
+    report: str = ""
+    metrics: Metrics | None = None
+    validation: Metrics | None = None
+    training: Training | None = None
+
+
+class Submitted(Run):
+    """The fields of a run are filled in only after waiting for it."""
+
+    name: str
+    console: str
+
+
+class Plan(Result):
+    summary: str
+    custom_job: dict[str, Any]
+    settings: dict[str, Any]
+    bytes: int
+    gpus: int
+    max_gpu_hours: float
+    max_cost: float | None
+    warnings: list[str]
+    images: int | None = None  # these four are unknown for a custom loop
+    class_count: int | None = None
+    batch_size: int | None = None
+    steps: int | None = None
+
+
+class Prepared(Result):
+    dataset: str
+    fingerprint: str
+    classes: list[str]
+    counts: dict[str, int]
+    shards: dict[str, list[str]]
+    converted: int
+    rejected: list[SetAside]
+    warnings: list[str]
+    report: str
+
+
+class Prediction(Result):
+    path: str
+    label: str | None
+    score: float | None
+    error: str | None
+
+
+class Predictions(Result):
+    predictions: list[Prediction]
+
+
+class ModelVersion(Result):
+    """A version that no run registered has only the first three fields."""
+
+    version: int
+    default: bool
+    model: str
+    run_id: str = ""
+    created: str = ""
+    weights_sha256: str = ""
+    data: str = ""
+    dataset: str = ""
+    dataset_fingerprint: str = ""
+    code_version: str = ""
+    settings: dict[str, Any] = {}
+    accuracy: float | None = None
+    test_images: int | None = None
+    reasons: list[str] = []
+    report: str = ""
+    class_counts: dict[str, int] = {}
+    best_version: int | None = None
+    by_hand: bool = False
+
+
+class ModelVersions(Result):
+    default: int | None
+    versions: list[ModelVersion]
+
+
+class Promotion(Result):
+    version: int
+    previous: int | None
+
+
+class Removal(Result):
+    kind: str
+    location: str
+    bytes: int
+
+
+class Cleaned(Result):
+    dry_run: bool
+    bytes: int
+    removed: list[Removal]
+
+
+class Compiled(Result):
+    template: str
+    has_images: bool
+
+
+class SetUp(Result):
+    root: str
+    commands: list[str]
+    script: str
+
+
+class Finding(Result):
+    status: str
+    check: str
+    message: str
+
+
+class Diagnosis(Result):
+    problems: int
+    findings: list[Finding]
+
+
+class Published(Result):
+    template: str
+    tags: list[str]
+    images: dict[str, str]
+    package: str | None
+    console: str
+
+
+class ScheduleState(Result):
+    name: str
+    state: str
+
+
+class Schedule(ScheduleState):
+    resource: str
+    cron: str
+    next_run: str | None
+    template: str | None
+    tag: str | None
+    tag_moved: bool
+    console: str
+
+
+class AppliedSchedule(Schedule):
+    action: str
+
+
+class Schedules(Result):
+    region: str
+    schedules: list[Schedule]

@@ -1,6 +1,5 @@
 """The `shardline` command. Commands import their work when they run, so that --help answers at once."""
 
-import errno
 import importlib
 import io
 import json
@@ -24,6 +23,7 @@ COMMANDS = {
     "predict": "trained",
     "serve": "trained",
     "models": "trained",
+    "runs": "runs",
     "clean": "trained",
     "init": "cloud",
     "doctor": "cloud",
@@ -62,14 +62,11 @@ def main() -> None:
         click.echo("Stopped. The same command continues where this one left off.", err=True)
         _exit("interrupted", 130)
     except (PermanentError, OSError) as caught:
-        from trainer.storage import space
+        from pipelines.api.calls import worded
 
-        error = (isinstance(caught, OSError) and space.as_full_disk(caught)) or caught
+        error = worded(caught) if isinstance(caught, OSError) else caught
         click.echo(f"Error: {error}", err=True)
-        wrong_path = isinstance(
-            error, PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
-        ) or getattr(error, "errno", None) in (errno.ELOOP, errno.ENAMETOOLONG)
-        _exit(str(error), 2 if wrong_path else getattr(error, "exit_status", 1))
+        _exit(str(error), getattr(error, "exit_status", 1))
 
 
 def _exit(message: str, status: int) -> None:

@@ -1,12 +1,26 @@
 """The commands that work with Google Cloud."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import click
 
-from pipelines.cli.options import config_option, finish, json_option, set_option
+from pipelines.api import cloud as api
+from pipelines.api.results import Schedule, ScheduleState
+from pipelines.cli import printing
+from pipelines.cli.options import (
+    config_option,
+    finish,
+    json_option,
+    keywords,
+    parameter_option,
+    parsed_parameters,
+    pipeline_option,
+    set_option,
+    stdout_kept_for,
+    trial_option,
+)
+from trainer.host import progress
 
 Command = Callable[..., Any]
 
@@ -49,29 +63,14 @@ package_option = click.option(
 template_options = _options(
     click.option(
         "--template",
-        "reference",
         default="latest",
         show_default=True,
         metavar="TAG|DIGEST|FILE",
-        help="A published template, or a compiled file.",
+        help="A published template, or a compiled file. PIPELINE_NAME:TAG is a published pipeline of your own.",
     ),
     custom_loop_option,
 )
 common_options = _options(config_option, json_option)
-
-
-@contextlib.contextmanager
-def _cloud(config_file: str | None) -> Iterator[Any]:
-    """Yields the configuration, and words whatever Google Cloud refuses."""
-    from pipelines.config import load_config
-
-    config = load_config(config_file).require_cloud()
-    from components.platforms.vertex import clients
-    from pipelines.cloud.calls import explained
-
-    with explained():
-        clients.count_calls_against(config.project)
-        yield config
 
 
 @click.command()
@@ -83,20 +82,15 @@ def _cloud(config_file: str | None) -> Iterator[Any]:
 @click.option("--service-account", metavar="EMAIL", help="Runs the pipeline.  [default: a new one]")
 @click.option("--member", metavar="EMAIL", help="Who gets the roles to publish and submit.  [default: you]")
 @common_options
-def init(config_file: str | None, as_json: bool, member: str | None, **given: str | None) -> None:
+def init(config_file: str | None, as_json: bool, **given: str | None) -> None:
     """Write shardline.toml and print the gcloud set-up commands.
 
     It runs none of them. The script stops at its first error, and can be run again. With the file already
     there, it prints the commands for that file.
     """
-    from pipelines.cloud.project.project_setup import guarded_script, setup_script, write_config
-    from trainer.host import progress
-
-    config = write_config(config_file, {name: value for name, value in given.items() if value})
-    script = guarded_script(config, member)
+    result = api.init(config=config_file, **given)
     progress.say("Run this as an owner of the project, then `shardline publish`:")
-    commands = [line for line in setup_script(config, member) if not line.startswith("#")]
-    finish(as_json, {"root": config.root, "commands": commands, "script": script}, script)
+    finish(as_json, result, result.script)
 
 
 @click.command()
@@ -104,28 +98,16 @@ def init(config_file: str | None, as_json: bool, member: str | None, **given: st
 @template_options
 @set_option
 @common_options
-def doctor(
-    data: str | None,
-    reference: str,
-    custom_loop: bool,
-    assignments: tuple[str, ...],
-    config_file: str | None,
-    as_json: bool,
-) -> None:
+def doctor(config_file: str | None, assignments: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Check the project for whatever would stop a run.
 
     Exits with status 2 when it finds a problem; warnings alone do not count.
     """
-    with _cloud(config_file) as config:
-        from pipelines.cloud.project.doctor import Doctor
-        from pipelines.config import typed_settings
-
-        findings = Doctor(config, typed_settings(config, assignments), data, reference, custom_loop).examine()
-    problems = sum(finding["status"] == "problem" for finding in findings)
-    lines = ["{status:<8} {check}: {message}".format(**finding) for finding in findings]
-    lines.append(f"Problems to mend: {problems}." if problems else "No problem was found.")
-    finish(as_json, {"problems": problems, "findings": findings}, "\n".join(lines))
-    click.get_current_context().exit(2 if problems else 0)
+    result = api.doctor(**given, **keywords(config_file, assignments))
+    lines = [f"{finding.status:<8} {finding.check}: {finding.message}" for finding in result.findings]
+    lines.append(f"Problems to mend: {result.problems}." if result.problems else "No problem was found.")
+    finish(as_json, result, "\n".join(lines))
+    click.get_current_context().exit(2 if result.problems else 0)
 
 
 @click.command()
@@ -135,33 +117,18 @@ def doctor(
 @click.option("--tpu", is_flag=True, help="Build the TPU image too.")
 @package_option
 @image_options
+@pipeline_option
 @set_option
 @common_options
-def publish(
-    tags: tuple[str, ...],
-    tpu: bool,
-    package: bool,
-    custom_loop: bool,
-    assignments: tuple[str, ...],
-    config_file: str | None,
-    as_json: bool,
-    **images: Any,
-) -> None:
+def publish(config_file: str | None, assignments: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Build the images and upload the template.
 
     Cloud Build makes each image that is not named here and whose sources have changed. The settings become
     the defaults of the console's form.
     """
-    with _cloud(config_file) as config:
-        from pipelines.config import typed_settings
-
-        deployment, typed = config.deployment(**images), typed_settings(config, assignments)
-        from pipelines.cloud.publish import publish_template
-
-        result = publish_template(
-            config, deployment, typed, tags or ["latest"], custom_loop=custom_loop, package=package, tpu=tpu
-        )
-    text = f"Published {result['template']}\nTags: {', '.join(result['tags'])}\nConsole: {result['console']}"
+    with stdout_kept_for(as_json):
+        result = api.publish(**given, **keywords(config_file, assignments))
+    text = f"Published {result.template}\nTags: {', '.join(result.tags)}\nConsole: {result.console}"
     finish(as_json, result, text)
 
 
@@ -171,43 +138,29 @@ def publish(
 @click.option("--wait", is_flag=True, help="Follow the steps, and end with the result or the error.")
 @package_option
 @prebuilt_option
+@trial_option
+@pipeline_option
+@parameter_option
 @set_option
 @common_options
 def submit(
-    data: str,
-    reference: str,
-    custom_loop: bool,
-    wait: bool,
-    package: bool,
-    prebuilt_image: str | None,
-    assignments: tuple[str, ...],
+    trial: bool,
+    parameters: tuple[str, ...],
     config_file: str | None,
+    assignments: tuple[str, ...],
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Start a run on Vertex AI, on the gs:// location DATA."""
-    with _cloud(config_file) as config:
-        from pipelines.cloud import runs
-        from pipelines.cloud.follow import wait_for_result
-        from pipelines.cloud.templates import load_template
-        from pipelines.config import typed_settings
-        from trainer.errors import PermanentError
-        from trainer.host import progress
-
-        typed = typed_settings(config, assignments)
-        template = load_template(config, reference, custom_loop)
-        runs.use_package(config, template, package, prebuilt_image)
-        job = runs.pipeline_job(config, template, data, typed)
-        result = runs.start_run(config, job)
-        text = f"Started {result['run_id']}\nConsole: {result['console']}"
-        if wait:
-            progress.say(text)
-            try:
-                result |= wait_for_result(config, result["run_id"], job.labels[runs.MODEL_LABEL])
-            except KeyboardInterrupt:
-                raise PermanentError(f"Stopped waiting. The run goes on: {result['console']}") from None
-            facts = [f"{name}: {result[name]}" for name in ("version", "model", "report") if result.get(name)]
-            text = "\n".join([f"Outcome: {result['outcome']}", *result.get("reasons", []), *facts])
-    finish(as_json, result, text)
+    settings = keywords(config_file, assignments, trial)
+    with stdout_kept_for(as_json):
+        result = api.submit(parameters=parsed_parameters(parameters), **given, **settings)
+    lines = [f"Started {result.run_id}", f"Console: {result.console}"]
+    if given["wait"]:
+        facts = {"version": result.version, "model": result.model, "report": result.report}
+        lines = [f"Outcome: {result.outcome or 'finished'}", *result.reasons, *printing.accuracy(result)]
+        lines += [f"{name}: {value}" for name, value in facts.items() if value]
+    finish(as_json, result, "\n".join(lines))
 
 
 @click.group()
@@ -221,45 +174,30 @@ def schedule() -> None:
 @click.option("--time-zone", metavar="ZONE", help="Such as Europe/Amsterdam.  [default: UTC]")
 @click.option("--name", metavar="NAME", help="The schedule's name.  [default: the model_name]")
 @template_options
+@pipeline_option
+@parameter_option
 @set_option
 @common_options
 def apply(
-    data: str,
-    cron: str,
-    time_zone: str | None,
-    name: str | None,
-    reference: str,
-    custom_loop: bool,
-    assignments: tuple[str, ...],
+    parameters: tuple[str, ...],
     config_file: str | None,
+    assignments: tuple[str, ...],
     as_json: bool,
+    **given: Any,
 ) -> None:
     """Create the schedule, or bring it up to date."""
-    from pipelines.cloud.scheduling.cron import zoned_cron
-
-    cron = zoned_cron(cron, time_zone)
-    with _cloud(config_file) as config:
-        from pipelines.cloud.runs import pipeline_job
-        from pipelines.cloud.scheduling.schedules import Schedules
-        from pipelines.cloud.templates import load_template
-        from pipelines.config import typed_settings
-
-        typed = typed_settings(config, assignments)
-        template = load_template(config, reference, custom_loop)
-        job = pipeline_job(config, template, data, typed)
-        result = Schedules(config).apply(name or job.display_name, cron, job, template.tag)
-    finish(as_json, result, f"{result['action'].capitalize()}: {_line(result)}\nConsole: {result['console']}")
+    settings = keywords(config_file, assignments)
+    with stdout_kept_for(as_json):
+        result = api.apply_schedule(parameters=parsed_parameters(parameters), **given, **settings)
+    finish(as_json, result, f"{result.action.capitalize()}: {_line(result)}\nConsole: {result.console}")
 
 
 @schedule.command("list")
 @common_options
 def list_schedules(config_file: str | None, as_json: bool) -> None:
     """Show the schedules, and whether their tags have moved on."""
-    with _cloud(config_file) as config:
-        from pipelines.cloud.scheduling.schedules import Schedules
-
-        found = Schedules(config).describe_all()
-    finish(as_json, {"schedules": found}, "\n".join(map(_line, found)) or f"No schedules in {config.region}.")
+    result = api.list_schedules(config=config_file)
+    finish(as_json, result, "\n".join(map(_line, result.schedules)) or f"No schedules in {result.region}.")
 
 
 @schedule.command()
@@ -267,7 +205,7 @@ def list_schedules(config_file: str | None, as_json: bool) -> None:
 @common_options
 def pause(name: str, config_file: str | None, as_json: bool) -> None:
     """Start no more runs until resumed."""
-    _change_schedule(name, "paused", config_file, as_json)
+    _changed(api.pause_schedule(name, config=config_file), as_json)
 
 
 @schedule.command()
@@ -275,7 +213,7 @@ def pause(name: str, config_file: str | None, as_json: bool) -> None:
 @common_options
 def resume(name: str, config_file: str | None, as_json: bool) -> None:
     """Start runs again; missed ones are not made up."""
-    _change_schedule(name, "active", config_file, as_json)
+    _changed(api.resume_schedule(name, config=config_file), as_json)
 
 
 @schedule.command()
@@ -283,27 +221,18 @@ def resume(name: str, config_file: str | None, as_json: bool) -> None:
 @common_options
 def delete(name: str, config_file: str | None, as_json: bool) -> None:
     """Delete the schedule; a run under way goes on."""
-    _change_schedule(name, "deleted", config_file, as_json)
+    _changed(api.delete_schedule(name, config=config_file), as_json)
 
 
-def _change_schedule(name: str, state: str, config_file: str | None, as_json: bool) -> None:
-    with _cloud(config_file) as config:
-        from pipelines.cloud.scheduling.schedules import Schedules
-
-        if state == "deleted":
-            Schedules(config).delete(name)
-        else:
-            Schedules(config).set_paused(name, state == "paused")
-    finish(as_json, {"name": name, "state": state}, f"The schedule {name} is {state}.")
+def _changed(result: ScheduleState, as_json: bool) -> None:
+    finish(as_json, result, f"The schedule {result.name} is {result.state}.")
 
 
-def _line(found: dict[str, Any]) -> str:
-    template = found["template"].rpartition("/")[2][:19] if found["template"] else "a file"
-    parts = [found["name"], found["state"], found["cron"], f"template {template}"]
-    if found["tag"]:
-        parts.append(
-            f"({found['tag']}{' has moved on: apply again to follow it' if found['tag_moved'] else ''})"
-        )
-    if found["next_run"] and found["state"] == "active":
-        parts.append(f"next run {found['next_run']}")
+def _line(found: Schedule) -> str:
+    template = found.template.rpartition("/")[2][:19] if found.template else "a file"
+    parts = [found.name, found.state, found.cron, f"template {template}"]
+    if found.tag:
+        parts.append(f"({found.tag}{' has moved on: apply again to follow it' if found.tag_moved else ''})")
+    if found.next_run and found.state == "active":
+        parts.append(f"next run {found.next_run}")
     return "  ".join(parts)

@@ -1,10 +1,17 @@
 """What the commands share."""
 
+import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+
+from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from pipelines.api.results import Result
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
 set_option = click.option(
@@ -17,18 +24,58 @@ set_option = click.option(
 config_option = click.option(
     "--config", "config_file", metavar="FILE", help="The configuration, if not ./shardline.toml."
 )
+registry_out_option = click.option(
+    "--out", metavar="DIR", help="The folder given to `run`. Without it: shardline.toml's project."
+)
+pipeline_option = click.option(
+    "--pipeline", metavar="FILE.py:NAME", help="A KFP pipeline of your own, in place of Shardline's."
+)
+parameter_option = click.option(
+    "--parameter",
+    "parameters",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="A parameter of your own pipeline; may repeat.",
+)
+trial_option = click.option(
+    "--trial", is_flag=True, help="Score on validation only, and leave the test split and the registry alone."
+)
 
 
-def finish(as_json: bool, result: Mapping[str, Any], text: str) -> None:
-    click.echo(json.dumps(result, allow_nan=False) if as_json else text)
+def finish(as_json: bool, result: "Result | Mapping[str, Any]", text: str) -> None:
+    if as_json:
+        text = json.dumps(result if isinstance(result, Mapping) else result.to_dict(), allow_nan=False)
+    click.echo(text)
+
+
+def stdout_kept_for(as_json: bool) -> contextlib.AbstractContextManager[object]:
+    """Around a user's own code, whose prints must not land beside the JSON."""
+    return contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
+
+
+def keywords(config_file: str | None, assignments: Sequence[str], trial: bool = False) -> dict[str, Any]:
+    """--config and --set as the API takes them. Checked here, or `--set wait=1` would pass for an argument."""
+    from trainer.settings import parse_assignment, parse_settings
+
+    settings: dict[str, Any] = dict(map(parse_assignment, assignments))
+    parse_settings(settings)
+    return settings | ({"trial": True} if trial else {}) | {"config": config_file}
+
+
+def parsed_parameters(assignments: Sequence[str]) -> dict[str, str]:
+    """Unlike a setting's, a parameter's name and value are taken just as they were typed."""
+    parameters = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not (name and equals):
+            raise InputError(f"Cannot read the parameter {assignment!r}. Write it as NAME=VALUE.")
+        parameters[name] = value
+    return parameters
 
 
 def registry_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command `out`, `config_file`, `assignments` and `as_json`."""
-    out_option = click.option(
-        "--out", metavar="DIR", help="The folder given to `run`. Without it: shardline.toml's project."
-    )
-    return out_option(config_option(set_option(json_option(command))))
+    return registry_out_option(config_option(set_option(json_option(command))))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -73,4 +73,4 @@ def dry_run(
         limit += f": at most {result['max_gpu_hours']:,g} GPU-hours"
     if result["max_cost"]:
         limit += f", or {result['max_cost']:,.2f} at your price_per_hour"
-    return result, "\n".join([*lines, limit, "Add --json to see the job request."])
+    return result, "\n".join([*lines, limit])

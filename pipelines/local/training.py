@@ -1,7 +1,9 @@
 """`shardline train`: the training job alone, with the retries that the pipeline would give it."""
 
+import contextlib
 import json
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,8 @@ from trainer.workspace.job import Job
 
 def train(data: str, out: str, settings: Settings, in_process: bool = False) -> dict[str, Any]:
     if in_process:
+        if threading.current_thread() is not threading.main_thread():
+            raise InputError("in_process works only in the main thread. Leave it out to train from this one.")
         settings = settings.model_copy(update={"replicas": 1, "workers": 0})
     run_id = new_run_id()
     job = job_for(data, out, settings, run_id)
@@ -33,12 +37,7 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
     if finished_before:
         progress.say("This training has already finished. Set force=true to train again.")
     elif in_process:
-        from trainer.launch import rank
-
-        try:
-            rank.train(job)
-        except rank.Terminated:
-            sys.exit(rank.TERMINATED)
+        _train_here(job)
     else:
         request = {"run": job.run, "custom_job": job_spec.custom_job(job, Deployment(), 0, run_id)}
         run_module(__name__, request, job.run)
@@ -46,6 +45,25 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
     if finished_before:
         summary.resumed_from_step = summary.steps
     return {"model": job.model, "checkpoints": job.checkpoints, "logs": job.logs, **summary.model_dump()}
+
+
+def _train_here(job: Job) -> None:
+    """Training seeds torch, sets its threads and imports the user's code. The caller gets its own back."""
+    import torch
+
+    from trainer.launch import rank
+    from trainer.prediction.own_modules import OwnModules
+
+    settings, threads = job.settings, torch.get_num_threads()
+    reference = settings.model if settings.entry_point == "none" else settings.entry_point
+    gpus = range(torch.cuda.device_count() if job.accelerator == "gpu" else 0)
+    try:
+        with torch.random.fork_rng(gpus), OwnModules(reference) if job.code else contextlib.nullcontext():
+            rank.train(job)
+    except rank.Terminated:
+        sys.exit(rank.TERMINATED)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:

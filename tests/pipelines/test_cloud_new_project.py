@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from components.platforms.vertex import clients
-from pipelines.cli.cloud import _cloud
+from pipelines.api.cloud import connected
 from tests.pipelines.test_cloud_publish import BUCKET, IMAGES, configure, messages
 from tests.support.services.project import CALLER, PROJECT, REGION
 from trainer.storage import bucket
@@ -95,7 +95,7 @@ def test_only_a_persons_calls_name_the_quota_project(cli, monkeypatch, request, 
     for cached in (clients._default_credentials, bucket._client_for):
         cached.cache_clear()
         request.addfinalizer(cached.cache_clear)
-    with _cloud(None):
+    with connected(None):
         assert clients.credentials().quota_project_id == expected
         assert bucket.client()._credentials.quota_project_id == expected
 

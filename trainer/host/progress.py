@@ -1,13 +1,15 @@
-"""Progress for a person: a bar on a terminal, plain lines elsewhere.
+"""Progress for a person: a bar on a terminal or in a notebook, plain lines elsewhere.
 
 Steps and replicas run under a runner that swallows their output, so they also append their events to the
 file that SHARDLINE_EVENTS names, and the command line shows them.
 """
 
 import contextlib
+import html
 import json
 import os
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,8 +20,23 @@ SECONDS_BETWEEN_EVENTS = 0.2
 SECONDS_BETWEEN_LINES = 15
 
 
-class Display:
-    """Shows events on standard error."""
+class _NotebookBar:
+    """One output that is updated in place. It needs no widgets, so every front end can show it."""
+
+    def __init__(self) -> None:
+        self._output = sys.modules["IPython.display"].display({"text/plain": ""}, raw=True, display_id=True)
+
+    def draw(self, event: dict[str, Any]) -> None:
+        line = _line(event)
+        bar = f'<progress value="{event["done"]}" max="{event["total"]}"></progress> {html.escape(line)}'
+        self._output.update({"text/plain": line, "text/html": bar}, raw=True)
+
+    def stop(self) -> None:
+        self._output.update({"text/plain": "", "text/html": ""}, raw=True)
+
+
+class Display(threading.local):
+    """Shows events on standard error, or in the notebook. Each thread has its own bar."""
 
     def __init__(self) -> None:
         self._bar: Any = None
@@ -30,10 +47,14 @@ class Display:
             self.close()
             if event["text"]:
                 self._print(event["text"])
-        elif sys.stderr.isatty():
+        elif _in_notebook():
+            self._bar = self._bar or _NotebookBar()
+            self._bar.draw(event)
+        # A terminal has one last line, so other threads print plain lines.
+        elif sys.stderr.isatty() and threading.current_thread() is threading.main_thread():
             self._draw(event)
         elif time.monotonic() - self._last_line >= SECONDS_BETWEEN_LINES:
-            self._print(f"{event['text']}: {event['done']:,}/{event['total']:,} {event['note']}".rstrip())
+            self._print(_line(event))
 
     def close(self) -> None:
         if self._bar is not None:
@@ -41,7 +62,9 @@ class Display:
             self._bar = None
 
     def _print(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        # A notebook paints standard error red.
+        stream = sys.stdout if _in_notebook() and not text.startswith("Warning:") else sys.stderr
+        print(f"{text}\n", end="", file=stream, flush=True)  # one write, so that threads' lines stay whole
         self._last_line = time.monotonic()
 
     def _draw(self, event: dict[str, Any]) -> None:
@@ -67,6 +90,16 @@ class Display:
 
 
 display = Display()
+
+
+def _in_notebook() -> bool:
+    if "IPython.display" not in sys.modules:
+        return False
+    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
+def _line(event: dict[str, Any]) -> str:
+    return f"{event['text']}: {event['done']:,}/{event['total']:,} {event['note']}".rstrip()
 
 
 def hide_pillow_warnings() -> None:

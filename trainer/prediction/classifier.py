@@ -1,16 +1,21 @@
 """A finished model, loaded for evaluation or prediction."""
 
+import contextlib
 import os
+import threading
 
 import numpy as np
 import safetensors.torch
 import torch
 
 from trainer.networks import models
+from trainer.prediction.own_modules import OwnModules
 from trainer.workspace import model_folder
 
 PIXELS_IN_A_BATCH = 32 * 224 * 224  # bounds the activations' memory, whatever the image size
 LARGEST_BATCH = 128
+
+_building = threading.Lock()
 
 
 class Classifier:
@@ -18,7 +23,11 @@ class Classifier:
         self.folder = model_folder.ModelFolder.open(location)
         self.config = self.folder.config()
         has_code = model_folder.CODE in self.folder.completion.sha256
-        network = models.build(self.config, self.folder.read(model_folder.CODE) if has_code else None)
+        code = self.folder.read(model_folder.CODE) if has_code else None
+        self._imports = OwnModules(self.config.architecture) if has_code else contextlib.nullcontext()
+        # Building draws random weights, which must not move the caller's generator.
+        with _building, torch.random.fork_rng(devices=[]), self._imports:
+            network = models.build(self.config, code)
         network.load_state_dict(safetensors.torch.load(self.folder.read(model_folder.WEIGHTS)))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         layout = models.layout_for(self.config, torch.channels_last)
@@ -32,7 +41,8 @@ class Classifier:
     @torch.inference_mode()
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""
-        return self._network(images.to(self._device)).float().cpu()
+        with self._imports:
+            return self._network(images.to(self._device)).float().cpu()
 
     @torch.inference_mode()
     def log_probabilities(self, images: torch.Tensor | np.ndarray) -> np.ndarray:

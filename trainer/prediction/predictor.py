@@ -1,9 +1,7 @@
 """From image files to labels, through the very steps that preparation and evaluation take."""
 
-import contextlib
 import errno
 import itertools
-import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -75,10 +73,10 @@ class Predictor:
         ]
 
 
-def predict_paths(model: str, paths: Iterable[str]) -> Iterator[Row]:
+def predict_paths(model: str, paths: Iterable[str], show_progress: bool = True) -> Iterator[Row]:
     """One row for each file, in order. The model is loaded at once; the rows come as they are ready."""
     predictor = Predictor(model)
-    return _rows(predictor, [item for path in paths for item in _expand(path)])
+    return _rows(predictor, [item for path in paths for item in _expand(path)], show_progress)
 
 
 def _expand(path: str) -> list[_Input]:
@@ -99,12 +97,10 @@ def _expand(path: str) -> list[_Input]:
     return found or [_Input(path, fault="no such file, and no folder with files in it")]
 
 
-def _rows(predictor: Predictor, inputs: list[_Input]) -> Iterator[Row]:
+def _rows(predictor: Predictor, inputs: list[_Input], show_progress: bool) -> Iterator[Row]:
     failed = 0
     squares = _squares(predictor, inputs)
-    # Rows that scroll past on a terminal are progress enough, and would tear a bar.
-    quiet = contextlib.nullcontext(lambda _: None)
-    with quiet if sys.stdout.isatty() else progress.bar("Predicting", len(inputs)) as advance:
+    with progress.bar("Predicting", len(inputs), shown=show_progress) as advance:
         while batch := list(itertools.islice(squares, predictor.batch_size)):
             rankings = iter(predictor.rank([square for _, square in batch if not isinstance(square, str)]))
             for path, square in batch:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import NamedTuple
 
 import cv2
@@ -39,6 +39,7 @@ class Source(NamedTuple):
     size: int
     location: str
     data: bytes | None = None  # of a TFRecord's image, which cannot be read by its location
+    row: int = -1  # of the listing
 
 
 def conversion_key(settings: Settings) -> str:
@@ -50,20 +51,27 @@ def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings
     if not len(wanted):
         return 0
     before = len(catalogue.pixels)
-    cores, typical_size = machine.cpu_count(), int(listing.rows["size"][wanted].mean())
+    typical_size = int(listing.rows["size"][wanted].mean())
     # Small files, and above all a bucket's client, spend enough time in Python for threads to queue up.
-    processes = 1 if typical_size > LARGE_FILE else max(1, min(cores, len(wanted) // IMAGES_PER_PROCESS))
-    decoders = cores // processes + 1
-    remote = storage.is_bucket(listing.location(wanted[0])) and not listing.header.record_image
-    requests = min(READ_BYTES // typical_size, max(BUCKET_REQUESTS, 16 * processes)) // processes
-    converter = _Converter(catalogue, settings, decoders, readers=max(decoders, requests * remote))
+    processes = (
+        1 if typical_size > LARGE_FILE else min(machine.cpu_count(), len(wanted) // IMAGES_PER_PROCESS) or 1
+    )
+    converter = _Converter(listing, wanted, settings, processes, catalogue.pixels["image_id"])
+    run = functools.partial(converter.run, functools.partial(stage, catalogue.datasets, catalogue.conversion))
     sources = _sources(listing, wanted)
     with progress.bar("Converting images", len(wanted)) as advance:
         if processes == 1:
-            catalogue.add(converter.run(sources, advance))
+            catalogue.add(run(sources, advance))
         else:
-            catalogue.add(_counted(process_map(converter.run, _in_tasks(sources), processes), advance))
+            catalogue.add(_counted(process_map(run, _in_tasks(sources), processes), advance))
     return len(catalogue.pixels) - before
+
+
+def converted(listing: Listing, settings: Settings) -> Generator[tuple[int, Outcome], None, None]:
+    """Every row of the listing with what became of it, in no set order. Nothing is stored."""
+    every = np.arange(len(listing.rows))
+    converter = _Converter(listing, every, settings, 1, known_ids=np.empty(0, np.uint64))
+    return converter.outcomes(_sources(listing, every))
 
 
 def _sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
@@ -73,7 +81,7 @@ def _sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
     keys, sizes = listing.rows["key"], listing.rows["size"]
     # In the order of a hash, so that each chunk, and so each shard, mixes the classes.
     for row in wanted[np.argsort(listing.rows["name"][wanted])]:
-        yield Source(int(keys[row]), int(sizes[row]), listing.location(row))
+        yield Source(int(keys[row]), int(sizes[row]), listing.location(row), row=int(row))
 
 
 def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
@@ -89,9 +97,10 @@ def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
                     key = file_key(listing.paths[rows[place]], len(data), tfrecords.stamp_of(data))
                     # Any other image in this place would be given the wrong label.
                     if key == int(listing.rows["key"][rows[place]]):
-                        yield Source(key, len(data), listing.location(rows.pop(place)), data)
+                        row = rows.pop(place)
+                        yield Source(key, len(data), listing.location(row), data, row)
         for row in rows.values():
-            yield Source(int(listing.rows["key"][row]), int(listing.rows["size"][row]), file, b"")
+            yield Source(int(listing.rows["key"][row]), int(listing.rows["size"][row]), file, b"", row)
 
 
 def _in_tasks(sources: Iterator[Source]) -> Iterator[list[Source]]:
@@ -113,21 +122,60 @@ def _counted(results: Iterable[list[Chunk]], advance: Callable[[int], None]) -> 
         yield chunk
 
 
-class _Converter:
-    def __init__(self, catalogue: Catalogue, settings: Settings, decoders: int, readers: int) -> None:
-        self._stage = functools.partial(stage, catalogue.datasets, catalogue.conversion)
-        self._converted = np.ascontiguousarray(catalogue.pixels["image_id"])
-        self._settings, self._decoders, self._readers = settings, decoders, readers
+class _NoOpenCvThreads:
+    """The images already fill the cores. The number is the process's, so the last to leave puts it back."""
 
-    def run(self, sources: Iterable[Source], advance: Callable[[], None] = lambda: None) -> list[Chunk]:
-        outcome = functools.partial(self._outcome, threading.Semaphore(self._decoders))
-        threads = cv2.getNumThreads()
-        cv2.setNumThreads(0)  # the images already fill the cores
-        try:
-            outcomes = bounded_map(outcome, sources, self._readers, ahead=2 * self._readers + 16)
-            return list(bounded_map(self._stage, _in_chunks(outcomes, advance), threads=4))
-        finally:
-            cv2.setNumThreads(threads)
+    def __init__(self) -> None:
+        self._lock, self._inside, self._threads = threading.Lock(), 0, 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._threads = cv2.getNumThreads()
+                cv2.setNumThreads(0)
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                cv2.setNumThreads(self._threads)
+
+
+_no_opencv_threads = _NoOpenCvThreads()
+
+
+class _Converter:
+    """The work of one of `processes`. Images with one of the sorted `known_ids` are not decoded."""
+
+    def __init__(
+        self, listing: Listing, wanted: np.ndarray, settings: Settings, processes: int, known_ids: np.ndarray
+    ) -> None:
+        self._settings, self._converted = settings, np.ascontiguousarray(known_ids)
+        self._decoders = machine.cpu_count() // processes + 1
+        remote = storage.is_bucket(listing.location(wanted[0])) and not listing.header.record_image
+        fitting = READ_BYTES // int(listing.rows["size"][wanted].mean())
+        requests = min(fitting, max(BUCKET_REQUESTS, 16 * processes)) // processes
+        self._readers = max(self._decoders, requests * remote)
+
+    def run(
+        self,
+        store: Callable[[list[Outcome]], Chunk],
+        sources: Iterable[Source],
+        advance: Callable[[], None] = lambda: None,
+    ) -> list[Chunk]:
+        with contextlib.closing(self.outcomes(sources)) as outcomes:
+            chunks = _in_chunks((outcome for _, outcome in outcomes), advance)
+            return list(bounded_map(store, chunks, threads=4))
+
+    def outcomes(self, sources: Iterable[Source]) -> Generator[tuple[int, Outcome], None, None]:
+        decoders = threading.Semaphore(self._decoders)
+
+        def with_row(source: Source) -> tuple[int, Outcome]:
+            return source.row, self._outcome(decoders, source)
+
+        with _no_opencv_threads:
+            yield from bounded_map(with_row, sources, self._readers, ahead=2 * self._readers + 16)
 
     def _outcome(self, decoders: threading.Semaphore, source: Source) -> Outcome:
         try:

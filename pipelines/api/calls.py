@@ -1,0 +1,105 @@
+"""What all the functions do with their arguments, their errors and the caller's process."""
+
+import contextlib
+import errno
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from pipelines.config import Config
+
+Location: TypeAlias = str | os.PathLike[str]
+Pipeline: TypeAlias = Any  # a KFP pipeline, or the text FILE.py:NAME
+
+# Google's clients take these only from the environment, so they are set while a call needs them.
+NO_BUCKET_LOOKUPS = "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA"
+CLIENT_VARIABLES = ("GOOGLE_CLOUD_QUOTA_PROJECT", NO_BUCKET_LOOKUPS)
+_WRONG_PATH = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
+
+
+class _Environment:
+    """Takes back the clients' variables when the last of the calls under way has ended."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._absent: list[str] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._calls:
+                self._absent = [name for name in CLIENT_VARIABLES if name not in os.environ]
+                os.environ.setdefault(NO_BUCKET_LOOKUPS, "true")  # the storage client outlives a call
+            self._calls += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls:
+                for name in self._absent:
+                    os.environ.pop(name, None)
+
+
+_environment = _Environment()
+
+
+@contextlib.contextmanager
+def public() -> Iterator[None]:
+    """Decorates each function of the API."""
+    with _environment:
+        try:
+            yield
+        except OSError as error:
+            if (ours := worded(error)) is error:
+                raise
+            raise ours from error
+
+
+def worded(error: OSError) -> Exception:
+    """A full disk and a wrong path become our own errors. Any other may pass, and stays as it is."""
+    from trainer.storage import space
+
+    if isinstance(error, _WRONG_PATH) or error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
+        return InputError(str(error))
+    return space.as_full_disk(error) or error
+
+
+def text(location: Location) -> str:
+    written = os.fspath(location)
+    # pathlib drops one of the two slashes.
+    if not isinstance(location, str) and written.startswith("gs:/") and not written.startswith("gs://"):
+        return written.replace("gs:/", "gs://", 1)
+    return written
+
+
+def optional_text(location: Location | None) -> str | None:
+    return None if location is None else text(location)
+
+
+def several(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def plain(values: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Paths become text, and None means that a value was not given."""
+    given = {name: value for name, value in (values or {}).items() if value is not None}
+    return {name: text(value) if isinstance(value, os.PathLike) else value for name, value in given.items()}
+
+
+def configuration(file: Location | None) -> "Config":
+    from pipelines.config import load_config
+
+    return load_config(optional_text(file))
+
+
+def typed(config: "Config", settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The configuration's settings with the caller's on top, checked but left as they were given."""
+    from trainer.settings import parse_settings
+
+    merged = config.settings | plain(settings)
+    parse_settings(merged)
+    return merged

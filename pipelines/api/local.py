@@ -1,0 +1,153 @@
+"""What needs no cloud: demo, run, plan, prepare, train and compile."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pipelines.api import calls, results
+from pipelines.api.calls import Location, Pipeline, public
+from trainer.errors import InputError
+
+
+@public()
+def demo(out: Location = "shardline-demo", **settings: Any) -> results.Run:
+    """Draws a small image set into `out`, and runs the pipeline on it. It needs no network."""
+    from pipelines.config import Config
+    from pipelines.local import demo as shapes
+    from pipelines.local.runner import run_pipeline
+    from trainer import storage
+
+    root = storage.absolute(calls.text(out))
+    if storage.is_bucket(root):
+        raise InputError("The demo needs a local --out. To try a bucket, use `shardline run`.")
+    typed = calls.typed(Config(settings=shapes.SETTINGS), settings)
+    images = os.path.join(root, "images")
+    shapes.draw_images(images, shapes.IMAGES_PER_CLASS)
+    return results.Run(**run_pipeline(images, root, typed))
+
+
+@public()
+def run(
+    data: Location,
+    out: Location,
+    *,
+    pipeline: Pipeline = None,
+    parameters: Mapping[str, Any] | None = None,
+    config: Location | None = None,
+    **settings: Any,
+) -> results.Run:
+    """Runs the compiled pipeline on this machine: prepares `data`, trains, evaluates and registers.
+
+    `pipeline` is a KFP pipeline of your own, or FILE.py:NAME; `parameters` are its own parameters.
+    """
+    from pipelines.local.runner import run_pipeline
+
+    typed = calls.typed(calls.configuration(config), settings)
+    own = calls.plain(parameters) or None
+    return results.Run(**run_pipeline(calls.text(data), calls.text(out), typed, pipeline, own))
+
+
+@public()
+def plan(
+    data: Location, out: Location | None = None, *, config: Location | None = None, **settings: Any
+) -> results.Plan:
+    """What a Vertex AI run would train, and may use at most. Nothing is written."""
+    from components.registry import open_registry
+    from pipelines.local.dry_run import dry_run
+    from trainer import storage
+    from trainer.settings import parse_settings
+    from trainer.workspace import Workspace
+
+    project, source = calls.configuration(config), storage.absolute(calls.text(data))
+    chosen = parse_settings(calls.typed(project, settings))
+    registry = None
+    if out:
+        registry = open_registry(Workspace.of(calls.text(out), chosen.model_name), "", "")
+    elif project.project and project.region and project.root and storage.is_bucket(source):
+        registry = project.registry(chosen.model_name)
+    found, summary = dry_run(source, chosen, project.deployment(), registry)
+    return results.Plan(summary=summary, **found)
+
+
+@public()
+def prepare(
+    data: Location, out: Location, *, config: Location | None = None, **settings: Any
+) -> results.Prepared:
+    """Converts `data` to TFRecord shards. `run` with the same `out` reuses them."""
+    from components.data.listing import scan
+    from components.data.prepare import prepare as prepare_dataset
+    from trainer.data.dataset import SPLITS
+    from trainer.settings import parse_settings
+    from trainer.workspace import Workspace
+
+    chosen = parse_settings(calls.typed(calls.configuration(config), settings))
+    listing = scan(calls.text(data), chosen)
+    prepared = prepare_dataset(listing, chosen, Workspace.of(calls.text(out), chosen.model_name))
+    dataset = prepared.dataset
+    return results.Prepared(
+        dataset=dataset.location,
+        fingerprint=dataset.manifest.fingerprint,
+        classes=dataset.classes,
+        counts={split: dataset.count(split) for split in SPLITS},
+        shards={split: dataset.shard_locations(split) for split in SPLITS},
+        converted=prepared.converted,
+        rejected=[results.SetAside(path=item.path, reason=item.reason) for item in prepared.rejected],
+        warnings=prepared.warnings,
+        report=prepared.report,
+    )
+
+
+@public()
+def train(
+    dataset: Location,
+    out: Location,
+    *,
+    in_process: bool = False,
+    config: Location | None = None,
+    **settings: Any,
+) -> results.Trained:
+    """Trains on a prepared dataset. The same call resumes. `in_process` lets breakpoint() work."""
+    from pipelines.local import training
+    from pipelines.local.settings import for_this_machine
+    from trainer.settings import parse_settings
+
+    chosen = parse_settings(for_this_machine(calls.typed(calls.configuration(config), settings)))
+    return results.Trained(**training.train(calls.text(dataset), calls.text(out), chosen, in_process))
+
+
+@public()
+def compile(
+    out: Location = "dist/pipeline.yaml",
+    *,
+    pipeline: Pipeline = None,
+    custom_loop: bool = False,
+    cpu_image: str | None = None,
+    gpu_image: str | None = None,
+    tpu_image: str | None = None,
+    package_uri: str | None = None,
+    prebuilt_image: str | None = None,
+    email: str | Iterable[str] = (),
+    config: Location | None = None,
+    **settings: Any,
+) -> results.Compiled:
+    """Writes the pipeline as one YAML file. Settings become its defaults."""
+    from pipelines.compiler import compile_template
+    from trainer import storage
+    from trainer.host import progress
+
+    project, file = calls.configuration(config), storage.absolute(calls.text(out))
+    deployment = project.deployment(
+        calls.several(email),
+        cpu_image=cpu_image,
+        gpu_image=gpu_image,
+        tpu_image=tpu_image,
+        package_uri=package_uri,
+        prebuilt_image=prebuilt_image,
+    )
+    template = compile_template(deployment, calls.typed(project, settings), custom_loop, pipeline=pipeline)
+    storage.write_bytes(file, template.encode())
+    if not deployment.published:
+        progress.say(
+            "This template names no images, so Vertex AI cannot run it. `shardline publish` builds them."
+        )
+    return results.Compiled(template=file, has_images=deployment.published)

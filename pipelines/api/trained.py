@@ -1,0 +1,165 @@
+"""For a model that has been trained: evaluate, predict, its versions, and clean.
+
+`model` is a model folder, "default" or a version. `out` is the folder given to `run`; without it, the registry
+is the configured project's.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from pipelines.api import calls, results
+from pipelines.api.calls import Location, public
+from pipelines.api.places import find_model, find_registry, find_version
+from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from components.registry import Registry, Version
+
+MOST_DAYS = 36500
+
+
+@public()
+def evaluate(
+    model: Location | int,
+    data: Location,
+    *,
+    out: Location | None = None,
+    config: Location | None = None,
+    **settings: Any,
+) -> results.Evaluation:
+    """Scores every labelled image of `data`, or the test split of a prepared dataset."""
+    from components.evaluation import on_demand
+    from trainer.settings import parse_settings
+
+    folder = find_model(model, out, config, settings)
+    chosen = parse_settings(calls.typed(calls.configuration(config), settings))
+    on_demand.warn_of_unused(calls.plain(settings))
+    found = on_demand.assess(folder, calls.text(data), chosen)
+    return results.Evaluation(
+        **found.metrics.model_dump(),
+        model=folder,
+        rejected=[results.SetAside(path=item.path, reason=item.reason) for item in found.rejected],
+        warnings=found.warnings,
+    )
+
+
+@public()
+def predict(
+    model: Location | int,
+    paths: Location | Iterable[Location],
+    *,
+    out: Location | None = None,
+    config: Location | None = None,
+    model_name: str | None = None,
+) -> results.Predictions:
+    """One prediction for each file, in order. A file that cannot be read has an `error` in place of a label."""
+    rows = predict_each(model, paths, out=out, config=config, model_name=model_name)
+    return results.Predictions(predictions=list(rows))
+
+
+@public()
+def predict_each(
+    model: Location | int,
+    paths: Location | Iterable[Location],
+    *,
+    out: Location | None = None,
+    config: Location | None = None,
+    model_name: str | None = None,
+    show_progress: bool = True,
+) -> Iterator[results.Prediction]:
+    """As `predict`, but each row comes when it is ready and none is kept."""
+    from trainer.prediction.predictor import predict_paths
+
+    folder = find_model(model, out, config, {"model_name": model_name})
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    rows = predict_paths(folder, map(calls.text, given), show_progress)
+
+    def each() -> Iterator[results.Prediction]:
+        with public():
+            yield from (results.Prediction(**dataclasses.asdict(row)) for row in rows)
+
+    return each()
+
+
+@public()
+def list_models(
+    out: Location | None = None, *, config: Location | None = None, **settings: Any
+) -> results.ModelVersions:
+    """The registered versions, oldest first."""
+    versions = _registry(out, config, settings).versions()
+    return results.ModelVersions(
+        default=next((version.version for version in versions if version.default), None),
+        versions=[_described(version) for version in versions],
+    )
+
+
+@public()
+def show_model(
+    version: int | str = "default",
+    *,
+    out: Location | None = None,
+    config: Location | None = None,
+    **settings: Any,
+) -> results.ModelVersion:
+    """Where a version came from."""
+    return _described(find_version(_registry(out, config, settings), version))
+
+
+@public()
+def promote_model(
+    version: int | None = None,
+    *,
+    run: str | None = None,
+    out: Location | None = None,
+    config: Location | None = None,
+    **settings: Any,
+) -> results.Promotion:
+    """Makes a version, or the model of the run with this id, the default without the gate."""
+    from components.run import register
+
+    if version is not None and run is None:
+        previous = register.promote(_registry(out, config, settings), version)
+    elif run is not None and version is None:
+        promoted, previous = register.promote_run(_registry(out, config, settings), run)
+        version = promoted.version
+    else:
+        raise InputError("Give either a version or run=RUN_ID.")
+    return results.Promotion(version=version, previous=previous.version if previous else None)
+
+
+@public()
+def clean(
+    out: Location | None = None,
+    *,
+    dry_run: bool = False,
+    keep: int | None = None,
+    abandoned_after: float = 14,
+    versions_deleted: bool = False,
+    config: Location | None = None,
+    **settings: Any,
+) -> results.Cleaned:
+    """Removes old checkpoints, datasets and rejected models. A version's model always stays."""
+    from pipelines.clean import clean_workspace
+
+    if keep is not None and keep < 0:
+        raise InputError(f"keep cannot be {keep}. Give a number of versions, 0 or more.")
+    if not 0 <= abandoned_after <= MOST_DAYS:
+        raise InputError(f"abandoned_after cannot be {abandoned_after}. Give 0 to {MOST_DAYS:,} days.")
+    registry = _registry(out, config, settings)
+    removed = clean_workspace(registry, keep, abandoned_after, dry_run, versions_deleted)
+    return results.Cleaned(
+        dry_run=dry_run,
+        bytes=sum(item.bytes for item in removed),
+        removed=[results.Removal(**item._asdict()) for item in removed],
+    )
+
+
+def _registry(out: Location | None, config: Location | None, settings: Mapping[str, Any]) -> "Registry":
+    return find_registry(calls.optional_text(out), calls.optional_text(config), settings)
+
+
+def _described(version: "Version") -> results.ModelVersion:
+    lineage = version.lineage.model_dump(exclude={"workspace"}) if version.lineage else {}
+    return results.ModelVersion(**version.model_dump(exclude={"lineage"}) | lineage)

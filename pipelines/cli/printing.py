@@ -1,0 +1,36 @@
+"""Results in words, for the commands that print alike."""
+
+from pipelines.api.results import Run, Training
+
+
+def run_summary(run: Run) -> str:
+    headline = (run.outcome or "finished").capitalize()
+    if run.version and run.outcome != "trial":
+        headline += f": version {run.version} {'is' if run.outcome == 'promoted' else 'stays'} the default"
+    lines = [f"\n{headline}.", *run.reasons, *accuracy(run)]
+    if run.training and run.outcome != "unchanged":
+        lines += speed(run.training)
+    champion = run.champion_model if run.champion_model != run.model else None
+    return "\n".join(lines + places(model=run.model, report=run.report, champion=champion, run=run.run_id))
+
+
+def accuracy(run: Run) -> list[str]:
+    metrics, split = (run.metrics, "test") if run.metrics else (run.validation, "validation")
+    if metrics is None:
+        return []
+    interval = "{:.3f} to {:.3f}".format(*metrics.accuracy_interval)
+    return [f"Accuracy  {metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"]
+
+
+def speed(training: Training) -> list[str]:
+    if not training.images_per_second:
+        return []
+    line = f"Speed     {training.images_per_second:,.0f} images/s"
+    line += f", peak memory {training.peak_memory_bytes / 2**30:.1f} GiB a process"
+    if training.gpu_utilisation is not None:
+        line += f", GPU {training.gpu_utilisation:.0%} busy"
+    return [line, f"          {training.bottleneck}"]
+
+
+def places(**locations: str | None) -> list[str]:
+    return [f"{name.capitalize():<10}{location}" for name, location in locations.items() if location]
