@@ -7,6 +7,7 @@ import numpy as np
 
 from components.evaluation import run_report
 from components.evaluation.judging import judge, judge_trial
+from components.evaluation.on_demand import evaluate_model as evaluate_model  # where the first release had it
 from components.evaluation.scoring import SPLIT
 from components.history import trials
 from components.history.champion import standing_champion
