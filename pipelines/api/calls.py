@@ -18,21 +18,22 @@ Pipeline: TypeAlias = Any  # a KFP pipeline, or the text FILE.py:NAME
 # Google's clients take these only from the environment, so they are set while a call needs them.
 NO_BUCKET_LOOKUPS = "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA"
 CLIENT_VARIABLES = ("GOOGLE_CLOUD_QUOTA_PROJECT", NO_BUCKET_LOOKUPS)
+SET_BY_IMPORTS = ("LD_LIBRARY_PATH", "TORCHINDUCTOR_CACHE_DIR")  # of OpenCV and torch, which do not need them
 _WRONG_PATH = PermissionError | NotADirectoryError | IsADirectoryError | FileExistsError
 
 
 class _Environment:
-    """Takes back the clients' variables when the last of the calls under way has ended."""
+    """Puts those variables back when the last of the calls under way has ended."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls = 0
-        self._absent: list[str] = []
+        self._found: dict[str, str | None] = {}
 
     def __enter__(self) -> None:
         with self._lock:
             if not self._calls:
-                self._absent = [name for name in CLIENT_VARIABLES if name not in os.environ]
+                self._found = {name: os.environ.get(name) for name in CLIENT_VARIABLES + SET_BY_IMPORTS}
                 os.environ.setdefault(NO_BUCKET_LOOKUPS, "true")  # the storage client outlives a call
             self._calls += 1
 
@@ -40,8 +41,11 @@ class _Environment:
         with self._lock:
             self._calls -= 1
             if not self._calls:
-                for name in self._absent:
-                    os.environ.pop(name, None)
+                for name, value in self._found.items():
+                    if value is None:
+                        os.environ.pop(name, None)
+                    else:
+                        os.environ[name] = value
 
 
 _environment = _Environment()

@@ -69,10 +69,13 @@ def test_every_exported_function_is_typed():
         assert {*inspect.signature(function).parameters, "return"} == set(function.__annotations__)
 
 
-def test_a_script_needs_no_main_guard_to_prepare_in_processes():
+def test_a_script_needs_no_main_guard_and_keeps_its_environment():
     draw("images")
     printed = script(
-        "import shardline\n"
+        "import os, shardline\n"
+        "before = dict(os.environ)\n"
+        "shardline.prepare('images', 'first')\n"
+        "assert dict(os.environ) == before\n"
         "from components.data.versions import convert\n"
         "convert.IMAGES_PER_PROCESS, convert.machine.cpu_count = 10, lambda: 2\n"
         "print('began')\n"
@@ -116,10 +119,7 @@ def test_training_in_this_process_leaves_it_as_it_was(dataset):
     settings = TINY | {"code": Path(TINY["code"]), "epochs": 1}
     before = state()
     trained = shardline.train(Path(dataset.location), Path("out"), in_process=True, **settings)
-    after = state()
-    assert [after[name] for name in after if name != "warnings"] == [
-        before[name] for name in before if name != "warnings"
-    ]
+    assert state() == before
     assert trained.steps and trained.epochs[0].validation_count == dataset.count("validation")
     with ThreadPoolExecutor(1) as pool, pytest.raises(shardline.InputError, match="main thread"):
         pool.submit(shardline.train, dataset.location, "out", in_process=True, **settings).result()
