@@ -9,6 +9,7 @@ from kfp import dsl
 from kfp.dsl import HTML, ClassificationMetrics, Dataset, Input, Metrics, Model, Output
 
 from components.deployment import UNPUBLISHED_IMAGE
+from trainer.settings import Settings
 
 step = dsl.component(base_image=UNPUBLISHED_IMAGE, install_kfp_package=False)
 
@@ -51,6 +52,11 @@ def plan(
         ) from None
 
     return entries.plan(steps_version=2, **arguments)
+
+
+# The copied source cannot refer to the settings, and the local runner cannot pass None for a number.
+for _name in plan.component_spec.inputs.keys() & Settings.model_fields.keys():
+    plan.component_spec.inputs[_name].default = Settings.model_fields[_name].default
 
 
 # `cpu` and `memory` are inputs because the compiler cannot otherwise use them as limits inside a condition.

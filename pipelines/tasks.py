@@ -25,6 +25,7 @@ class Tasks:
         # As constants, since Vertex is not known to resolve placeholders in defaults.
         constants = {
             "root": self.deployment.root or "auto",
+            "custom_loop": False,
             "deployment": self.deployment.model_dump_json(),
             # Every later step is given this run's folder, so none repeats even when caching is forced on.
             "run_id": dsl.PIPELINE_JOB_NAME_PLACEHOLDER,

@@ -141,7 +141,8 @@ class Template:
             source = self._source(name)
             return source.value if source.task else parameters.get(source.name, source.value)
 
-        return parse_overrides(argument("overrides") or "none").get(name, argument(name))
+        overrides = parse_overrides(argument("overrides") or "none")
+        return overrides[name] if name in overrides else argument(name)
 
     def _assign(self, places: Mapping[str, str], typed: Mapping[str, Any]) -> dict[str, Any]:
         fields = {name: kind for name, kind in self._fields().items() if self._source(name).task is None}

@@ -28,7 +28,9 @@ def stored_differently(config: ModelConfig, dataset: Dataset) -> str:
     )
 
 
-def score(classifier: Classifier, dataset: Dataset, title: str = "Evaluating", split: str = SPLIT) -> Scores:
+def score(
+    classifier: Classifier, dataset: Dataset, *, title: str = "Evaluating", split: str = SPLIT
+) -> Scores:
     """Classes are matched by name, since a model's ids may be those of another dataset."""
     config = classifier.config
     classes = list(dict.fromkeys([*dataset.classes, *config.classes]))

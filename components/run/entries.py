@@ -104,4 +104,4 @@ def _refuse_another(artifact: Dataset | Model | None, field: str, expected: str,
 
 
 def _outputs(**values: Any) -> Any:
-    return namedtuple("Outputs", values)(**values)  # type: ignore[misc]
+    return namedtuple("Outputs", values)(**values)

@@ -2,8 +2,6 @@
 
 import functools
 import hashlib
-import importlib.util
-import re
 from pathlib import Path
 
 import components
@@ -15,6 +13,7 @@ from components.history import trials
 from components.history.champion import inspect_champion
 from components.history.run_plan import RunPlan
 from components.history.run_record import last_finished, now, record_unchanged
+from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_code import training_code
 from components.jobs.training_job import store_code, training_key, unused_force_token
@@ -47,19 +46,6 @@ def survey(data: str, settings: Settings, deployment: Deployment) -> "listings.L
         return OwnRecords.scan(data)
     check_model(settings.model)
     return listings.scan(data, settings)
-
-
-def check_model(name: str) -> None:
-    """Importing timm takes seconds, so a name that its source plainly defines is taken as it is."""
-    if ":" in name:
-        return
-    timm = importlib.util.find_spec("timm")
-    definition = re.compile(rb"@register_model\s+def " + re.escape(name.encode()) + rb"\(")
-    sources = Path(timm.origin).parent.glob("models/*.py") if timm and timm.origin else []
-    if not any(definition.search(source.read_bytes()) for source in sources):
-        from trainer.networks import models
-
-        models.check_name(name)
 
 
 def plan_run(

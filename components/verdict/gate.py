@@ -7,8 +7,11 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
+from components.verdict.comparison import ClassChange as ClassChange  # released from here, as are two below
 from components.verdict.comparison import Comparison, compare
 from components.verdict.metrics import NO_ANSWER, Scores, accuracy_interval, listed, shortened
+from components.verdict.paired import difference_bounds as difference_bounds
+from components.verdict.paired import drop_statistic as drop_statistic
 from components.verdict.paired import smallest_clear_lead
 from trainer.settings import Settings, format_names
 

@@ -23,6 +23,8 @@ def localise(template: str, run_id: str, project: str, region: str) -> str:
         placeholders.PROJECT: project,
         placeholders.REGION: region,
         placeholders.SERVICE_ACCOUNT: "",
+        placeholders.NETWORK: "",
+        placeholders.ENCRYPTION_KEY: "",
         placeholders.PERSISTENT_RESOURCE: "",
     }
     text = json.dumps(yaml.safe_load(template))

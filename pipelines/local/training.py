@@ -9,10 +9,10 @@ from typing import Any
 
 from components.deployment import Deployment
 from components.jobs import training_job
+from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_code import training_code
 from components.platforms.vertex import job_spec
-from components.run import plan
 from pipelines.local.job import stand_in
 from pipelines.local.runner import new_run_id, run_module
 from trainer import storage
@@ -79,7 +79,7 @@ def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
     version = training_code()
     if settings.entry_point == "none":
         dataset = Dataset.open(data)
-        plan.check_model(settings.model)
+        check_model(settings.model)
     else:
         job.data_fingerprint = OwnRecords.scan(job.data).fingerprint
 

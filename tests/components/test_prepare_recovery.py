@@ -15,7 +15,7 @@ from trainer.host import machine
 
 SCRIPT = """
 import json, sys
-from tests.image_sets import prepared
+from tests.support.image_sets import prepared
 result = prepared(*sys.argv[1:])
 print(json.dumps([result.dataset.location, "torch" in sys.modules]))
 """

@@ -79,7 +79,7 @@ def relabelled(names, encoding):
         (("Роза", "Тюльпан"), "koi8_r"),
         (("ねこ", "いぬ"), "shift_jis"),
         (("ねこ", "いぬ"), "euc_jp"),
-        (("猫", "狗"), "gbk"),
+        (("玫瑰", "菊花"), "gbk"),
         (("kot", "żółw"), "cp1250"),
     ],
 )
@@ -88,6 +88,15 @@ def test_other_scripts_are_read_in_unicode_and_refused_in_a_legacy_encoding(data
         listed(put(data, "labels.csv", relabelled(names, encoding)))
     for unicode in ("utf-8", "utf-16", "utf-16-le", "utf-32"):
         found = listed(put(data, "labels.csv", relabelled(names, unicode)))
+        assert [label for _, label in found] == [*names] * 3
+
+
+@pytest.mark.parametrize(
+    "names", [("größe", "klein"), ("niño", "piña"), ("men’s", "città"), ("pão", "maçã"), ("猫", "犬")]
+)
+def test_short_names_are_not_taken_for_another_encoding(data, names):
+    for encoding in ("utf-8", "utf-8-sig", "cp1252")[: 2 if "猫" in names else 3]:
+        found = listed(put(data, "labels.csv", relabelled(names, encoding)))
         assert [label for _, label in found] == [*names] * 3
 
 

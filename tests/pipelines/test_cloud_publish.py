@@ -152,7 +152,7 @@ def test_the_images_install_the_projects_own_dependencies():
     assert in_images <= declared
     by_build_argument = {"torch", "torchvision"}
     for_the_command_alone = {
-        *("click", "pyyaml", "setuptools", "tomli", "tzdata", "google-cloud-pipeline-components"),
+        *("click", "cronsim", "pyyaml", "setuptools", "tomli", "tzdata", "google-cloud-pipeline-components"),
         *("google-cloud-artifact-registry", "google-cloud-build", "google-cloud-service-usage"),
     }
     left_out = {requirement.replace("==", ">").partition(">")[0] for requirement in declared - in_images}

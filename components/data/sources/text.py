@@ -1,25 +1,20 @@
 """A user's text file, from bytes to text."""
 
-import contextlib
+import re
 
 import chardet
 
 from trainer.errors import InputError
 
-_ASCII_LOOKALIKES = ("utf-7", "hz")  # a file name can hold their escapes
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# Names in other scripts would become class names of accented letters. A few labels are too little for the
+# library to tell, but Western text has no long run of those, and none of the bytes that begin Japanese kana.
+_NOT_WESTERN = re.compile(rb"[\x80-\xff]{3}|[\x81-\x83\x8d\x8f\x90\x9d]")
 
 
 def encoding_of(data: bytes, name: str) -> str:
-    """The codec that reads all of `data`, if that is Unicode or Western text.
-
-    Among the legacy encodings of other scripts, a few short labels are too little to choose by.
-    """
-    found = chardet.detect(
-        data, max_bytes=len(data) + 1, exclude_encodings=_ASCII_LOOKALIKES, compat_names=False
-    )
-    with contextlib.suppress(UnicodeError):
-        if encoding := found["encoding"]:
-            text = data.decode(encoding)
-            if encoding.startswith("utf") or text == data.decode("cp1252"):
-                return encoding
-    raise InputError(f"{name} is not text in Unicode or Windows-1252. Save it as UTF-8.")
+    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, compat_names=False)
+    encoding = found["encoding"]
+    if not encoding or (encoding == "cp1252" and _NOT_WESTERN.search(data)):
+        raise InputError(f"{name} is not text in Unicode or Windows-1252. Save it as UTF-8.")
+    return encoding

@@ -37,8 +37,9 @@ def job_inputs(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str
         | {"shardline-model": settings.model_name, "shardline-run": label_value(run_id)},
         "base_output_directory": output_directory(job.run),
         "enable_web_access": settings.debug,
-        "tensorboard": _tensorboard(job, deployment),
-    }
+    } | _without_blanks(
+        {"tensorboard": _tensorboard(job, deployment)}
+    )  # the first template has no such output
 
 
 def output_directory(run: str) -> str:
@@ -66,7 +67,7 @@ def custom_job(job: Job, deployment: Deployment, dataset_bytes: int, run_id: str
         "network": deployment.network,
         "enable_web_access": inputs["enable_web_access"],
         "base_output_directory": output and {"output_uri_prefix": output},
-        "tensorboard": inputs["tensorboard"],
+        "tensorboard": inputs.get("tensorboard"),
     }
     return _without_blanks(
         {

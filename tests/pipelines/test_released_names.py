@@ -1,0 +1,53 @@
+"""Programs and templates written against the first release. tests/fixtures/released was made by its code."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from pipelines import compiler
+from pipelines.local import runner
+from tests.support import CHECKOUT
+from tests.support.colours import draw
+from trainer import released
+
+RELEASED = CHECKOUT / "tests/fixtures/released"
+
+
+def test_every_module_function_and_class_is_where_it_was():
+    missing = [
+        f"{module}.{name}"
+        for module, *names in map(str.split, (RELEASED / "names.txt").read_text().splitlines())
+        for name in ["__name__", *names]
+        if not hasattr(importlib.import_module(module), name)
+    ]
+    assert not missing
+
+
+def test_an_old_path_gives_the_very_same_module():
+    for old, new in released.MOVED.items():
+        assert importlib.import_module(old) is importlib.import_module(new)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("trainer.never_there")
+
+
+def test_an_old_path_works_as_a_programs_first_import():
+    program = (
+        "from components import hardware; import trainer.job; assert trainer.job.Job and hardware.PRESETS"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_released_template_runs_on_todays_code():
+    own = {"model": "small_cnn:build", "code": str(CHECKOUT / "examples/own_model/small_cnn.py")}
+    typed = own | {"image_size": 16, "epochs": 1, "hardware": "cpu"}
+    parameters = compiler.parameters(draw(Path("images").absolute()), str(Path("out").absolute()), typed)
+    assert runner.run_template((RELEASED / "pipeline.yaml").read_text(), parameters)["outcome"] == "promoted"
+
+
+def test_no_package_has_more_than_eight_files():
+    for package in ("shardline", "pipelines", "components", "trainer"):
+        for marker in (CHECKOUT / package).rglob("__init__.py"):
+            assert sum(file.is_file() for file in marker.parent.iterdir()) <= 8, marker.parent
