@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from components.data.sources.text import encoding_of
@@ -23,13 +23,28 @@ Row = tuple[int, list[str]]  # with its line number
 _SEPARATORS = ("\t", ";", ",", "|")
 
 
+def table_bytes(location: str) -> bytes:
+    entry = storage.stat(location)
+    if entry and entry.size > MAX_TABLE_BYTES:
+        raise InputError(f"{location} is over the limit of 1 GiB for a label table. Drop unused columns.")
+    return storage.read_bytes(location)
+
+
+def tidy_rows(rows: Iterable[Row]) -> Iterator[Row]:
+    """Without blank rows, the spaces around cells, and blank cells at the end."""
+    for line, cells in rows:
+        cells = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield line, cells
+
+
 class TextFile:
     def __init__(self, location: str) -> None:
         self.location = location
-        entry = storage.stat(location)
-        if entry and entry.size > MAX_TABLE_BYTES:
-            raise InputError(f"{location} is over the limit of 1 GiB for a label table. Drop unused columns.")
-        self._data = storage.read_bytes(location)
+        self.description = f"the table {storage.name(location)}"
+        self._data = table_bytes(location)
         self._encoding = encoding_of(self._data, location)
 
     @property
@@ -41,15 +56,9 @@ class TextFile:
         return io.TextIOWrapper(io.BytesIO(self._data), self._encoding, newline="")
 
     def rows(self) -> Iterator[Row]:
-        """Without blank rows, the spaces around cells, and blank cells at the end."""
         start = self.lines().read(200).lstrip()
         is_json = re.match(r'\{\s*["\']|\[\s*\{', start) or self.location.endswith(".jsonl")
-        for line, cells in self._json_rows(start[:1] == "[") if is_json else self._separated_rows():
-            cells = [cell.strip().strip("\ufeff\u200b\x1a\0") for cell in cells]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                yield line, cells
+        return tidy_rows(self._json_rows(start[:1] == "[") if is_json else self._separated_rows())
 
     def _separated_rows(self) -> Iterator[Row]:
         sample = [line for line in itertools.islice(self.lines(), SAMPLE_ROWS) if line.strip()]
@@ -72,7 +81,7 @@ class TextFile:
         names = list(dict.fromkeys(name for _, item in self._objects(is_array) for name in item))
         yield 0, names
         for line, item in self._objects(is_array):
-            yield line, [_as_cell(item.get(name)) for name in names]
+            yield line, [as_cell(item.get(name)) for name in names]
 
     def _objects(self, is_array: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         line = 1
@@ -120,7 +129,7 @@ def _flattened(item: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_cell(value: Any) -> str:
+def as_cell(value: Any) -> str:
     if isinstance(value, list):
-        return LIST_SEPARATOR.join(map(_as_cell, value))
+        return LIST_SEPARATOR.join(map(as_cell, value))
     return "" if value is None else str(value).replace("\0", "")

@@ -1,0 +1,53 @@
+"""Chooses the reader for a file of labels."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from components.data.sources.formats import fiftyone, label_studio, parquet, workbook
+from components.data.sources.formats.table import Table
+from components.data.sources.tables.table_text import TextFile
+from trainer.errors import InputError
+from trainer.settings import Settings
+
+TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", *workbook.ENDINGS, ".txt", ".json")
+_EXPORT_KEYS = re.compile(
+    r'\[\s*\{.*"(annotations|annotation_id)"\s*:|\{\s*"(classes|labels)"\s*:', re.DOTALL
+)
+
+
+def is_table(location: str) -> bool:
+    """By name alone. Excel keeps a lock file, ~$labels.xlsx, beside a workbook that is open."""
+    return location.lower().endswith(TABLE_ENDINGS) and not location.rpartition("/")[2].startswith("~$")
+
+
+def open_table(
+    location: str, settings: Settings | None = None, names_file: Callable[[str], bool] | None = None
+) -> Table:
+    """`names_file` says whether a cell names an image, which tells the sheet of labels from the others."""
+    settings = settings or Settings()
+    if location.lower().endswith(workbook.ENDINGS):
+        return workbook.read(location, settings.sheet, names_file)
+    if location.lower().endswith(".parquet"):
+        return parquet.read(location)
+    text = TextFile(location)
+    document = _document(text)
+    if fiftyone.is_export(document):
+        return fiftyone.read(text, document)
+    if label_studio.is_full_export(document):
+        return label_studio.read_full(text, document, settings)
+    return label_studio.read_flat(text, settings) or text
+
+
+def _document(text: TextFile) -> Any:
+    """The file as one JSON value, or None."""
+    start = text.lines().read(4000).lstrip("\ufeff \t\r\n")
+    if not start.startswith(("{", "[")) or text.location.lower().endswith(".jsonl"):
+        return None
+    try:
+        return json.loads(text.lines().read().strip("\ufeff\x1a\0 \t\r\n"))
+    except (ValueError, RecursionError) as error:
+        if _EXPORT_KEYS.match(start) and "Extra data" not in str(error):
+            raise InputError(f"{text.location} is not valid JSON ({error}). Export it again.") from None
+        return None

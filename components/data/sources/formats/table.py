@@ -1,0 +1,32 @@
+"""What every format's reader gives."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from components.data.sources.tables.table_text import Row, tidy_rows
+
+
+class Table(Protocol):
+    location: str
+
+    @property
+    def description(self) -> str:
+        """Such as "the workbook labels.xlsx, sheet Labels"."""
+
+    @property
+    def warnings(self) -> list[str]: ...
+
+    def rows(self) -> Iterator[Row]:
+        """Without blank rows, the spaces around cells, and blank cells at the end."""
+
+
+@dataclass
+class HeldTable:
+    location: str
+    description: str
+    held: list[Row]
+    warnings: list[str] = field(default_factory=list)
+
+    def rows(self) -> Iterator[Row]:
+        return tidy_rows(self.held)

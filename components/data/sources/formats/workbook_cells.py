@@ -1,0 +1,112 @@
+"""A program that turns a workbook's bytes into JSON: each sheet's rows, as text.
+
+It is a process of its own, under limits, because the library holds a sheet as a full grid and aborts when that
+cannot be had. One stray cell in the far corner of a small file is enough.
+"""
+
+import contextlib
+import io
+import json
+import re
+import resource
+import sys
+import zipfile
+import zlib
+from typing import Any
+from xml.etree import ElementTree
+
+MOST_MEMORY, MOST_SECONDS = 2 << 30, 120
+MOST_UNPACKED = 1 << 30
+DAMAGED, TOO_LARGE = 3, 4
+# A formula, and its stored result if it has one.
+_FORMULA = re.compile(rb"<c\b([^>]*)>\s*<f\b[^>]*?(?:/>|>[^<]*</f>)\s*(?:<v\b[^>/]*>([^<]*)</v>)?")
+
+
+def sheets_of(data: bytes) -> list[dict[str, Any]]:
+    from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    uncalculated = {}
+    if data.startswith(b"PK"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            parts = (part for part in archive.infolist() if "/media/" not in part.filename)
+            if sum(part.file_size for part in parts) > MOST_UNPACKED:
+                raise MemoryError
+            uncalculated = _uncalculated(archive)
+    book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+    return [
+        {
+            "name": about.name,
+            "hidden": about.visible != SheetVisibleEnum.Visible,
+            "rows": _rows(book.get_sheet_by_name(about.name)),
+            "uncalculated": uncalculated.get(about.name, ""),
+        }
+        for about in book.sheets_metadata
+        if about.typ == SheetTypeEnum.WorkSheet
+    ]
+
+
+def _rows(sheet: Any) -> list[tuple[int, list[str]]]:
+    if sheet.start is None:
+        return []
+    (top, left), grid = sheet.start, sheet.to_python()
+    # A label that is merged over several rows belongs to each. A title merged across columns stays one cell.
+    for (first, column), (last, _) in getattr(sheet, "merged_cell_ranges", None) or []:
+        if 0 <= first - top < len(grid) and 0 <= column - left < len(grid[0]):
+            for row in grid[first - top + 1 : last - top + 1]:
+                row[column - left] = grid[first - top][column - left]
+    used = [at for at in range(len(grid[0])) if any(row[at] != "" for row in grid)]
+    rows = ((line, [_text(row[at]) for at in used]) for line, row in enumerate(grid, top + 1))
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _text(value: Any) -> str:
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _uncalculated(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Each sheet's first formula with no result, which the library reads as blank or as 0."""
+    if "xl/workbook.xml" not in archive.namelist():
+        return {}
+    book = archive.read("xl/workbook.xml")
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    parts = {link.get("Id"): "xl/" + re.sub("^/?xl/", "", link.get("Target", "")) for link in links}
+    found = {}
+    for sheet in ElementTree.fromstring(book).iterfind(".//{*}sheet"):
+        link = next(value for key, value in sheet.items() if key.endswith("}id"))
+        formulas = _FORMULA.findall(archive.read(parts[link]))
+        # XlsxWriter stores 0 for every result, and asks for them to be worked out on opening.
+        zeros = b'fullCalcOnLoad="1"' in book and all(result == b"0" for _, result in formulas)
+        for cell, result in formulas:
+            if zeros or (not result and b't="str"' not in cell):
+                place = re.search(rb'\br="(\w+)"', cell)
+                found[sheet.get("name", "")] = place[1].decode() if place else "a cell"
+                break
+    return found
+
+
+def main() -> int:
+    limits = {resource.RLIMIT_DATA: MOST_MEMORY, resource.RLIMIT_CPU: MOST_SECONDS, resource.RLIMIT_CORE: 0}
+    for kind, most in limits.items():
+        with contextlib.suppress(ValueError):  # already lower
+            resource.setrlimit(kind, (most, most))
+    from python_calamine import CalamineError
+
+    try:
+        sys.stdout.write(json.dumps(sheets_of(sys.stdin.buffer.read())))
+    except MemoryError:
+        return TOO_LARGE
+    except (
+        CalamineError,
+        zipfile.BadZipFile,
+        ElementTree.ParseError,
+        KeyError,
+        OSError,
+        zlib.error,
+    ) as error:
+        sys.stdout.write(str(error))
+        return DAMAGED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
