@@ -1,18 +1,19 @@
 """Every setting, with its default and its rule."""
 
-import csv
-import functools
 import hashlib
-import io
 import json
 import re
-import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from trainer.errors import InputError, did_you_mean
+from trainer.typed_text import canonical, names_in
+from trainer.typed_text import format_names as format_names
+from trainer.typed_text import format_overrides as format_overrides
+from trainer.typed_text import parse_assignment as parse_assignment
+from trainer.typed_text import parse_overrides as parse_overrides
 
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
@@ -20,7 +21,13 @@ Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 Group = Literal["run", "data", "training", "gate", "machines"]
 
 CENTRE_CROP_FRACTION = 0.875
-_MAY_BE_NONE = ("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column")
+SPLIT_LISTS = ("train_list", "validation_list", "test_list")
+_MAY_BE_NONE = (
+    *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
+    *("label_pattern", "exclude", "class_names", *SPLIT_LISTS),
+)
+# At their defaults these are in no signature, so that a run from before they existed is still unchanged.
+_SIGNED_ONLY_IF_SET = ("sheet", "label_pattern", "exclude", "class_names", *SPLIT_LISTS)
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -63,12 +70,28 @@ class Settings(BaseModel):
     background: str = _setting(
         "data", "#ffffff", "Colour behind transparent pixels, as #rrggbb.", pattern=r"^#[0-9a-fA-F]{6}$"
     )
-    path_column: str = _setting("data", "auto", "The label table's column of file names.")
-    label_column: str = _setting("data", "auto", "The label table's column of classes.")
+    path_column: str = _setting(
+        "data", "auto", "The label table's column of file names: its name, or its number from 1."
+    )
+    label_column: str = _setting("data", "auto", "The label table's column of classes: its name or number.")
     split_column: str = _setting("data", "auto", "The label table's column of splits, or none.")
     group_column: str = _setting(
         "data", "auto", "The label table's column of groups (a patient, a video) kept in one split, or none."
     )
+    sheet: str = _setting("data", "auto", "The workbook's sheet that holds the labels.")
+    label_pattern: str = _setting(
+        "data",
+        "none",
+        "A regular expression whose first group in brackets is the class, such as ^([a-z]+)[.] for cat.0.jpg. "
+        "It is sought in the file's name, or in its path if it holds a slash.",
+    )
+    exclude: str = _setting(
+        "data", "none", "Files and folders to leave out, with commas between them, such as *_mask.png,drafts."
+    )
+    class_names: str = _setting("data", "auto", "The file that names numbered classes, or none.")
+    train_list: str = _setting("data", "auto", "The file that lists the images to train on, or none.")
+    validation_list: str = _setting("data", "auto", "The file that lists the validation images, or none.")
+    test_list: str = _setting("data", "auto", "The file that lists the test images, or none.")
     image_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the image.")
     label_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the class.")
 
@@ -209,7 +232,7 @@ class Settings(BaseModel):
     def _accept_any_letter_case(cls, values: Any) -> Any:
         tidied = dict(values)
         for name, value in values.items():
-            if name == "retire_classes" and isinstance(value, list | tuple):
+            if name in ("retire_classes", "exclude") and isinstance(value, list | tuple):
                 tidied[name] = format_names(map(str, value))
             if not isinstance(value, str):
                 continue
@@ -224,6 +247,16 @@ class Settings(BaseModel):
                 tidied[name] = value.lower().replace("-", "_")
         return tidied
 
+    @field_validator("label_pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str) -> str:
+        try:
+            if pattern == "none" or re.compile(pattern).groups:
+                return pattern
+        except (re.error, OverflowError):
+            pass
+        raise ValueError("not a regular expression with a group")
+
     @property
     def shorter_side(self) -> int:
         """`stored_size` with auto worked out."""
@@ -232,28 +265,15 @@ class Settings(BaseModel):
         return max(256, round(self.image_size / CENTRE_CROP_FRACTION))
 
     def retires(self, class_name: str) -> bool:
-        return class_name in _names_in(self.retire_classes)
+        return class_name in names_in(self.retire_classes)
 
     def of_groups(self, *groups: Group) -> dict[str, Any]:
-        return {name: value for name, value in self.model_dump().items() if group_of(name) in groups}
-
-
-def format_names(names: Iterable[str]) -> str:
-    """As one row of CSV. A lone class called "none" is quoted, to tell it from no class."""
-    names, row = list(names), io.StringIO()
-    is_word = [name.lower() for name in names] == ["none"]
-    csv.writer(row, quoting=csv.QUOTE_ALL if is_word else csv.QUOTE_MINIMAL).writerow(names)
-    return row.getvalue().removesuffix("\r\n") or "none"
-
-
-@functools.lru_cache(maxsize=8)
-def _names_in(text: str) -> frozenset[str]:
-    if text == "none":
-        return frozenset()
-    cells = [
-        cell for row in csv.reader(io.StringIO(text, newline=None), skipinitialspace=True) for cell in row
-    ]
-    return frozenset(unicodedata.normalize("NFC", name.strip()) for name in (text, *cells))
+        unset = {
+            name for name in _SIGNED_ONLY_IF_SET if getattr(self, name) == Settings.model_fields[name].default
+        }
+        return {
+            name: value for name, value in self.model_dump(exclude=unset).items() if group_of(name) in groups
+        }
 
 
 def group_of(name: str) -> str:
@@ -266,7 +286,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     """Checks settings as they were typed. A blank value means the default."""
     given = {}
     for name, value in values.items():
-        name = _canonical(name)
+        name = canonical(name)
         if name not in Settings.model_fields:
             hint = did_you_mean(name, Settings.model_fields) or " `shardline settings` lists them all."
             raise InputError(f"Unknown setting '{name}'.{hint}")
@@ -283,50 +303,6 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         raise InputError(f"Setting {name} cannot be {given[name]!r}. {name}: {rule}{expected}") from None
 
 
-def parse_assignment(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals or not name.strip():
-        raise InputError(
-            f"Cannot read the setting {text.strip()!r}. Write it as NAME=VALUE, such as epochs=5."
-        )
-    return _canonical(name), value.strip()
-
-
-_OVERRIDE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^",;\n])+')
-
-
-def parse_overrides(text: str) -> dict[str, str]:
-    """Reads `name=value, name=value`. A value that holds a comma goes in double quotes."""
-    if text.strip().lower() == "none":
-        return {}
-    if _OVERRIDE.sub("", text).strip(",;\n"):
-        raise InputError(f"Cannot read the overrides {text!r}: a double quote is not closed.")
-    pairs = (parse_assignment(item) for item in _OVERRIDE.findall(text) if item.strip())
-    return {name: _unquoted(value) for name, value in pairs}
-
-
-def format_overrides(values: Mapping[str, Any]) -> str:
-    """The inverse of `parse_overrides`."""
-    items = []
-    for name, value in values.items():
-        text = str(value)
-        items.append(f"{name}={text if re.fullmatch(r'[A-Za-z0-9_.:/#+-]+', text) else json.dumps(text)}")
-    return ", ".join(items) or "none"
-
-
 def digest(*parts: Any) -> str:
     """A short, stable name for JSON values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _canonical(name: str) -> str:
-    return name.strip().lower().replace("-", "_")
-
-
-def _unquoted(value: str) -> str:
-    if len(value) < 2 or value[0] not in "\"'" or value[-1] != value[0]:
-        return value
-    try:
-        return json.loads(value)
-    except ValueError:
-        return value[1:-1]

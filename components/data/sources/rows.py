@@ -4,6 +4,7 @@ import functools
 import re
 import unicodedata
 from array import array
+from collections import Counter
 from typing import NamedTuple
 
 from components.data.columns import hash64
@@ -21,11 +22,15 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 _AFTER_SPLIT = re.compile(r"[ _-]?(set|data|dataset|images|imgs|split)$")
+_NO_CLASS = re.compile(
+    r"(nolabels?|(not|un|non)(labell?ed|annotated)|untagged|tolabel|tobelabell?ed)(images|imgs|data|set)?"
+)
 _COMPANION_ENDINGS = tuple(
     f".{extension}"
     for extension in (
         *("txt", "md", "csv", "tsv", "json", "jsonl", "xml", "xmp", "yaml", "yml", "toml", "ini", "log"),
         *("html", "pdf", "py", "ipynb", "sh", "aae", "db", "cache", "npy", "mat", "xlsx", "docx"),
+        *("xlsm", "xls", "ods", "parquet", "names", "lst"),
     )
 )
 
@@ -63,6 +68,12 @@ def class_name(spelling: str) -> str:
     return re.sub(r"^[\s\u200b\ufeff]+|[\s\u200b\ufeff]+$", "", unicodedata.normalize("NFC", printable))
 
 
+@functools.lru_cache(maxsize=MAX_CLASSES)
+def means_no_label(name: str) -> bool:
+    """Whether it is a name such as `no_label` or `Unlabeled`, where tools put what nobody has labelled."""
+    return _NO_CLASS.fullmatch(re.sub(r"[\W_]+", "", name.lower())) is not None
+
+
 def file_key(path: str, size: int, stamp: str) -> int:
     return hash64(f"{path}\0{size}\0{stamp}")
 
@@ -76,6 +87,7 @@ class Rows:
 
     def __init__(self, base: str) -> None:
         self.base = base
+        self.source = ""  # how the data was read, as in "class folders"
         self.paths: list[str] = []
         self.keys, self.sizes, self.groups = array("Q"), array("Q"), array("Q")
         self.labels, self.splits = array("I"), array("B")
@@ -84,12 +96,16 @@ class Rows:
         self.record_image = ""  # for TFRecords, the feature that holds the image
         self.rejects: list[Reject] = []
         self.warnings: list[str] = []
+        self.unlabelled: Counter[str] = Counter()  # images under names that mean no label
 
     def add(
         self, path: str, size: int, stamp: str, label: str, split: int = NO_SPLIT, group: str = ""
     ) -> None:
         if not (label := class_name(label)):
             return self.reject(path, "no label", unreadable=False)
+        if label not in self.classes and means_no_label(label):
+            self.unlabelled[label] += 1
+            return self.reject(path, f"no label: '{label}' is no class", unreadable=False)
         if fault := size_fault(size):
             return self.reject(path, fault, unreadable=not is_companion(path))
         self.paths.append(path)

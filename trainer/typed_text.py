@@ -1,0 +1,74 @@
+"""Settings as people type them: assignments, overrides and lists of names."""
+
+import csv
+import functools
+import io
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trainer.errors import InputError
+
+
+def format_names(names: Iterable[str]) -> str:
+    """As one row of CSV. A lone class called "none" is quoted, to tell it from no class."""
+    names, row = list(names), io.StringIO()
+    is_word = [name.lower() for name in names] == ["none"]
+    csv.writer(row, quoting=csv.QUOTE_ALL if is_word else csv.QUOTE_MINIMAL).writerow(names)
+    return row.getvalue().removesuffix("\r\n") or "none"
+
+
+@functools.lru_cache(maxsize=8)
+def names_in(text: str) -> frozenset[str]:
+    if text == "none":
+        return frozenset()
+    cells = [
+        cell for row in csv.reader(io.StringIO(text, newline=None), skipinitialspace=True) for cell in row
+    ]
+    return frozenset(unicodedata.normalize("NFC", name.strip()) for name in (text, *cells))
+
+
+def parse_assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise InputError(
+            f"Cannot read the setting {text.strip()!r}. Write it as NAME=VALUE, such as epochs=5."
+        )
+    return canonical(name), value.strip()
+
+
+_OVERRIDE = re.compile(r'(?:"(?:[^"\\]|\\.)*"|[^",;\n])+')
+
+
+def parse_overrides(text: str) -> dict[str, str]:
+    """Reads `name=value, name=value`. A value that holds a comma goes in double quotes."""
+    if text.strip().lower() == "none":
+        return {}
+    if _OVERRIDE.sub("", text).strip(",;\n"):
+        raise InputError(f"Cannot read the overrides {text!r}: a double quote is not closed.")
+    pairs = (parse_assignment(item) for item in _OVERRIDE.findall(text) if item.strip())
+    return {name: _unquoted(value) for name, value in pairs}
+
+
+def format_overrides(values: Mapping[str, Any]) -> str:
+    """The inverse of `parse_overrides`."""
+    items = []
+    for name, value in values.items():
+        text = str(value)
+        items.append(f"{name}={text if re.fullmatch(r'[A-Za-z0-9_.:/#+-]+', text) else json.dumps(text)}")
+    return ", ".join(items) or "none"
+
+
+def canonical(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def _unquoted(value: str) -> str:
+    if len(value) < 2 or value[0] not in "\"'" or value[-1] != value[0]:
+        return value
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value[1:-1]
