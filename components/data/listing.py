@@ -2,11 +2,12 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from components.data import columns
+from components.data.sources import packed
 from components.data.sources.recognise import read_source
 from components.data.sources.rows import (
     NO_SPLIT,
@@ -27,6 +28,7 @@ from trainer.settings import Settings, digest
 from trainer.storage.documents import Document
 
 ANY_SPLIT = 0b111
+NAMED_CLASSES = 10
 LISTED = np.dtype(
     [
         ("key", "<u8"),  # a hash of path, size and stamp: the same key means the same bytes
@@ -41,6 +43,7 @@ LISTED = np.dtype(
 
 class ListingHeader(Document):
     FORMAT = "shardline.listing"
+    FORMAT_VERSION = 2  # adds `containers` and `source`
 
     classes: list[str]  # in the order in which new ones get their ids
     count: int
@@ -57,6 +60,9 @@ class Listing:
     rows: np.ndarray
     rejects: list[Reject]
     warnings: list[str]
+    source: str = ""  # a sentence on how the data was read
+    containers: list[packed.Container] = field(default_factory=list)
+    indexes: str = ""  # the folder that keeps the lists of tars, if any
 
     @property
     def count(self) -> int:
@@ -89,15 +95,17 @@ class Listing:
         return located(self.base, self.paths[row])
 
     def save(self, location: str) -> None:
-        packed = columns.pack(
+        stored = columns.pack(
             self.header,
             rows=self.rows,
             paths=columns.text_column(self.paths),
             notes=columns.text_column([self.data, self.base, *self.warnings]),
             rejects=columns.text_column(text for reject in self.rejects for text in reject[:2]),
             unreadable=np.array([reject.unreadable for reject in self.rejects], bool),
+            source=columns.text_column([self.source, self.indexes]),
+            containers=columns.text_column(text for container in self.containers for text in container),
         )
-        storage.write_bytes(location, packed)
+        storage.write_bytes(location, stored)
 
     @classmethod
     def load(cls, location: str) -> "Listing":
@@ -105,12 +113,20 @@ class Listing:
         data, base, *warnings = columns.texts_of(stored["notes"])
         texts = columns.texts_of(stored["rejects"])
         rejects = list(map(Reject, texts[::2], texts[1::2], stored["unreadable"].tolist()))
-        return cls(header, data, base, columns.texts_of(stored["paths"]), stored["rows"], rejects, warnings)
+        source, indexes = columns.texts_of(stored["source"]) if "source" in stored else ("", "")
+        texts = columns.texts_of(stored["containers"]) if "containers" in stored else []
+        containers = list(map(packed.Container, texts[::3], texts[1::3], texts[2::3]))
+        paths = columns.texts_of(stored["paths"])
+        return cls(header, data, base, paths, stored["rows"], rejects, warnings, source, containers, indexes)
 
 
-def scan(data: str, settings: Settings) -> Listing:
-    """Recognises the source and lists it. Refuses all that can be refused without decoding an image."""
-    listing, splits, likely = _listed(storage.absolute(data), settings)
+def scan(data: str, settings: Settings, datasets: str = "") -> Listing:
+    """Recognises the source and lists it. Refuses all that can be refused without decoding an image.
+
+    Given the workspace's `datasets`, it keeps the lists of tars there, so that an unchanged one is not read again.
+    """
+    indexes = storage.join(datasets, "indexes") if datasets else ""
+    listing, splits, likely = _listed(storage.absolute(data), settings, indexes)
     present = [listing.header.classes[label] for label in np.unique(listing.rows["label"][likely])]
     refuse_few_classes(listing.data, present, listing.rejects)
     listing.rows["allowed"] = _allowed_splits(splits, likely, listing.data)
@@ -132,9 +148,9 @@ def refuse_no_images(data: str, count: int, rejects: list[Reject]) -> None:
         )
 
 
-def _listed(data: str, settings: Settings) -> tuple[Listing, np.ndarray, np.ndarray]:
+def _listed(data: str, settings: Settings, indexes: str = "") -> tuple[Listing, np.ndarray, np.ndarray]:
     """The listing, the split that the source gives each row, and which rows are likely to be images."""
-    found = read_source(data, settings)
+    found, containers = packed.read_anywhere(data, settings, read_source, indexes)
     classes = _in_order(found)
     rows = np.empty(len(found.paths), LISTED)
     rows["key"], rows["size"], rows["group"] = found.keys, found.sizes, found.groups
@@ -149,8 +165,33 @@ def _listed(data: str, settings: Settings) -> tuple[Listing, np.ndarray, np.ndar
     header = ListingHeader(
         classes=classes, count=int(likely.sum()), class_count=len(present), record_image=found.record_image
     )
-    listing = Listing(header, data, found.base, found.paths, rows, found.rejects, found.warnings)
-    return listing, np.asarray(found.splits), likely
+    splits = np.asarray(found.splits)
+    source = _sentence(data, found.source, classes, rows["label"][likely], splits[likely])
+    listing = Listing(
+        header,
+        data,
+        found.base,
+        found.paths,
+        rows,
+        found.rejects,
+        found.warnings,
+        source,
+        containers,
+        indexes,
+    )
+    return listing, splits, likely
+
+
+def _sentence(data: str, how: str, classes: list[str], labels: np.ndarray, splits: np.ndarray) -> str:
+    counts = [f"{classes[label]} {count:,}" for label, count in enumerate(np.bincount(labels)) if count]
+    more = f" and {len(counts) - NAMED_CLASSES:,} more" if len(counts) > NAMED_CLASSES else ""
+    marked = zip(("train", "validation", "test"), np.bincount(splits, minlength=3), strict=False)
+    given = ", ".join(f"{count:,} as {name}" for name, count in marked if count)
+    return (
+        f"Read {data}{f' as {how}' if how else ''}: {len(labels):,} image{'s' * (len(labels) != 1)} in "
+        f"{len(counts):,} class{'es' * (len(counts) != 1)} ({', '.join(counts[:NAMED_CLASSES])}{more})"
+        f"{f', with {given}' if given else ''}."
+    )
 
 
 def _in_order(found: Rows) -> list[str]:

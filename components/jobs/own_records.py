@@ -22,8 +22,7 @@ class OwnRecords:
 
         def check(entry: storage.Entry) -> None:
             location = storage.join(data, entry.path)
-            with storage.open_read(location) as stream:
-                check_start(stream.read(HEADER_BYTES), entry.size, location)
+            check_start(storage.read_start(location, HEADER_BYTES), entry.size, location)
 
         list(bounded_map(check, entries, THREADS))
         return cls(fingerprint(entries), len(entries), sum(entry.size for entry in entries))

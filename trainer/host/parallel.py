@@ -1,6 +1,7 @@
 """Maps over threads or processes that never run far ahead, so that memory stays flat."""
 
 import contextlib
+import contextvars
 import os
 import pickle
 import queue
@@ -70,7 +71,7 @@ def _in_order(
 ) -> Iterator[Result]:
     pending: deque[Future[Result]] = deque()
     for item in items:
-        pending.append(pool.submit(work, item))
+        pending.append(pool.submit(contextvars.copy_context().run, work, item))
         # One out for one in, so that the threads have work while the caller is busy.
         if len(pending) >= most or pending[0].done():
             yield pending.popleft().result()

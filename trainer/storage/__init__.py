@@ -3,17 +3,21 @@
 A missing file raises FileNotFoundError, an outage or full disk OSError, and a bucket's refusal InputError.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from types import ModuleType
 from typing import BinaryIO
 
 from trainer.errors import InputError
 from trainer.storage import disk
-from trainer.storage.base import ABSENT, Conflict, Entry, OnError
+from trainer.storage.base import ABSENT, Conflict, Entry, OnError, Overlay
 
-__all__ = ["ABSENT", "Conflict", "Entry"]
+__all__ = ["ABSENT", "Conflict", "Entry", "Overlay"]
+
+_overlay: ContextVar[Overlay | None] = ContextVar("overlay", default=None)
 
 
 def is_bucket(location: str) -> bool:
@@ -57,7 +61,7 @@ def name(location: str) -> str:
 
 def stat(location: str) -> Entry | None:
     """None when there is no such file; a folder is no file."""
-    return _backend(location).stat(location)
+    return (_overlay_of(location) or _backend(location)).stat(location)
 
 
 def exists(location: str) -> bool:
@@ -65,11 +69,25 @@ def exists(location: str) -> bool:
 
 
 def open_read(location: str) -> BinaryIO:
+    if overlay := _overlay_of(location):
+        with overlaid(None):  # it reads the real files
+            return overlay.open_read(location)
     return _backend(location).open_read(location)
 
 
 def read_bytes(location: str) -> bytes:
+    if _overlay_of(location):
+        with open_read(location) as file:
+            return file.read()
     return _backend(location).read_bytes(location)
+
+
+def read_start(location: str, size: int) -> bytes:
+    """At most the first `size` bytes. Unlike `open_read`, it fetches no more from a bucket."""
+    if _overlay_of(location):
+        with open_read(location) as file:
+            return file.read(size)
+    return _backend(location).read_start(location, size)
 
 
 def read_versioned(location: str) -> tuple[bytes, int]:
@@ -98,12 +116,14 @@ def list_files(
     `skip` is given relative paths. A folder that it accepts is not opened, so it must accept its files too.
     With `on_error`, what cannot be listed on a disk is passed to it by its relative path, and the rest goes on.
     """
-    if is_bucket(folder):
-        return (entry for entry in _backend(folder).list_files(folder) if not skip(entry.path))
+    if (overlay := _overlay_of(folder)) or is_bucket(folder):
+        return (entry for entry in (overlay or _backend(folder)).list_files(folder) if not skip(entry.path))
     return disk.list_files(folder, skip, on_error)
 
 
 def list_folders(folder: str) -> list[str]:
+    if _overlay_of(folder):
+        return sorted({file.path.partition("/")[0] for file in list_files(folder) if "/" in file.path})
     return _backend(folder).list_folders(folder)
 
 
@@ -114,6 +134,21 @@ def delete(location: str) -> None:
 
 def delete_folder(folder: str) -> None:
     _backend(folder).delete_folder(folder)
+
+
+@contextlib.contextmanager
+def overlaid(overlay: Overlay | None) -> Iterator[None]:
+    """Reads see the overlay, in this thread and in those of its `bounded_map`."""
+    token = _overlay.set(overlay)
+    try:
+        yield
+    finally:
+        _overlay.reset(token)
+
+
+def _overlay_of(location: str) -> Overlay | None:
+    overlay = _overlay.get()
+    return overlay if overlay and overlay.covers(location) else None
 
 
 def _backend(location: str) -> ModuleType:

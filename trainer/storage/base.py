@@ -1,7 +1,7 @@
 """What the two kinds of storage have in common."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import BinaryIO, NamedTuple, Protocol
 
 OnError = Callable[[str, OSError], None]
 
@@ -13,6 +13,15 @@ class Entry(NamedTuple):
     size: int
     stamp: str
     modified: float  # seconds since 1970
+
+
+class Overlay(Protocol):
+    """Files that are read as though they lay in a folder, such as an archive's."""
+
+    def covers(self, location: str) -> bool: ...
+    def stat(self, location: str) -> Entry | None: ...
+    def open_read(self, location: str) -> BinaryIO: ...
+    def list_files(self, folder: str) -> Iterator[Entry]: ...
 
 
 class Conflict(Exception):

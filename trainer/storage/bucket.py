@@ -69,6 +69,14 @@ def read_bytes(location: str) -> bytes:
         return _blob(location).download_as_bytes(retry=RETRY)
 
 
+def read_start(location: str, size: int) -> bytes:
+    with translated(location):
+        try:
+            return _blob(location).download_as_bytes(start=0, end=size - 1, checksum=None, retry=RETRY)
+        except exceptions.RequestRangeNotSatisfiable:  # an empty object has no range
+            return b""
+
+
 def read_versioned(location: str) -> tuple[bytes, int]:
     while True:
         with translated(location), contextlib.suppress(exceptions.PreconditionFailed):

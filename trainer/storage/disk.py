@@ -26,6 +26,11 @@ def read_bytes(location: str) -> bytes:
     return Path(location).read_bytes()
 
 
+def read_start(location: str, size: int) -> bytes:
+    with open(location, "rb") as file:
+        return file.read(size)
+
+
 def read_versioned(location: str) -> tuple[bytes, int]:
     data = read_bytes(location)
     return data, int.from_bytes(hashlib.sha256(data).digest()[:8], "big") | 1

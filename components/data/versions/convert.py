@@ -14,7 +14,7 @@ import numpy as np
 
 from components.data.columns import hash64
 from components.data.listing import Listing
-from components.data.sources import tfrecords
+from components.data.sources import packed, tfrecords
 from components.data.sources.rows import file_key
 from components.data.versions.catalogue import Catalogue, Chunk, Outcome, stage
 from trainer import storage
@@ -31,6 +31,7 @@ CHUNK_IMAGES, CHUNK_BYTES, CHUNK_SECONDS = 256, 32 << 20, 20
 READ_BYTES = 512 << 20
 IMAGES_PER_PROCESS, TASK_IMAGES, LARGE_FILE = 2500, 2 * CHUNK_IMAGES, 2 << 20
 CHANGED = "changed after the run began; the next run takes it"
+DAMAGED = "damaged inside its archive; copy, download or make that again"
 SELF_LINK = "a link that leads back to itself"
 
 
@@ -38,8 +39,9 @@ class Source(NamedTuple):
     key: int
     size: int
     location: str
-    data: bytes | None = None  # of a TFRecord's image, which cannot be read by its location
+    data: bytes | None = None  # of an image inside another file, which cannot be read by its location
     row: int = -1  # of the listing
+    fault: str = ""  # why there is no data
 
 
 def conversion_key(settings: Settings) -> str:
@@ -79,9 +81,32 @@ def _sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
         yield from _record_sources(listing, wanted)
         return
     keys, sizes = listing.rows["key"], listing.rows["size"]
+    if listing.containers:
+        wanted = yield from _packed_sources(listing, wanted)
     # In the order of a hash, so that each chunk, and so each shard, mixes the classes.
     for row in wanted[np.argsort(listing.rows["name"][wanted])]:
         yield Source(int(keys[row]), int(sizes[row]), listing.location(row), row=int(row))
+
+
+def _packed_sources(listing: Listing, wanted: np.ndarray) -> Generator[Source, None, np.ndarray]:
+    """One pass over each container that holds a wanted image. Returns the rows that are loose files."""
+    containers = {container.location: container for container in listing.containers}
+    inside: dict[packed.Container, dict[str, list[int]]] = {}
+    loose = []
+    for row in wanted.tolist():
+        if found := packed.container_of(listing.location(row), containers):
+            inside.setdefault(found[0], {}).setdefault(found[1], []).append(row)
+        else:
+            loose.append(row)
+
+    def source(row: int, data: bytes, fault: str) -> Source:
+        return Source(int(listing.rows["key"][row]), len(data), listing.location(row), data, row, fault)
+
+    for container, rows in inside.items():
+        for name, data in packed.read_images(container, list(rows), listing.indexes):
+            yield from (source(row, data or b"", DAMAGED if data is None else "") for row in rows.pop(name))
+        yield from (source(row, b"", CHANGED) for row in itertools.chain.from_iterable(rows.values()))
+    return np.array(loose, np.int64)
 
 
 def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
@@ -157,6 +182,12 @@ class _Converter:
         fitting = READ_BYTES // int(listing.rows["size"][wanted].mean())
         requests = min(fitting, max(BUCKET_REQUESTS, 16 * processes)) // processes
         self._readers = max(self._decoders, requests * remote)
+        self._ahead = 2 * self._readers + 16
+        if listing.containers:  # images that wait their turn have been read already
+            self._readers = self._decoders
+            self._ahead = min(
+                2 * self._readers + 16, READ_BYTES // 2 // int(listing.rows["size"][wanted].max())
+            )
 
     def run(
         self,
@@ -175,7 +206,7 @@ class _Converter:
             return source.row, self._outcome(decoders, source)
 
         with _no_opencv_threads:
-            yield from bounded_map(with_row, sources, self._readers, ahead=2 * self._readers + 16)
+            yield from bounded_map(with_row, sources, self._readers, self._ahead)
 
     def _outcome(self, decoders: threading.Semaphore, source: Source) -> Outcome:
         try:
@@ -187,6 +218,8 @@ class _Converter:
             ) from None
 
     def _convert(self, decoders: threading.Semaphore, source: Source) -> Outcome:
+        if source.fault:
+            return Outcome(source.key, fault=source.fault, passing=True)
         try:
             data = storage.read_bytes(source.location) if source.data is None else source.data
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

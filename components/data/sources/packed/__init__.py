@@ -1,0 +1,196 @@
+"""Images that lie inside other files: zip and tar archives, WebDataset shards and Parquet. All are read in place."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from components.data.sources.finder import looks_like_image
+from components.data.sources.packed import archives, webdataset
+from components.data.sources.packed.members import Archive
+from components.data.sources.packed.unpacked import Unpacked
+from components.data.sources.rows import Rows
+from components.data.sources.tfrecords import CLASS_LISTS
+from trainer import storage
+from trainer.data.images import is_litter
+from trainer.errors import InputError
+from trainer.host.parallel import bounded_map
+from trainer.settings import Settings
+from trainer.storage import Entry
+
+ReadFolder = Callable[[str, list[Entry], Settings], Rows]
+
+
+class Container(NamedTuple):
+    """A file that holds images, as it was when it was listed."""
+
+    location: str
+    stamp: str
+    column: str = ""  # of a Parquet file
+
+
+@dataclass
+class _Scan:
+    indexes: str = ""
+    opened: list[Container] = field(default_factory=list)
+    inside: bool = False
+
+
+_scan: ContextVar[_Scan] = ContextVar("scan")
+
+
+def read_anywhere(
+    data: str, settings: Settings, read_source: Callable[[str, Settings], Rows], indexes: str
+) -> tuple[Rows, list[Container]]:
+    """`read_source`, with the containers that it opened.
+
+    `data` may also lie inside an archive, as set.zip/train does, or be a table of the archives beside it.
+    """
+    token = _scan.set(scan := _Scan(indexes))
+    try:
+        return _read_anywhere(data, lambda: read_source(data, settings)), scan.opened
+    finally:
+        _scan.reset(token)
+
+
+def read_packed(
+    data: str, files: list[Entry] | None, settings: Settings, read_folder: ReadFolder
+) -> Rows | None:
+    """`data` is a folder with its `files`, or one file. None when no images are packed there."""
+    base, listed = data, files or []
+    if files is None:
+        base = storage.parent(data)
+        listed = [file] if (file := storage.stat(data)) else []
+    packed = [file for file in listed if archives.is_archive(file.path)]
+    if files is None and "." not in storage.name(data) and archives.has_signature(data):
+        packed = listed
+    tables = [file for file in listed if file.path.lower().endswith(".parquet")]
+    if _scan.get(_Scan()).inside:
+        if (inner := packed or tables) and not any(looks_like_image(file.path) for file in listed):
+            raise InputError(
+                f"{storage.join(base, inner[0].path)} lies inside an archive. Unpack the outer one and pass the folder."
+            )
+        return None
+    if not packed and not tables:
+        return None
+    beside = listed if files is not None else _class_lists(base)
+    if tables and (rows := _read_parquet(base, tables, beside, settings)):
+        rows.warnings += [
+            f"Left out the archive {file.path}. Pass it by itself to use it." for file in packed[:5]
+        ]
+        return rows
+    if not packed:
+        return None
+    opened = _open(base, packed)
+    if ending := webdataset.label_ending(opened, settings):
+        return webdataset.read_shards(base, opened, ending, beside, settings)
+    folder = Unpacked(data, opened, _without(listed, packed))
+    if not (unpacked := list(folder.list_files(data))):
+        raise InputError(f"{opened[0].location} holds no files. Pack a folder of images for each class.")
+    rows = _inside(folder, lambda: read_folder(data, unpacked, settings))
+    if files is not None:
+        rows.source += f", in {packed[0].path}" + f" and {len(packed) - 1:,} more archive(s)" * (
+            len(packed) > 1
+        )
+    return rows
+
+
+def container_of(location: str, containers: dict[str, Container]) -> tuple[Container, str] | None:
+    """With the image's name inside it."""
+    file, _, row = location.rpartition("#")
+    if file in containers and containers[file].column:
+        return containers[file], row
+    end = len(location)
+    while (end := location.rfind("/", 0, end)) > 0:
+        if found := containers.get(location[:end]):
+            return found, location[end + 1 :]
+    return None
+
+
+def read_images(
+    container: Container, names: Collection[str], indexes: str
+) -> Iterator[tuple[str, bytes | None]]:
+    """None stands for a damaged image. Nothing comes from a container that is no longer as it was listed."""
+    file = storage.stat(container.location)
+    if not file or file.stamp != container.stamp:
+        return
+    if container.column:
+        from components.data.sources.packed import parquet
+
+        yield from parquet.read(container.location, container.column, names)
+    else:
+        yield from archives.read_members(archives.open_archive(container.location, file, indexes), names)
+
+
+def _read_anywhere(data: str, read: Callable[[], Rows]) -> Rows:
+    above = storage.parent(data)
+    while above not in ("/", "gs:/"):
+        if archives.is_archive(above) and (file := storage.stat(above)):
+            return _inside(Unpacked(above, _open(storage.parent(above), [file]), []), read)
+        above = storage.parent(above)
+    try:
+        rows = read()
+    except InputError:
+        if folder := _archives_beside(data):
+            return _inside(folder, read)
+        raise
+    return _inside(folder, read) if not rows.paths and (folder := _archives_beside(data)) else rows
+
+
+def _archives_beside(table: str) -> Unpacked | None:
+    """Only those in the table's own folder. One that cannot be read may have nothing to do with the table."""
+    if _scan.get().opened or archives.is_archive(table) or looks_like_image(table):
+        return None
+    with contextlib.suppress(InputError, PermissionError):
+        if storage.exists(table):
+            base = storage.parent(table)
+            files = list(
+                storage.list_files(base, lambda path: "/" in path or is_litter(path), lambda *_: None)
+            )
+            if packed := [file for file in files if archives.is_archive(file.path)]:
+                return Unpacked(base, _open(base, packed), _without(files, packed))
+    return None
+
+
+def _inside(folder: Unpacked, read: Callable[[], Rows]) -> Rows:
+    token = _scan.set(_Scan(inside=True))
+    try:
+        return folder.read_with(read)
+    finally:
+        _scan.reset(token)
+
+
+def _open(base: str, files: list[Entry]) -> list[Archive]:
+    scan = _scan.get(_Scan())
+
+    def one(file: Entry) -> Archive:
+        return archives.open_archive(storage.join(base, file.path), file, scan.indexes)
+
+    scan.opened += [Container(storage.join(base, file.path), file.stamp) for file in files]
+    return list(bounded_map(one, files, threads=8))
+
+
+def _read_parquet(base: str, files: list[Entry], beside: list[Entry], settings: Settings) -> Rows | None:
+    from components.data.sources.packed import parquet  # pyarrow is slow to import
+
+    found = bounded_map(lambda file: parquet.image_column(storage.join(base, file.path), settings), files, 8)
+    columns = {file: column for file, column in zip(files, found, strict=True) if column}
+    if not columns:
+        return None
+    _scan.get(_Scan()).opened += [
+        Container(storage.join(base, file.path), file.stamp, column) for file, column in columns.items()
+    ]
+    rows = parquet.read_files(base, columns, beside, settings)
+    rows.warnings += [
+        f"Left out {file.path}, which holds no images." for file in files if file not in columns
+    ][:5]
+    return rows
+
+
+def _class_lists(folder: str) -> list[Entry]:
+    return [file for name in CLASS_LISTS if (file := storage.stat(storage.join(folder, name)))]
+
+
+def _without(files: list[Entry], others: list[Entry]) -> list[Entry]:
+    return sorted(set(files).difference(others))

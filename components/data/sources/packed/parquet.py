@@ -1,0 +1,236 @@
+"""Parquet files with the images inside, as Hugging Face stores them. A row is named as train.parquet#12.
+
+Listing reads the labels and never the images, so a row carries its file's stamp and its group's mean size.
+"""
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from components.data.sources.packed import members
+from components.data.sources.rows import (
+    MAX_IMAGES,
+    NO_SPLIT,
+    Rows,
+    split_named,
+    split_within,
+    too_many_images,
+)
+from components.data.sources.tfrecords import class_list, class_of
+from trainer import storage
+from trainer.errors import InputError, did_you_mean
+from trainer.settings import Settings
+from trainer.storage import Entry
+
+LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target")
+BATCH_BYTES = 4 << 20
+
+
+def image_column(location: str, settings: Settings) -> str:
+    """The leaf that holds the images, such as image.bytes. Empty for a file with none, such as a label table."""
+    with _opened(location) as file:
+        leaves = {}
+        for field in file.schema_arrow:
+            if _is_binary(field.type):
+                leaves[field.name] = field.name
+            elif pa.types.is_struct(field.type) and any(
+                part.name == "bytes" and _is_binary(part.type) for part in field.type
+            ):
+                leaves[field.name] = f"{field.name}.bytes"
+        leaves = {name: leaf for name, leaf in leaves.items() if not _is_all_null(file, leaf)}
+    for asked in (settings.path_column, settings.image_feature):
+        if asked in leaves:
+            return leaves[asked]
+    if len(leaves) > 1 and "image" not in leaves:
+        raise InputError(
+            f"{location} has several columns that may hold images: {', '.join(leaves)}. "
+            "Name one with --set path_column=NAME."
+        )
+    return leaves.get("image") or next(iter(leaves.values()), "")
+
+
+def read_files(base: str, files: dict[Entry, str], beside: list[Entry], settings: Settings) -> Rows:
+    """`files` has the image column of each."""
+    rows, used = Rows(base), {}
+    unlabelled: list[str] = []
+    for entry, image in files.items():
+        location = storage.join(base, entry.path)
+        own_split = split_within(storage.name(entry.path))
+        own_split = split_within(entry.path) if own_split == NO_SPLIT else own_split
+        if len(files) == 1 or settings.split_column.lower() == "none":
+            own_split = NO_SPLIT
+        with _opened(location) as file:
+            _refuse_past_limits(location, file, entry.size)
+            named = _class_names(file)
+            label = _label_column(location, file, named, settings, optional=own_split > 0 and len(files) > 1)
+            used[label] = image.removesuffix(".bytes")
+            names_from, names = (location, named[label]) if label in named else class_list(base, beside)
+            rows.class_order += [names[number] for number in sorted(names)]
+            split = _other_column(location, file, "split_column", settings, usual="split")
+            group = _other_column(location, file, "group_column", settings, usual="group")
+            for number, (size, cells) in enumerate(_cells(file, image, [label, split, group])):
+                name = _class(cells.get(label), names, names_from, location)
+                if not name:
+                    unlabelled.append(entry.path)
+                given = _split(cells.get(split), location)
+                rows.add(
+                    f"{entry.path}#{number}",
+                    size,
+                    f"{entry.stamp} {image}",
+                    name,
+                    own_split if given == NO_SPLIT else given,
+                    "" if cells.get(group) is None else str(cells[group]),
+                )
+    label = next(filter(None, used), "")
+    rows.source = f"{len(files):,} Parquet file(s), with images in '{used[label]}' and classes in '{label}'"
+    if unlabelled:
+        rows.warnings.append(
+            f"Left out {len(unlabelled):,} row(s) with no label, the first in {unlabelled[0]}."
+        )
+    folders = {posixpath.dirname(entry.path) for entry in files}
+    subsets = sorted(
+        {"/".join(p for p in name.split("/") if split_within(p) == NO_SPLIT) for name in folders}
+    )
+    if len(subsets) > 1:
+        rows.warnings.append(
+            f"Read the Parquet files of several folders as one set, such as '{subsets[0]}' and '{subsets[1]}'. "
+            "If they are different sets, pass one of the folders."
+        )
+    return rows
+
+
+def read(location: str, column: str, wanted: Collection[str]) -> Iterator[tuple[str, bytes]]:
+    """The images of the rows with these numbers, a few at a time however large a row group is."""
+    numbers = set(map(int, wanted))
+    with _opened(location) as file:
+        end = 0
+        for group, (count, size) in enumerate(_groups(file, column)):
+            number, end = end, end + count
+            if numbers.isdisjoint(range(number, end)):
+                continue
+            batch_size = max(1, min(16, BATCH_BYTES // size))
+            for batch in file.iter_batches(batch_size, [group], [column], use_threads=False):
+                for cell in batch.column(0).to_pylist():
+                    if number in numbers:
+                        yield str(number), (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+                    number += 1
+
+
+def _is_binary(kind: pa.DataType) -> bool:
+    return kind in (pa.binary(), pa.large_binary()) or str(kind) == "binary_view"
+
+
+def _chunks(file: pq.ParquetFile, leaf: str) -> list[Any]:
+    at = [file.schema.column(at).path for at in range(len(file.schema))].index(leaf)
+    return [file.metadata.row_group(group).column(at) for group in range(file.num_row_groups)]
+
+
+def _is_all_null(file: pq.ParquetFile, leaf: str) -> bool:
+    chunks = _chunks(file, leaf)
+    return all(chunk.is_stats_set and chunk.statistics.null_count == chunk.num_values for chunk in chunks)
+
+
+def _groups(file: pq.ParquetFile, leaf: str) -> list[tuple[int, int]]:
+    """Each row group's number of images, and their mean size."""
+    return [
+        (chunk.num_values, max(1, chunk.total_uncompressed_size // max(1, chunk.num_values)))
+        for chunk in _chunks(file, leaf)
+    ]
+
+
+def _cells(file: pq.ParquetFile, image: str, columns: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    sizes = (size for count, size in _groups(file, image) for _ in range(count))
+    batches = file.iter_batches(1024, columns=sorted(set(filter(None, columns))), use_threads=False)
+    cells = (row for batch in batches for row in batch.to_pylist())
+    return ((size, next(cells, {})) for size in sizes)
+
+
+def _refuse_past_limits(location: str, file: pq.ParquetFile, size: int) -> None:
+    if file.metadata.num_rows > MAX_IMAGES:
+        raise too_many_images(location)
+    unpacked = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+    if unpacked > members.unpacking_limit(size):
+        raise members.unpacks_too_far(location, "Write it again without compression.")
+
+
+def _class_names(file: pq.ParquetFile) -> dict[str, dict[int, str]]:
+    """By column."""
+    try:
+        features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: dict(enumerate(map(str, feature["names"])))
+            for column, feature in features.items()
+            if isinstance(feature, dict) and feature.get("names") and column in file.schema_arrow.names
+        }
+    except (TypeError, KeyError, ValueError, AttributeError):
+        return {}
+
+
+def _label_column(
+    location: str, file: pq.ParquetFile, named: Collection[str], settings: Settings, optional: bool
+) -> str:
+    present = file.schema_arrow.names
+    if settings.label_column.lower() != "auto":
+        found = [name for name in present if name == settings.label_column]
+    else:
+        found = [name for usual in LABEL_COLUMNS for name in present if name.lower() == usual][:1]
+        found = found if found and (found[0] in named or not named) else list(named)
+    if len(found) == 1 or (optional and not found and split_within(location) != NO_SPLIT):
+        return "".join(found)
+    raise InputError(
+        f"{location} has {'several columns' if found else 'no column'} that Shardline can take the classes from. "
+        f"Name one with --set label_column=NAME. Its columns are: {', '.join(present[:30])}."
+    )
+
+
+def _other_column(location: str, file: pq.ParquetFile, setting: str, settings: Settings, usual: str) -> str:
+    asked, present = getattr(settings, setting), file.schema_arrow.names
+    if asked.lower() in ("auto", "none"):
+        return usual if asked.lower() == "auto" and usual in present else ""
+    if asked not in present:
+        raise InputError(
+            f"{location} has no column '{asked}', which {setting} names.{did_you_mean(asked, present)} "
+            f"Its columns are: {', '.join(present[:30])}."
+        )
+    return asked
+
+
+def _class(label: Any, names: dict[int, str], names_from: str, location: str) -> str:
+    if isinstance(label, list | dict):
+        raise InputError(
+            f"{location} has several values in one row of its label column. Multi-label data is not "
+            "supported: choose a column with one label for each image, with --set label_column=NAME."
+        )
+    if label is None or label != label:  # NaN is a data frame's gap
+        return ""
+    return class_of(label, names, names_from) if isinstance(label, int | float | bytes) else str(label)
+
+
+def _split(cell: Any, location: str) -> int:
+    if cell in (None, "", "unassigned"):
+        return NO_SPLIT
+    if (split := split_named(str(cell))) == NO_SPLIT:
+        raise InputError(
+            f"{location} has the split '{cell}'. Write train, validation or test, or set split_column=none."
+        )
+    return split
+
+
+@contextlib.contextmanager
+def _opened(location: str) -> Iterator[pq.ParquetFile]:
+    with storage.open_read(location) as stream:
+        source = members.Watched(stream)
+        try:
+            # With a buffer, and no reading ahead, a column is held a page at a time.
+            yield pq.ParquetFile(
+                source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            )
+        except MemoryError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise source.fault or members.DamagedError(location, str(error).strip()) from None

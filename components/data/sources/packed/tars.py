@@ -1,0 +1,153 @@
+"""Tar archives, plain or compressed, through tarfile. They have no directory, so listing reads all through."""
+
+import bz2
+import contextlib
+import gzip
+import lzma
+import tarfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO, cast
+
+from components.data.sources.packed import members
+from components.data.sources.packed.members import UNPACK, Archive, DamagedError, Member, member_name
+from components.data.sources.rows import is_companion
+from trainer import storage
+from trainer.data.images import is_litter
+from trainer.errors import InputError
+
+PIECE = 1 << 20  # also the most that one header may take
+CLASS_BYTES, HELD_BYTES = 256, 16 << 20
+
+
+def _zstandard(file: BinaryIO) -> Any:
+    import pyarrow  # slow to import
+
+    return pyarrow.CompressedInputStream(file, "zstd")
+
+
+DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": _zstandard,
+}
+
+
+class _Stream:
+    """The unpacked bytes, forwards only and within the limits."""
+
+    def __init__(self, location: str, file: BinaryIO, size: int) -> None:
+        start = file.read(8)
+        file.seek(0)
+        opener = next((opener for mark, opener in DECOMPRESSORS.items() if start.startswith(mark)), None)
+        self.location, self.compressed, self.last = location, opener is not None, b""
+        self._size, self._position = size, 0
+        self._source = members.Watched(file)
+        self._file = opener(cast(BinaryIO, self._source)) if opener else file
+
+    def tell(self) -> int:
+        return self._position
+
+    def allow(self, position: int) -> None:
+        if self.compressed and position > members.unpacking_limit(self._size):
+            raise members.unpacks_too_far(self.location)
+
+    def seek(self, position: int) -> None:
+        if position < self._position:
+            raise DamagedError(self.location, "a header points backwards")
+        self.allow(position)
+        if not self.compressed:
+            self._position = self._file.seek(min(position, self._size))
+        while self._position < position and self.read(min(PIECE, position - self._position)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= PIECE:
+            raise DamagedError(self.location, "a header is over 1 MiB")
+        self.last = self._take(size)
+        return self.last
+
+    def file_at(self, offset: int, size: int) -> bytes:
+        self.seek(offset)
+        if len(data := self._take(size)) < size:
+            raise DamagedError(self.location, "it ends inside a file")
+        return data
+
+    def _take(self, size: int) -> bytes:
+        try:
+            data = self._file.read(size)
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            if self._source.fault or not self.compressed:
+                raise self._source.fault or error from None
+            raise DamagedError(self.location, error) from None
+        self._position += len(data)
+        self.allow(self._position)
+        return data
+
+
+def index(location: str, size: int, stamp: str) -> Archive:
+    """A header's time and size do not prove a file unchanged, so each member carries the archive's stamp."""
+    archive, links, room = Archive(location), [], HELD_BYTES
+    with _opened(location, size) as stream:
+        for info in _headers(stream):
+            name = member_name(info.name)
+            if not name or info.isdir() or is_litter(name):
+                continue
+            archive.held.pop(name, None)  # of two with one name the later counts, as when unpacking
+            if info.islnk() and (target := archive.members.get(member_name(info.linkname))):
+                archive.members[name] = target
+            elif not info.isreg() or info.issparse():
+                links.append(name)
+            else:
+                archive.members[name] = Member(info.size, stamp, info.offset_data)
+                if name.lower().endswith(".cls") and info.size <= CLASS_BYTES:
+                    archive.held[name] = stream.file_at(info.offset_data, info.size)
+                elif stream.compressed and is_companion(name) and name.count("/") < 3 and info.size <= room:
+                    # Likely a table. The cost for each file keeps out the annotations of single images.
+                    archive.held[name] = stream.file_at(info.offset_data, info.size)
+                    room -= info.size + HELD_BYTES // 64
+    archive.left_out_links(links)
+    return archive
+
+
+def read(location: str, size: int, wanted: Mapping[str, Member]) -> Iterator[tuple[str, bytes]]:
+    """In the archive's order."""
+    with _opened(location, size) as stream:
+        offset, data = -1, b""
+        for name, member in sorted(wanted.items(), key=lambda item: item[1].offset):
+            if member.offset != offset:  # hard links share one
+                offset, data = member.offset, stream.file_at(member.offset, member.size)
+            yield name, data
+
+
+def _headers(stream: _Stream) -> Iterator[tarfile.TarInfo]:
+    try:
+        packed: Any = tarfile.TarFile(fileobj=cast(BinaryIO, stream), encoding="utf-8")
+    except (tarfile.TarError, ValueError, RecursionError):
+        raise InputError(
+            f"{stream.location} is not a zip or tar archive, or is damaged. Copy, download or make it again. "
+            f"Does another program open it? {UNPACK}"
+        ) from None
+    count = 0
+    try:
+        while info := packed.next():
+            packed.members.clear()
+            if (count := count + 1) > members.MAX_MEMBERS:
+                raise members.too_many_members(stream.location)
+            stream.allow(packed.offset)
+            yield info
+    except (tarfile.TarError, ValueError, RecursionError) as error:
+        raise DamagedError(stream.location, error) from None
+    # tarfile takes a bad or missing header for the end. Reading on also checks a compressed file's checksum.
+    if stream.last != bytes(tarfile.BLOCKSIZE):
+        raise DamagedError(stream.location, "a header is bad or missing")
+    while rest := stream.read(PIECE):
+        if rest.count(0) < len(rest):
+            raise DamagedError(stream.location, "more follows its end mark")
+
+
+@contextlib.contextmanager
+def _opened(location: str, size: int) -> Iterator[_Stream]:
+    with storage.open_read(location) as file:
+        yield _Stream(location, file, size)

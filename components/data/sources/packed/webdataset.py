@@ -1,0 +1,116 @@
+"""WebDataset shards: tars in which KEY.jpg has its class in KEY.cls, or in a field of KEY.json."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+
+from components.data.sources.finder import looks_like_image
+from components.data.sources.packed import archives
+from components.data.sources.packed.members import Archive
+from components.data.sources.rows import NO_SPLIT, Rows, split_within
+from components.data.sources.tfrecords import class_list, class_of
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import Settings
+from trainer.storage import Entry
+
+LABEL_FIELDS = ("label", "cls", "class", "class_name", "category")
+MAX_LABEL_BYTES = 1 << 20
+
+Sample = dict[str, str]  # member names by ending
+
+
+def label_ending(shards: list[Archive], settings: Settings) -> str:
+    """The ending of the files that hold the classes. Empty when these are archives of another layout."""
+    for shard in shards:
+        samples = [sample for sample in _samples(shard) if any(map(looks_like_image, sample.values()))]
+        endings = Counter(ending for sample in samples for ending in sample)
+        common = {ending for ending, count in endings.items() if 2 * count > len(samples)}
+        if (asked := settings.label_column.lower()) in common:
+            return asked
+        described = [sample["json"] for sample in samples if "json" in sample][:1]
+        if "cls" in common and (asked == "auto" or not described):
+            return "cls"
+        in_one_folder = len({name.rpartition("/")[0] for sample in samples for name in sample.values()}) == 1
+        if "json" in common and in_one_folder:
+            labels = [label for _, label in _labels(shard, described, settings)]
+            if labels != [None] or "cls" in common:
+                return "json"
+    return ""
+
+
+def read_shards(
+    base: str, shards: list[Archive], ending: str, beside: list[Entry], settings: Settings
+) -> Rows:
+    rows = Rows(base)
+    list_location, names = class_list(base, beside)
+    rows.source = f"{len(shards):,} WebDataset shard(s), with classes from the .{ending} files"
+    rows.source += f" and their names from {storage.name(list_location)}" if names else ""
+    rows.class_order = [names[number] for number in sorted(names)]
+    unlabelled = 0
+    for shard in shards:
+        path = shard.location.removeprefix(base.rstrip("/") + "/")
+        split = split_within(storage.name(path))
+        split = split_within(path) if split == NO_SPLIT else split
+        split = split if len(shards) > 1 and settings.split_column.lower() != "none" else NO_SPLIT
+        samples = _samples(shard)
+        labels = dict(_labels(shard, [sample[ending] for sample in samples if ending in sample], settings))
+        for sample in samples:
+            if not (image := _image(shard, sample, settings)):
+                continue
+            label = labels.get(sample.get(ending, ""))
+            name = label if isinstance(label, str) else class_of(label, names, list_location)
+            unlabelled += not name
+            rows.add(f"{path}/{image}", shard.members[image].size, shard.members[image].stamp, name, split)
+        rows.warnings += shard.warnings
+    if unlabelled:
+        rows.warnings.append(f"Left out {unlabelled:,} image(s) with no class in a .{ending} file.")
+    return rows
+
+
+def _samples(shard: Archive) -> list[Sample]:
+    """A key ends at the first dot of the file's name, unless that would join what are plainly two samples."""
+    samples: dict[str, Sample] = {}
+    labelled = {name.rpartition(".")[0] for name in shard.members if name.endswith((".cls", ".json"))}
+    for name in shard.members:
+        key, _, ending = name.rpartition(".")
+        if key not in labelled:
+            ending = storage.name(name).partition(".")[2]
+            key = name.removesuffix(f".{ending}")
+        samples.setdefault(key, {})[ending.lower()] = name
+    return list(samples.values())
+
+
+def _image(shard: Archive, sample: Sample, settings: Settings) -> str:
+    images = {ending: name for ending, name in sample.items() if looks_like_image(name)}
+    if settings.path_column.lower() in images:
+        return images[settings.path_column.lower()]
+    if len(images) > 1:
+        raise InputError(
+            f"{shard.location} has several images in one sample: {', '.join(list(images.values())[:5])}. "
+            f"Name the ending of the one to use, as in --set path_column={next(iter(images))}."
+        )
+    return next(iter(images.values()), "")
+
+
+def _labels(shard: Archive, names: list[str], settings: Settings) -> Iterator[tuple[str, str | int | None]]:
+    fields = LABEL_FIELDS if settings.label_column.lower() in ("auto", "json") else (settings.label_column,)
+    small = [name for name in names if shard.members[name].size <= MAX_LABEL_BYTES]
+    yield from ((name, None) for name in set(names).difference(small))
+    for name, data in archives.read_members(shard, small):
+        try:
+            label = (data or b"").decode("utf-8-sig").strip()
+            if name.lower().endswith(".json"):
+                label = json.loads(label)
+            if isinstance(label, dict):
+                label = next((label[field] for field in fields if field in label), None)
+        except (ValueError, RecursionError):
+            raise InputError(f"{shard.location}/{name} is not UTF-8 text or JSON. Write it again.") from None
+        if isinstance(label, list) or (isinstance(label, str) and "\n" in label):
+            raise InputError(
+                f"{shard.location}/{name} gives one image several labels. Multi-label data is not supported: "
+                "keep one label for each image."
+            )
+        if isinstance(label, str) and len(label) < 19 and label.removeprefix("-").isdecimal():
+            label = int(label)
+        yield name, label if label is None or type(label) is int else str(label)
