@@ -1,5 +1,5 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
-BENCHMARKS := loaders prepare bucket steps checkpoint incremental serve accuracy full-size many-entries gate
+BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate
 .PHONY: bench faults gpu $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -23,6 +23,9 @@ benchmark-checkpoint: install
 
 benchmark-incremental: install
 	$(BIN)/python -m benchmarks.incremental_prepare $(NEED_PHOTOS)
+
+benchmark-packed: install
+	$(BIN)/python -m benchmarks.packed_prepare $(NEED_PHOTOS) $(OPTIONS)
 
 benchmark-serve: install
 	$(BIN)/python -m benchmarks.serve_load $(NEED_PHOTOS)

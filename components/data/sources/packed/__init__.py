@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from components.data.sources import formats
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives, webdataset
 from components.data.sources.packed.members import Archive
@@ -140,7 +141,7 @@ def _read_anywhere(data: str, read: Callable[[], Rows]) -> Rows:
 
 def _archives_beside(table: str) -> Unpacked | None:
     """Only those in the table's own folder. One that cannot be read may have nothing to do with the table."""
-    if _scan.get().opened or archives.is_archive(table) or looks_like_image(table):
+    if _scan.get().opened or not formats.is_table(table):
         return None
     with contextlib.suppress(InputError, PermissionError):
         if storage.exists(table):

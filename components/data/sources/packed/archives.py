@@ -9,7 +9,7 @@ from components.data import columns
 from components.data.sources.packed import tars, zips
 from components.data.sources.packed.members import UNPACK, Archive, Member
 from trainer import storage
-from trainer.errors import CorruptDataError, InputError
+from trainer.errors import InputError
 from trainer.storage import Entry
 from trainer.storage.documents import Document
 
@@ -60,7 +60,7 @@ def open_archive(location: str, file: Entry, indexes: str) -> Archive:
         return archive
     if is_zip(location):
         return zips.index(location, file.size)
-    archive = tars.index(location, file.size, file.stamp)
+    archive = tars.index(location, file.size)
     if indexes:
         with contextlib.suppress(OSError, InputError):  # someone who may only read can still plan
             _save(kept, header, archive)
@@ -82,7 +82,9 @@ def _save(kept: str, header: TarIndex, archive: Archive) -> None:
     packed = columns.pack(
         header,
         names=columns.text_column(archive.members),
-        spans=np.array([(member.size, member.offset) for member in archive.members.values()], np.uint64),
+        spans=np.array(
+            [(size, int(stamp, 16), at) for size, stamp, at in archive.members.values()], np.uint64
+        ),
         held_names=columns.text_column(archive.held),
         held_ends=np.cumsum([len(data) for data in archive.held.values()], dtype=np.int64),
         held=np.frombuffer(b"".join(archive.held.values()), np.uint8),
@@ -94,7 +96,7 @@ def _save(kept: str, header: TarIndex, archive: Archive) -> None:
 def _load(kept: str, wanted: TarIndex, location: str) -> Archive | None:
     try:
         header, stored = columns.unpack(TarIndex, storage.read_bytes(kept), kept)
-    except (FileNotFoundError, NotADirectoryError, InputError, CorruptDataError):  # it can be made again
+    except (FileNotFoundError, NotADirectoryError, InputError):  # it can be made again
         return None
     if header != wanted:
         return None
@@ -103,7 +105,7 @@ def _load(kept: str, wanted: TarIndex, location: str) -> Archive | None:
     pieces = zip(columns.texts_of(stored["held_names"]), [0, *ends], ends, strict=False)
     return Archive(
         location,
-        {name: Member(size, header.stamp, offset) for name, (size, offset) in spans},
+        {name: Member(size, f"{checksum:x}", offset) for name, (size, checksum, offset) in spans},
         {name: held[start:end] for name, start, end in pieces},
         columns.texts_of(stored["warnings"]),
     )

@@ -2,11 +2,12 @@
 
 import bz2
 import contextlib
+import functools
 import gzip
 import lzma
 import tarfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
 from components.data.sources.packed import members
@@ -68,11 +69,12 @@ class _Stream:
         self.last = self._take(size)
         return self.last
 
-    def file_at(self, offset: int, size: int) -> bytes:
+    def pieces(self, offset: int, size: int) -> Iterator[bytes]:
         self.seek(offset)
-        if len(data := self._take(size)) < size:
-            raise DamagedError(self.location, "it ends inside a file")
-        return data
+        while self._position < offset + size:
+            if not (piece := self._take(min(PIECE, offset + size - self._position))):
+                raise DamagedError(self.location, "it ends inside a file")
+            yield piece
 
     def _take(self, size: int) -> bytes:
         try:
@@ -86,8 +88,8 @@ class _Stream:
         return data
 
 
-def index(location: str, size: int, stamp: str) -> Archive:
-    """A header's time and size do not prove a file unchanged, so each member carries the archive's stamp."""
+def index(location: str, size: int) -> Archive:
+    """A header's time and size do not prove a file unchanged, so each is stamped with its checksum."""
     archive, links, room = Archive(location), [], HELD_BYTES
     with _opened(location, size) as stream:
         for info in _headers(stream):
@@ -97,16 +99,20 @@ def index(location: str, size: int, stamp: str) -> Archive:
             archive.held.pop(name, None)  # of two with one name the later counts, as when unpacking
             if info.islnk() and (target := archive.members.get(member_name(info.linkname))):
                 archive.members[name] = target
-            elif not info.isreg() or info.issparse():
+                continue
+            if not info.isreg() or info.issparse():
                 links.append(name)
-            else:
-                archive.members[name] = Member(info.size, stamp, info.offset_data)
-                if name.lower().endswith(".cls") and info.size <= CLASS_BYTES:
-                    archive.held[name] = stream.file_at(info.offset_data, info.size)
-                elif stream.compressed and is_companion(name) and name.count("/") < 3 and info.size <= room:
-                    # Likely a table. The cost for each file keeps out the annotations of single images.
-                    archive.held[name] = stream.file_at(info.offset_data, info.size)
-                    room -= info.size + HELD_BYTES // 64
+                continue
+            is_class = name.lower().endswith(".cls") and info.size <= CLASS_BYTES
+            is_table = is_companion(name) and name.count("/") < 3 and info.size <= room
+            pieces: Iterable[bytes] = stream.pieces(info.offset_data, info.size)
+            if is_class or (is_table and stream.compressed):
+                archive.held[name] = b"".join(pieces)
+                pieces = [archive.held[name]]
+                # The cost for each file keeps out most annotations of single images.
+                room -= 0 if is_class else info.size + HELD_BYTES // 64
+            checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
+            archive.members[name] = Member(info.size, f"{checksum:x}", info.offset_data)
     archive.left_out_links(links)
     return archive
 
@@ -117,7 +123,7 @@ def read(location: str, size: int, wanted: Mapping[str, Member]) -> Iterator[tup
         offset, data = -1, b""
         for name, member in sorted(wanted.items(), key=lambda item: item[1].offset):
             if member.offset != offset:  # hard links share one
-                offset, data = member.offset, stream.file_at(member.offset, member.size)
+                offset, data = member.offset, b"".join(stream.pieces(member.offset, member.size))
             yield name, data
 
 

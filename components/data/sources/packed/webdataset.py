@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives
@@ -99,7 +100,7 @@ def _labels(shard: Archive, names: list[str], settings: Settings) -> Iterator[tu
     yield from ((name, None) for name in set(names).difference(small))
     for name, data in archives.read_members(shard, small):
         try:
-            label = (data or b"").decode("utf-8-sig").strip()
+            label: Any = (data or b"").decode("utf-8-sig").strip()
             if name.lower().endswith(".json"):
                 label = json.loads(label)
             if isinstance(label, dict):
