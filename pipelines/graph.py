@@ -17,8 +17,9 @@ ONLY_FOR_IMAGES = ("model", "image_size", "min_accuracy")
 ONLY_FOR_LOOPS = ("entry_point", "code")
 
 DESCRIPTIONS = {
-    "data": "Where the labelled images are (gs://...): a folder with one folder for each class, a CSV or JSONL "
-    "table of labels, or TFRecords.",
+    "data": "Where the labelled images are (gs://...): a folder with one folder for each class; a table, "
+    "workbook or export of labels; a zip or tar archive; Parquet or TFRecords. Or a managed image dataset, as "
+    "projects/PROJECT/locations/REGION/datasets/ID.",
     "root": "The gs:// folder for datasets, checkpoints, models and run records. Keep it the same from run to "
     "run. auto: the run's output location.",
     "overrides": "Any other settings, as name=value, name=value; for example seed=1, warm_start=true. They win "

@@ -52,6 +52,7 @@ def write_report(
     page = html.render(
         "data_report.html",
         data=listing.data,
+        source=listing.source,
         dataset=dataset,
         split_counts=dict(zip(SPLITS, counts.sum(axis=0).tolist(), strict=True)),
         class_count=np.count_nonzero(totals),

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from components.data.listing import scan_for_scoring
+from components.data.managed import scan_any
 from components.data.sources.rows import Reject
 from components.data.whole import is_prepared, write_as_test_split
+from components.platforms.vertex.datasets import data_location, is_managed
 from components.verdict.metrics import Metrics, measure
-from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.host import progress
@@ -23,14 +24,16 @@ class Assessment(NamedTuple):
     metrics: Metrics
     rejected: list[Reject]
     warnings: list[str]
+    source: str = ""
 
 
-def assess(model: str, data: str, settings: Settings) -> Assessment:
+def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ()) -> Assessment:
     """Scores the test split of a prepared dataset, and every labelled image of any other source."""
-    config, data = ModelFolder.open(model).config(), storage.absolute(data)
-    if is_prepared(data):
-        return _assess_test_split(model, Dataset.open(data), [], [])
-    listing = scan_for_scoring(data, settings)
+    config, data = ModelFolder.open(model).config(), data_location(data)
+    if not is_managed(data) and is_prepared(data):
+        found = _assess_test_split(model, Dataset.open(data), [], [])
+        return found._replace(source=f"Read the test split of the prepared dataset {data}.")
+    listing = scan_any(data, settings, roots, scan_for_scoring)
     _refuse_other_classes(config, listing.header.classes)
     rules = config.preprocessing
     as_trained = settings.model_copy(
@@ -38,7 +41,7 @@ def assess(model: str, data: str, settings: Settings) -> Assessment:
     )
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         dataset, rejected = write_as_test_split(listing, as_trained, scratch)
-        return _assess_test_split(model, dataset, rejected, listing.warnings)
+        return _assess_test_split(model, dataset, rejected, listing.warnings)._replace(source=listing.source)
 
 
 def evaluate_model(model: str, dataset_location: str) -> Metrics:

@@ -23,6 +23,7 @@ class RunPlan(Document):
     run_id: str
     started: str  # ISO 8601, UTC
     data: str
+    source: str = ""  # how it was read, in a sentence
     root: str
     settings: Settings
     deployment: Deployment

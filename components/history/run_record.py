@@ -78,6 +78,7 @@ class RunRecord(_Findings):
     training: TrainingSummary
     champion_model: str | None = None  # the folder of `version`, where `model` is the one that the run judged
     warnings: list[str] = []
+    source: str = ""  # how the data was read
     objection: str = ""  # of a user's own check; also the first reason
 
     @property
@@ -154,6 +155,7 @@ def record_unchanged(plan: RunPlan, last: RunRecord) -> RunRecord:
         "champion_version": None,
         "champion_model": champion.model if champion else None,
         "warnings": plan.warnings,
+        "source": plan.source,
         "reasons": [f"{reason}. Set force=true to train again."],
     }
     return last.model_copy(update=changes).save_once(plan.file(RECORD))

@@ -69,6 +69,7 @@ def record_trial(plan: RunPlan, objection: str) -> RunRecord:
         champion_model=champion.model if champion else None,
         reasons=[objection, REASON] if objection else [REASON],
         objection=objection,
+        source=plan.source,
         metrics=None,
         validation=evaluation.metrics,
         **{

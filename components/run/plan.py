@@ -7,6 +7,7 @@ from pathlib import Path
 import components
 import trainer
 from components.data import listing as listings
+from components.data.managed import scan_any
 from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
 from components.history import trials
@@ -18,13 +19,14 @@ from components.jobs.own_records import OwnRecords
 from components.jobs.training_code import training_code
 from components.jobs.training_job import store_code, training_key, unused_force_token
 from components.platforms.vertex import hardware, job_spec
+from components.platforms.vertex.datasets import data_location, is_managed
 from components.registry import open_registry
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
-from trainer.workspace import LISTING, PLAN, model_folder
+from trainer.workspace import LISTING, PLAN, Workspace, model_folder
 
 
 def code_version(deployment: Deployment | None = None) -> str:
@@ -37,25 +39,41 @@ def code_version(deployment: Deployment | None = None) -> str:
     return checksum.hexdigest()[:16]
 
 
-def survey(data: str, settings: Settings, deployment: Deployment) -> "listings.Listing | OwnRecords":
-    """Every check that needs neither pixels nor a write. The cheap ones come first."""
+def survey(
+    data: str, settings: Settings, deployment: Deployment, root: str = "", datasets: str = ""
+) -> "listings.Listing | OwnRecords":
+    """Every check that needs no pixels. The cheap ones come first.
+
+    Only with `datasets` is anything kept: the lists of tars.
+    """
     job_spec.training_image(hardware.machine_for(settings), deployment)
     trials.refuse_custom_loop(settings)
     user_code.check(settings)
     if settings.entry_point != "none":
+        refuse_managed(data)
         return OwnRecords.scan(data)
     check_model(settings.model)
-    return listings.scan(data, settings)
+    return scan_any(
+        data, settings, (root, deployment.root), functools.partial(listings.scan, datasets=datasets)
+    )
+
+
+def refuse_managed(data: str) -> None:
+    if is_managed(data):
+        raise InputError(
+            f"A custom loop reads TFRecord files, and {data} is a managed dataset. Pass their folder."
+        )
 
 
 def plan_run(
     data: str, root: str, settings: Settings, deployment: Deployment, run_id: str, project: str, region: str
 ) -> tuple[RunPlan, bool]:
     """The stored plan, and whether the run has work to do."""
-    data = storage.absolute(data)
+    data = data_location(data)
     if project:
-        _refuse_local_paths(data=data, code=settings.code, initial_weights=settings.initial_weights)
-    found = survey(data, settings, deployment)
+        files = "none" if is_managed(data) else data
+        _refuse_local_paths(data=files, code=settings.code, initial_weights=settings.initial_weights)
+    found = survey(data, settings, deployment, root, Workspace.of(root, settings.model_name).datasets)
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = training_code(deployment)
     inputs = (
@@ -68,6 +86,7 @@ def plan_run(
         run_id=run_id,
         started=now(),
         data=data,
+        source="" if isinstance(found, OwnRecords) else found.source,
         root=root,
         settings=settings,
         deployment=deployment,
@@ -93,7 +112,7 @@ def plan_run(
         changed = not model_folder.is_complete(plan.workspace.model(key_for(plan.force_token)))
     elif changed := _plan_images(plan, found):
         found.save(plan.file(LISTING))
-        progress.say(f"Found {found.count:,} images in {data}")
+        progress.say(found.source)
     for warning in plan.warnings:
         progress.warn(warning)
     if changed and project:
@@ -117,6 +136,7 @@ def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:
     plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
     if settings.force or last is None or last.signature != plan.signature:
         return True
+    plan.warnings += found.warnings  # otherwise the prepare step gives them
     record_unchanged(plan, last)
     return False
 

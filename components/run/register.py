@@ -105,6 +105,7 @@ def _settle(
             champion_model=default.model if default else None,
             reasons=[objection, *reasons] if objection else reasons,
             objection=objection,
+            source=plan.source,
             warnings=evaluation.warnings,
             **{
                 name: getattr(evaluation, name)

@@ -1,5 +1,6 @@
 """What needs no cloud: demo, run, plan, prepare, train and compile."""
 
+import functools
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -42,30 +43,36 @@ def run(
     """
     from pipelines.local.runner import run_pipeline
 
-    typed = calls.typed(calls.configuration(config), settings)
-    own = calls.plain(parameters) or None
-    return results.Run(**run_pipeline(calls.text(data), calls.text(out), typed, pipeline, own))
+    project = calls.configuration(config)
+    typed, own = calls.typed(project, settings), calls.plain(parameters) or None
+    return results.Run(**run_pipeline(calls.text(data), calls.text(out), typed, pipeline, own, project.root))
 
 
 @public()
 def plan(
     data: Location, out: Location | None = None, *, config: Location | None = None, **settings: Any
 ) -> results.Plan:
-    """What a Vertex AI run would train, and may use at most. Nothing is written."""
+    """What a Vertex AI run would train, and may use at most. Nothing is kept."""
+    from components.platforms.vertex.datasets import data_location, is_managed
     from components.registry import open_registry
     from pipelines.local.dry_run import dry_run
     from trainer import storage
     from trainer.settings import parse_settings
     from trainer.workspace import Workspace
 
-    project, source = calls.configuration(config), storage.absolute(calls.text(data))
+    project, source = calls.configuration(config), data_location(calls.text(data))
     chosen = parse_settings(calls.typed(project, settings))
     registry = None
     if out:
         registry = open_registry(Workspace.of(calls.text(out), chosen.model_name), "", "")
-    elif project.project and project.region and project.root and storage.is_bucket(source):
+    elif (
+        project.project
+        and project.region
+        and project.root
+        and (storage.is_bucket(source) or is_managed(source))
+    ):
         registry = project.registry(chosen.model_name)
-    found, summary = dry_run(source, chosen, project.deployment(), registry)
+    found, summary = dry_run(source, chosen, project.deployment(), registry, calls.optional_text(out) or "")
     return results.Plan(summary=summary, **found)
 
 
@@ -75,16 +82,21 @@ def prepare(
 ) -> results.Prepared:
     """Converts `data` to TFRecord shards. `run` with the same `out` reuses them."""
     from components.data.listing import scan
+    from components.data.managed import scan_any
     from components.data.prepare import prepare as prepare_dataset
     from trainer.data.dataset import SPLITS
     from trainer.settings import parse_settings
     from trainer.workspace import Workspace
 
-    chosen = parse_settings(calls.typed(calls.configuration(config), settings))
-    listing = scan(calls.text(data), chosen)
-    prepared = prepare_dataset(listing, chosen, Workspace.of(calls.text(out), chosen.model_name))
+    project = calls.configuration(config)
+    chosen = parse_settings(calls.typed(project, settings))
+    workspace = Workspace.of(calls.text(out), chosen.model_name)
+    keeping = functools.partial(scan, datasets=workspace.datasets)
+    listing = scan_any(calls.text(data), chosen, (calls.text(out), project.root), keeping)
+    prepared = prepare_dataset(listing, chosen, workspace)
     dataset = prepared.dataset
     return results.Prepared(
+        source=listing.source,
         dataset=dataset.location,
         fingerprint=dataset.manifest.fingerprint,
         classes=dataset.classes,

@@ -41,6 +41,7 @@ class SetAside(Result):
 
 class Evaluation(Metrics):
     model: str
+    source: str = ""
     rejected: list[SetAside]
     warnings: list[str]
 
@@ -91,6 +92,7 @@ class Run(Result):
     champion_model: str | None = None
     reasons: list[str] = []
     warnings: list[str] = []
+    source: str = ""
     objection: str = ""
     dataset: str = ""
     report: str = ""
@@ -108,6 +110,7 @@ class Submitted(Run):
 
 class Plan(Result):
     summary: str
+    source: str = ""
     custom_job: dict[str, Any]
     settings: dict[str, Any]
     bytes: int
@@ -122,6 +125,7 @@ class Plan(Result):
 
 
 class Prepared(Result):
+    source: str = ""
     dataset: str
     fingerprint: str
     classes: list[str]

@@ -34,14 +34,16 @@ def evaluate(
     from trainer.settings import parse_settings
 
     folder = find_model(model, out, config, settings)
-    chosen = parse_settings(calls.typed(calls.configuration(config), settings))
+    project = calls.configuration(config)
+    chosen = parse_settings(calls.typed(project, settings))
     on_demand.warn_of_unused(calls.plain(settings))
-    found = on_demand.assess(folder, calls.text(data), chosen)
+    found = on_demand.assess(folder, calls.text(data), chosen, (calls.optional_text(out) or "", project.root))
     return results.Evaluation(
         **found.metrics.model_dump(),
         model=folder,
         rejected=[results.SetAside(path=item.path, reason=item.reason) for item in found.rejected],
         warnings=found.warnings,
+        source=found.source,
     )
 
 

@@ -7,7 +7,7 @@ def run_summary(run: Run) -> str:
     headline = (run.outcome or "finished").capitalize()
     if run.version and run.outcome != "trial":
         headline += f": version {run.version} {'is' if run.outcome == 'promoted' else 'stays'} the default"
-    lines = [f"\n{headline}.", *run.reasons, *accuracy(run)]
+    lines = [f"\n{headline}.", *run.reasons, *places(data=run.source), *accuracy(run)]
     if run.training and run.outcome != "unchanged":
         lines += speed(run.training)
     champion = run.champion_model if run.champion_model != run.model else None

@@ -43,8 +43,9 @@ def evaluate(
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
     interval = "{:.1%} to {:.1%}".format(*metrics.accuracy_interval)
     lines = [
+        metrics.source,
         f"Accuracy {metrics.accuracy:.2%} (95%: {interval}) on {metrics.count:,} images{top5}, "
-        f"macro F1 {metrics.macro_f1:.3f}"
+        f"macro F1 {metrics.macro_f1:.3f}",
     ]
     classes = list(metrics.per_class.items())
     if len(classes) > CLASSES_SHOWN:

@@ -10,10 +10,11 @@ from google.cloud.aiplatform_v1 import PipelineJob, PipelineServiceClient
 from google.protobuf.json_format import ParseDict
 
 from components.deployment import STEP_OUTPUTS, Deployment
-from components.platforms.vertex import clients
+from components.platforms.vertex import clients, datasets
 from components.platforms.vertex.hardware import caution, machine_for
 from components.platforms.vertex.job_spec import training_image
 from components.platforms.vertex.quota import check_quota
+from components.run.plan import refuse_managed
 from pipelines.cloud.calls import console_link
 from pipelines.cloud.templates import ENTRY_POINT_RULE, require_suitable
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
@@ -50,15 +51,20 @@ def pipeline_job(
     parameters: Mapping[str, Any] | None = None,
 ) -> PipelineJob:
     """The template goes in as it is, so each task keeps its own caching setting."""
-    data = storage.absolute(data)
-    if not storage.is_bucket(data):
+    data = datasets.data_location(data)
+    if not (storage.is_bucket(data) or datasets.is_managed(data)):
         raise InputError(
             f"Vertex cannot read {data}, which is on this machine. Copy it with `gcloud storage rsync "
             f"--recursive FOLDER gs://{config.bucket_name}/images`, and give the gs:// location."
         )
     require_suitable(config, template)
-    for location in (config.root, data):
-        _require_bucket(location)
+    _require_bucket(config.root)
+    if datasets.is_managed(data):
+        if template.is_custom_loop:
+            refuse_managed(data)
+        datasets.check(data)
+    else:
+        _require_bucket(data)
     typed = {name: value for name, value in typed.items() if str(value).strip()}  # blank: the template's
     settings, deployment = parse_settings(template.settings | typed), template.deployment
     training_image(machine_for(settings), deployment)

@@ -1,4 +1,4 @@
-"""`shardline plan`: what a run would do and could cost. Nothing is written."""
+"""`shardline plan`: what a run would do and could cost. Nothing is kept."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from components.history.champion import inspect_champion
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_job import new_job
 from components.platforms.vertex import hardware, job_spec
+from components.platforms.vertex.datasets import data_location
 from components.registry import Registry
 from components.run import plan
 from components.run.prepare_step import device_count
@@ -21,10 +22,10 @@ UNKNOWN = "known-at-run-time"
 
 
 def dry_run(
-    data: str, settings: Settings, deployment: Deployment, registry: Registry | None = None
+    data: str, settings: Settings, deployment: Deployment, registry: Registry | None = None, root: str = ""
 ) -> tuple[dict[str, Any], str]:
-    data = storage.absolute(data)
-    found = plan.survey(data, settings, deployment)
+    data = data_location(data)
+    found = plan.survey(data, settings, deployment, root)
     machine = hardware.machine_for(settings)
     devices = device_count(settings)
     workspace = Workspace.of(deployment.root or "gs://your-bucket/shardline", settings.model_name)
@@ -42,6 +43,9 @@ def dry_run(
     }
 
     if isinstance(found, OwnRecords):
+        result["source"] = (
+            f"Read {data} as {found.count:,} TFRecord files, which the custom loop gets as they are."
+        )
         lines = [f"Data      {found.count:,} TFRecord files", f"Training  {settings.entry_point}"]
     else:
         training = max(1, round(found.count * (1 - settings.validation_fraction - settings.test_fraction)))
@@ -51,7 +55,8 @@ def dry_run(
         warnings = inspect_champion(registry, found.class_counts(), settings) if registry else []
         warnings.append(gate.small_test_split(found.expected_test_count(settings.test_fraction), settings))
         result |= {
-            "warnings": list(filter(None, warnings)),
+            "warnings": [*found.warnings, *filter(None, warnings)],
+            "source": found.source,
             "images": found.count,
             "class_count": found.class_count,
             "batch_size": batch_size,
@@ -59,6 +64,7 @@ def dry_run(
         }
         lines = [
             f"Data      {found.count:,} images in {found.class_count:,} classes, {found.total_bytes / 1e6:,.1f} MB",
+            f"          {found.source}",
             f"Training  {settings.model} at {settings.image_size} px, {settings.epochs} epochs: "
             f"about {steps:,} steps of {batch_size} images",
         ]

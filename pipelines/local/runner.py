@@ -18,6 +18,7 @@ import psutil
 import yaml
 
 from components.deployment import Deployment
+from components.platforms.vertex.datasets import data_location, is_managed
 from components.run.run_result import run_result
 from pipelines.compiler import compile_template
 from pipelines.local.job.stand_in import GRACE_SECONDS
@@ -44,16 +45,22 @@ def run_pipeline(
     typed: Mapping[str, Any],
     pipeline: Any = None,
     parameters: Mapping[str, Any] | None = None,
+    cloud_root: str = "",
 ) -> dict[str, Any]:
-    """Compiles our pipeline or the user's, and runs it on the hardware that is here."""
+    """Compiles our pipeline or the user's, and runs it on the hardware that is here.
+
+    A managed dataset's export passes through `cloud_root` when `out` is not in a bucket.
+    """
+    data = data_location(data)
+    deployment = Deployment(root=cloud_root) if is_managed(data) else Deployment()
     custom_loop = parse_settings(typed).entry_point != "none"
-    template = Template(next(yaml.safe_load_all(compile_template(Deployment(), None, custom_loop, pipeline))))
+    template = Template(next(yaml.safe_load_all(compile_template(deployment, None, custom_loop, pipeline))))
     # The settings in a user's pipeline must fit this machine too.
     own = parse_settings(template.settings).model_dump(exclude_defaults=True)
     local = for_this_machine(own | dict(typed))
     if "strategy" in own:
         local["strategy"] = "standard"
-    values = template.start(storage.absolute(data), storage.absolute(out), local, parameters)
+    values = template.start(data, storage.absolute(out), local, parameters)
     return run_template(yaml.safe_dump(template.spec), values)
 
 

@@ -11,7 +11,7 @@ from google.cloud.resourcemanager_v3 import ProjectsClient
 from google.cloud.service_usage_v1 import ServiceUsageClient, State
 
 from components.deployment import UNPUBLISHED_IMAGE
-from components.platforms.vertex import clients, quota, tracking
+from components.platforms.vertex import clients, datasets, quota, tracking
 from components.platforms.vertex.hardware import caution, machine_for
 from components.platforms.vertex.job_spec import training_image
 from pipelines.cloud import images
@@ -238,7 +238,15 @@ class Doctor:
     def _data(self) -> Findings:
         if self.data is None:
             return
-        data = storage.absolute(self.data)
+        data = datasets.data_location(self.data)
+        if datasets.is_managed(data):
+            title = datasets.check(data)
+            yield Finding("ok", f"You can read the dataset '{title}'. `shardline plan` checks what it holds.")
+            yield Finding(
+                "warning",
+                "If its images are in another bucket, grant the service account objectViewer there.",
+            )
+            return
         if not storage.is_bucket(data):
             raise InputError(f"Vertex cannot read {data}, which is on this machine. Copy it to a bucket.")
         if not storage.exists(data) and next(storage.list_files(data), None) is None:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from components.data.sources.formats.table import HeldTable
+from components.data.sources.formats.table import FaultyExport, HeldTable
 from components.data.sources.tables.table_text import LIST_SEPARATOR, TextFile, as_cell
 from trainer import storage
-from trainer.errors import InputError
 
 
 def is_export(document: Any) -> bool:
@@ -19,15 +18,16 @@ def is_export(document: Any) -> bool:
 def read(text: TextFile, document: dict[str, Any]) -> HeldTable:
     classes = document.get("classes") or []
     if not isinstance(classes, list):
-        raise InputError(f'{text.location} has "classes" that are not a list of names. Export it again.')
+        raise FaultyExport(f'{text.location} has "classes" that are not a list of names. Export it again.')
     names = [as_cell(name) for name in classes]
+    known = set(names)
 
     def label(stem: str, target: Any) -> str:
         if isinstance(target, list):
             return LIST_SEPARATOR.join(label(stem, one) for one in target)
         if isinstance(target, dict):
             if "bounding_box" in target or "label" not in target:
-                raise InputError(
+                raise FaultyExport(
                     f"{text.location} holds boxes or other shapes, not a class for each image. "
                     "Export it as FiftyOneImageClassificationDataset."
                 )
@@ -35,11 +35,11 @@ def read(text: TextFile, document: dict[str, Any]) -> HeldTable:
         if isinstance(target, float) and target.is_integer():
             target = int(target)
         cell = as_cell(target).strip()
-        is_number = type(target) is int or (cell.isdecimal() and cell not in names)
-        if not (names and is_number):
+        is_number = type(target) is int or (cell.isdecimal() and cell not in known)
+        if not names or cell in ("", "nan") or (cell in known and not is_number):
             return cell
-        if len(cell) > 9 or not 0 <= int(cell) < len(names):
-            raise InputError(
+        if not is_number or len(cell) > 9 or not 0 <= int(cell) < len(names):
+            raise FaultyExport(
                 f"{text.location} gives '{stem}' the class {cell}, but lists {len(names):,} classes, which "
                 'are numbered from 0. Add the name to "classes", or correct the number.'
             )

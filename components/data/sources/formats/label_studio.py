@@ -8,11 +8,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from components.data.sources.finder import looks_like_image
-from components.data.sources.formats.table import HeldTable
+from components.data.sources.formats.table import FaultyExport, HeldTable
 from components.data.sources.tables.table_layout import GROUP_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
 from components.data.sources.tables.table_text import LIST_SEPARATOR, TextFile, as_cell
 from trainer import storage
-from trainer.errors import InputError
 from trainer.settings import Settings
 
 _BOOKKEEPING = {"annotationid", "annotator", "leadtime", "createdat", "updatedat", "id", "agreement"}
@@ -49,11 +48,9 @@ def read_full(text: TextFile, document: list[Any], settings: Settings) -> HeldTa
                 regions = {result.get("id") for result in results if _chosen(result.get("value")) is None}
                 for result in results:
                     if result.get("id") not in regions - {None}:
-                        task.answer(
-                            str(result.get("from_name", "choice")), _chosen(result.get("value")) or ""
-                        )
+                        task.answer(result.get("from_name") or "choice", _chosen(result.get("value")) or "")
         except (AttributeError, KeyError, TypeError):
-            raise InputError(
+            raise FaultyExport(
                 f"{text.location}, task {number:,}, is not as Label Studio writes it. Export it again as JSON."
             ) from None
         tasks.append(task)
@@ -114,7 +111,7 @@ def _table(text: TextFile, tasks: list[_Task], settings: Settings) -> HeldTable:
         said = f"{len(disputed):,} image(s) whose annotations in {text.location} disagree, such as {disputed[0]}."
         remedy = "Delete the wrong annotations in Label Studio, and export again."
         if len(disputed) == len(tasks):
-            raise InputError(f"There are only {said} {remedy}")
+            raise FaultyExport(f"There are only {said} {remedy}")
         warnings.append(f"Left out {said} {remedy}")
     description = f"the Label Studio export {storage.name(text.location)}, answers to '{question}'"
     return HeldTable(text.location, description, rows, warnings)
@@ -123,7 +120,7 @@ def _table(text: TextFile, tasks: list[_Task], settings: Settings) -> HeldTable:
 def _question(location: str, tasks: list[_Task], typed: str) -> str:
     questions = list(dict.fromkeys(question for task in tasks for question in task.answers))
     if not questions:
-        raise InputError(
+        raise FaultyExport(
             f"{location} has no submitted choice for any image. Boxes, drafts, predictions and skipped tasks "
             "are not labels: annotate with <Choices> in Label Studio, and export again."
         )
@@ -133,7 +130,7 @@ def _question(location: str, tasks: list[_Task], typed: str) -> str:
         return questions[0]
     fault = "is ambiguous" if typed == "auto" else f"has no answers to '{typed}'"
     listed = ", ".join(f"'{question}'" for question in questions[:12])
-    raise InputError(
+    raise FaultyExport(
         f"{location} {fault}: it holds answers to {listed}. Choose with --set label_column=NAME."
     )
 

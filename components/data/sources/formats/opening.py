@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from components.data.sources.formats import fiftyone, label_studio, parquet, workbook
-from components.data.sources.formats.table import Table
+from components.data.sources.formats.table import FaultyExport, Table
 from components.data.sources.tables.table_text import TextFile
-from trainer.errors import InputError
 from trainer.settings import Settings
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", *workbook.ENDINGS, ".txt", ".json")
@@ -43,11 +42,12 @@ def open_table(
 def _document(text: TextFile) -> Any:
     """The file as one JSON value, or None."""
     start = text.lines().read(4000).lstrip("\ufeff \t\r\n")
-    if not start.startswith(("{", "[")) or text.location.lower().endswith(".jsonl"):
+    name = text.location.lower()
+    if name.endswith(".jsonl") or not (start.startswith(("{", "[")) or name.endswith(".json")):
         return None
     try:
         return json.loads(text.lines().read().strip("\ufeff\x1a\0 \t\r\n"))
     except (ValueError, RecursionError) as error:
-        if _EXPORT_KEYS.match(start) and "Extra data" not in str(error):
-            raise InputError(f"{text.location} is not valid JSON ({error}). Export it again.") from None
+        if _EXPORT_KEYS.search(start) and "Extra data" not in str(error):
+            raise FaultyExport(f"{text.location} is not valid JSON ({error}). Export it again.") from None
         return None

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from components.data.sources.tables.table_text import Row, tidy_rows
+from trainer.errors import InputError
+
+
+class FaultyExport(InputError):
+    """The file is a labelling tool's export, so it is never passed over as notes."""
 
 
 class Table(Protocol):

@@ -11,7 +11,7 @@ from components.data.sources.formats import workbook_cells
 from components.data.sources.formats.table import HeldTable
 from components.data.sources.rows import NO_SPLIT, split_within
 from components.data.sources.tables.table_layout import PATH_NAMES, SPLIT_NAMES, NotALabelTable, plain
-from components.data.sources.tables.table_text import SAMPLE_ROWS, Row, table_bytes, tidy_rows
+from components.data.sources.tables.table_text import LIST_SEPARATOR, SAMPLE_ROWS, Row, table_bytes, tidy_rows
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
 
@@ -58,7 +58,7 @@ def read(location: str, typed: str, names_file: Callable[[str], bool] | None) ->
 
 
 def _sheets(location: str) -> list[_Sheet]:
-    command = [sys.executable, "-P", workbook_cells.__file__]
+    command = [sys.executable, workbook_cells.__file__]
     done = subprocess.run(command, input=table_bytes(location), capture_output=True, check=False)
     if done.returncode == workbook_cells.TOO_LARGE or done.returncode < 0:
         raise InputError(
@@ -71,7 +71,12 @@ def _sheets(location: str) -> list[_Sheet]:
             f"{location} is not a workbook, is damaged or has a password ({said[:200]}). Save it again as .xlsx "
             "with no password. If it is text, name it .csv."
         )
-    return [_Sheet(**sheet | {"rows": list(tidy_rows(sheet["rows"]))}) for sheet in json.loads(done.stdout)]
+    return [_Sheet(**sheet | {"rows": _tidied(sheet["rows"])}) for sheet in json.loads(done.stdout)]
+
+
+def _tidied(rows: list[Row]) -> list[Row]:
+    """Several lines in a cell are a list."""
+    return [(line, [cell.replace("\n", LIST_SEPARATOR) for cell in cells]) for line, cells in tidy_rows(rows)]
 
 
 def _naming_images(sheets: list[_Sheet], names_file: Callable[[str], bool] | None) -> list[_Sheet]:

@@ -104,7 +104,7 @@ def main() -> int:
         zlib.error,
     ) as error:
         sys.stdout.write(str(error))
-        return DAMAGED
+        return TOO_LARGE if "limit exceeded" in str(error) else DAMAGED
     return 0
 
 

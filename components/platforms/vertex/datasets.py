@@ -1,0 +1,124 @@
+"""Vertex AI's managed image datasets. Google's client is slow to import, so only a call loads it."""
+
+import contextlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from trainer import storage
+from trainer.errors import InputError
+
+EXPORT_SECONDS = 3600
+ABANDONED_SECONDS = 6 * EXPORT_SECONDS
+_NAME = re.compile(
+    r"(?P<dataset>projects/[\w.:-]+/locations/(?P<region>[a-z0-9-]+)/datasets/\d+)(?:/savedQueries/(?P<set>\d+))?"
+)
+_HOST = re.compile(r"^(//aiplatform\.googleapis\.com|https://[a-z0-9-]+-aiplatform\.googleapis\.com/v1\w*)/")
+_LASTING_CODES = (3, 5, 7, 9)  # invalid argument, not found, permission denied, failed precondition
+_EXPORT_FOLDER = re.compile(r"(\d+)-[0-9a-f]{16}")
+
+
+def is_managed(data: str) -> bool:
+    return _NAME.fullmatch(data) is not None
+
+
+def data_location(typed: str) -> str:
+    """As `storage.absolute`, but a dataset's resource name stays one. A folder of that name wins."""
+    name = _HOST.sub("", typed.strip()).rstrip("/")
+    if os.path.exists(typed) or not re.match(r"projects/[^/]+/locations/[^/]+/datasets\b", name):
+        return storage.absolute(typed)
+    if not is_managed(name):
+        raise InputError(
+            f"{typed} is not a dataset's resource name. Write projects/PROJECT/locations/REGION/datasets/ID, "
+            "with the number that the console shows as its ID."
+        )
+    return name
+
+
+def check(name: str) -> str:
+    """Refuses what is not an image dataset with one set of labels to read. Returns its display name."""
+    with _service(name) as (service, parts, patient):
+        dataset = service.get_dataset(name=parts["dataset"], **patient)
+        if "/image_" not in dataset.metadata_schema_uri:
+            raise InputError(f"{name} is not an image dataset. Give the resource name of one that is.")
+        listed = service.list_saved_queries(parent=parts["dataset"], **patient)
+        sets = {storage.name(one.name): one.display_name for one in listed}
+    if (parts["set"] not in sets) if parts["set"] else len(sets) > 1:
+        fault = "names no annotation set of its dataset" if parts["set"] else "has several annotation sets"
+        choices = [f"{parts['dataset']}/savedQueries/{number} ({title})" for number, title in sets.items()]
+        raise InputError(f"{name} {fault}. Give one of: {', '.join(choices) or parts['dataset']}.")
+    return str(dataset.display_name)
+
+
+@contextlib.contextmanager
+def exported(name: str, exports: str) -> Iterator[list[str]]:
+    """The JSONL files of a fresh export into the bucket folder `exports`, which is deleted afterwards."""
+    for left in storage.list_folders(exports):  # by a process that was killed
+        if (ours := _EXPORT_FOLDER.fullmatch(left)) and int(ours[1]) < time.time() - ABANDONED_SECONDS:
+            storage.delete_folder(storage.join(exports, left))
+    folder = storage.join(exports, f"{int(time.time())}-{secrets.token_hex(8)}")
+    try:
+        yield [file for file in _export(name, folder) if file.endswith(".jsonl")]
+    finally:
+        storage.delete_folder(folder)
+
+
+def _export(name: str, folder: str) -> list[str]:
+    with _service(name) as (service, parts, patient):
+        config: dict[str, Any] = {"gcs_destination": {"output_uri_prefix": folder}}
+        if parts["set"]:
+            config["annotations_filter"] = (
+                f"labels.aiplatform.googleapis.com/annotation_set_name={parts['set']}"
+            )
+        started = service.export_data(name=parts["dataset"], export_config=config, **patient)
+        ended = _wait(started.operation, parts["region"])
+    if not (failure := ended.get("error")):
+        return list(ended.get("response", {}).get("exportedFiles", []))
+    said = f"Vertex AI could not export {name} to {folder}: {failure.get('message', '').rstrip('.')}."
+    if failure.get("code") not in _LASTING_CODES:
+        raise OSError(f"{said} Try again later.")
+    raise InputError(
+        f"{said} The bucket must suit the dataset's region, and the Vertex AI service agent of the dataset's "
+        "project must be able to write to it."
+    )
+
+
+def _wait(started: Any, region: str) -> dict[str, Any]:
+    from google.protobuf.json_format import MessageToDict
+
+    from components.platforms.vertex import clients
+
+    operation: dict[str, Any] = MessageToDict(started)
+    deadline, pause = time.monotonic() + EXPORT_SECONDS, 0.05
+    while not operation.get("done"):
+        if time.monotonic() > deadline:
+            raise OSError(f"Vertex AI did not finish {started.name} within an hour. Try again later.")
+        time.sleep(pause)
+        pause = min(2 * pause, 10)
+        # The dataset client would ask at /ui/...
+        operation = clients.http("GET", f"https://{region}-{clients.SERVICE}/v1/{started.name}").json()
+    return operation
+
+
+@contextlib.contextmanager
+def _service(name: str) -> Iterator[tuple[Any, re.Match[str], dict[str, Any]]]:
+    from google.api_core import exceptions
+    from google.cloud.aiplatform_v1 import DatasetServiceClient
+
+    from components.platforms.vertex import clients
+
+    parts = _NAME.fullmatch(name)
+    assert parts
+    try:
+        with clients.translated():
+            yield clients.client(DatasetServiceClient, parts["region"]), parts, clients.PATIENT
+    except exceptions.NotFound:
+        raise InputError(
+            f"There is no dataset {parts['dataset']}. Check its project, region and ID in the console, under "
+            "Vertex AI > Datasets."
+        ) from None
+    except exceptions.BadRequest as error:
+        raise InputError(f"Vertex AI refused to read {name}: {clients.reason(error)}") from None

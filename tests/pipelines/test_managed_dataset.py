@@ -1,0 +1,110 @@
+"""A Vertex AI managed dataset, given by its resource name."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from components.deployment import Deployment
+from components.platforms.vertex.datasets import data_location
+from components.run import plan
+from tests.pipelines.test_cloud_publish import BUCKET
+from tests.support.image_sets import contents, put
+from tests.support.services.datasets import Datasets
+from tests.support.services.project import PROJECT, REGION
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.errors import InputError
+from trainer.settings import Settings
+
+pytest_plugins = ["tests.support.services.project"]
+
+NAME = f"projects/{PROJECT}/locations/{REGION}/datasets/123"
+
+
+@pytest.fixture
+def datasets(project):
+    service = Datasets(project.api)
+    service.labels = {put(BUCKET, f"photos/{n}.jpg"): ("cat", "dog")[n % 2] for n in range(12)}
+    service.create(NAME, service.labels)
+    return service
+
+
+def exports_left():
+    return [file.path for file in storage.list_files(BUCKET) if "/exports/" in file.path]
+
+
+def test_the_consoles_labels_and_splits_are_prepared_and_no_export_stays(datasets, cli):
+    datasets.labels[put(BUCKET, "photos/new.jpg")] = None
+    datasets.uses[f"{BUCKET}/photos/3.jpg"] = "test"
+    first = cli("prepare", NAME, "--out", "out")
+    stored = contents(Dataset.open(first["dataset"]))
+    assert {uri: image.label for uri, image in stored.items()} == {
+        u: c for u, c in datasets.labels.items() if c
+    }
+    assert stored[f"{BUCKET}/photos/3.jpg"].split == "test"
+    assert NAME in first["source"] and "'pets'" in first["source"] and "export.jsonl" not in str(first)
+    assert any("unlabelled" in warning and NAME in warning for warning in first["warnings"])
+
+    again = cli("prepare", NAME, "--out", "out")
+    assert (again["fingerprint"], again["converted"]) == (first["fingerprint"], 0)
+    assert not exports_left()
+
+
+def test_a_run_is_unchanged_until_a_label_changes(datasets, cli, monkeypatch):
+    def planned(run_id):
+        return plan.plan_run(NAME, f"{BUCKET}/root", Settings(), Deployment(), run_id, "", "")
+
+    first, changed = planned("first")
+    assert changed and first.data == NAME
+    monkeypatch.setattr(plan, "last_finished", lambda _: SimpleNamespace(signature=first.signature))
+    monkeypatch.setattr(plan, "record_unchanged", lambda *_: None)
+    assert not planned("second")[1]
+    datasets.labels[f"{BUCKET}/photos/0.jpg"] = "dog"
+    assert planned("third")[1]
+
+
+def test_one_of_several_annotation_sets_must_be_named(datasets, cli):
+    datasets.sets[NAME] |= {"2": {}, "3": {uri: f"old {name}" for uri, name in datasets.labels.items()}}
+    assert f"{NAME}/savedQueries/3 (set 3)" in cli("plan", NAME, status=2)["error"]
+    assert "names no annotation set" in cli("plan", f"{NAME}/savedQueries/9", status=2)["error"]
+    assert "no image with a class" in cli("plan", f"{NAME}/savedQueries/2", status=2)["error"]
+    planned = cli("plan", f"{NAME}/savedQueries/3", "--out", "out")
+    assert planned["images"] == 12 and "old cat" in planned["source"]
+
+
+def test_submit_schedule_and_doctor_check_the_dataset_without_exporting(datasets, project, cli):
+    cli("publish")
+    table, missing = NAME.replace("123", "7"), NAME.replace("123", "8")
+    datasets.create(table, {}, kind="tabular")
+    for command in (("submit",), ("schedule", "apply", "--cron", "0 2 * * 1")):
+        assert "not an image dataset" in cli(*command, table, status=2)["error"]
+        assert "There is no dataset" in cli(*command, missing, status=2)["error"]
+        cli(*command, NAME)
+    assert NAME in str(project.pipelines.runs) and NAME in str(project.pipelines.schedules)
+    assert "You can read the dataset 'pets'" in str(cli("doctor", NAME))
+    assert "There is no dataset" in str(cli("doctor", missing, status=2))
+    assert not datasets.operations
+
+
+def test_failed_and_abandoned_exports_are_removed_but_not_one_under_way(datasets, cli):
+    folder = f"{BUCKET}/root/pets/exports"
+    put(folder, f"1000-{'a' * 16}/data.jsonl", "{}")
+    under_way = put(folder, f"{int(time.time())}-{'b' * 16}/data.jsonl", "{}")
+    datasets.failure = {"code": 7, "message": "No access to the bucket."}
+    error = cli("prepare", NAME, "--out", f"{BUCKET}/root", status=2, model_name="pets")["error"]
+    assert "No access to the bucket" in error and "service agent" in error
+    assert [f"{BUCKET}/{path}" for path in exports_left()] == [under_way]
+
+
+def test_with_no_bucket_for_the_export_the_remedy_is_named(google_api, cli):
+    assert "--out gs://" in cli("prepare", NAME, "--out", "out", status=2)["error"]
+
+
+def test_spellings_of_the_name(tmp_path):
+    for typed in (f" {NAME}/", f"//aiplatform.googleapis.com/{NAME}"):
+        assert data_location(typed) == NAME
+    with pytest.raises(InputError, match="the number that the console shows"):
+        data_location(NAME.replace("123", "pets"))
+    (tmp_path / NAME).mkdir(parents=True)
+    assert data_location(NAME) == str(tmp_path / NAME)
