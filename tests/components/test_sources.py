@@ -1,7 +1,6 @@
 """Folders, and telling one kind of source from another."""
 
 import os
-import shutil
 
 import pytest
 
@@ -97,24 +96,16 @@ def test_content_counts_and_litter_and_our_own_output_do_not(data):
         ({}, "does not exist"),
         ({".hidden": 1}, "is empty"),
         ({"cat": 5}, "only one class, 'cat'"),
-        ({".": 5}, "at least two classes"),
+        ({".": 5}, "if this is one class's folder, pass the one above it"),
         ({"train": 2, "test1": 2}, "no classes"),
         ({"val/a": 2, "test/b": 2}, "nothing to train on"),
         ({"train/a": 2, "test/b": 2, "extra/a": 2}, "ambiguous"),
-        ({"train/a": 2, "train/b": 2, "unlabelled": 2}, "ambiguous"),
+        ({"train/a": 2, "train/b": 2, "extra": 2}, "ambiguous"),
     ],
 )
 def test_unusable_folders(data, folders, message):
     with pytest.raises(InputError, match=message):
         prepared(fill(data, folders))
-
-
-@pytest.mark.parametrize("kind", ["zip", "gztar"])
-def test_archives(data, tmp_path, kind):
-    archive = shutil.make_archive(str(tmp_path / "download/pets"), kind, fill(data, {"cat": 1}))
-    for source in (archive, tmp_path / "download", shutil.copy(archive, tmp_path / "nameless")):
-        with pytest.raises(InputError, match=r"is an archive\. Unpack"):
-            prepared(source)
 
 
 def test_a_table_beside_class_folders_must_agree_with_them(data):

@@ -4,8 +4,9 @@ import functools
 import posixpath
 import re
 import unicodedata
+import urllib.parse
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from components.data.sources.rows import (
     NO_SPLIT,
@@ -24,10 +25,23 @@ from trainer.storage import Entry
 # With this many wanted files in a bucket's folder, listing it is cheaper than asking for each.
 WORTH_LISTING = 50
 _IMAGE_EXTENSION = re.compile(r"\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|p[bgp]m|jp2|ico)$", re.I)
+_MASK_FOLDER = re.compile(r"(mask|trimap|annotation|segmentation)s?|gt|ground[ _-]?truth", re.IGNORECASE)
+# Label Studio puts this before the name of each uploaded file.
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
 def looks_like_image(cell: str) -> bool:
     return cell.startswith("gs://") or _IMAGE_EXTENSION.search(cell) is not None
+
+
+def is_mask_folder(name: str) -> bool:
+    return _MASK_FOLDER.fullmatch(name) is not None
+
+
+def bare_name(path: str) -> str:
+    """A file's name without all that may differ between the file and a cell that means it."""
+    name = _UPLOAD_PREFIX.sub("", _stem(_folded(path.replace("\\", "/"))))
+    return name.removesuffix(".0").lstrip("0") or name[:1]
 
 
 class AmbiguousName(InputError):
@@ -37,8 +51,15 @@ class AmbiguousName(InputError):
 class Finder:
     """Found paths are relative to `base` where they lie below it. It is listed only if need be."""
 
-    def __init__(self, base: str, list_files: Callable[[], list[Entry]]) -> None:
-        self.base = base
+    def __init__(
+        self,
+        base: str,
+        list_files: Callable[[], list[Entry]],
+        is_excluded: Callable[[str], bool] = lambda _: False,
+    ) -> None:
+        self.base, self.is_excluded = base, is_excluded
+        self.choices: dict[str, str] = {}  # by kind, a warning about the first name that fitted several files
+        self._alike: dict[tuple[str, str], bool] = {}
         self._inside = base.rstrip("/") + "/"
         self._list_files = list_files
         self._fetched: dict[str, Entry | None] = {}
@@ -63,6 +84,14 @@ class Finder:
 
     def find(self, cell: str, folder: str, split: int = NO_SPLIT, label: str = "") -> Entry | None:
         """`folder` is the table's. It, the split and the label tell files of one name apart."""
+        if file := self.find_as_written(cell, folder, split, label):
+            return file
+        for spelling in self._respellings(cell):
+            if file := self.find_as_written(spelling, folder, split, label):
+                return file
+        return None
+
+    def find_as_written(self, cell: str, folder: str, split: int = NO_SPLIT, label: str = "") -> Entry | None:
         location = _literal(cell, folder)
         if entry := self._stat(cell, location):
             return entry._replace(path=location.removeprefix(self._inside))
@@ -82,21 +111,75 @@ class Finder:
         label = label if split_named(label) == NO_SPLIT else ""  # the class `train` is not the folder train/
         in_class = fitting(f"{_folded(label)}/{wanted}") if label and "/" not in wanted else []
         matches = in_class if any("/" in file.path for file in in_class) else fitting(wanted)
-        preferences: list[Callable[[str], bool]] = [
-            lambda path: located(self.base, path).startswith(folder + "/"),
+        if len(matches) > 1:
+            return self._choose(cell, matches, folder, split, label)
+        return matches[0] if matches else None
+
+    def _choose(self, cell: str, matches: list[Entry], folder: str, split: int, label: str) -> Entry:
+        def keeping(files: list[Entry], *preferences: Callable[[str], bool]) -> list[Entry]:
+            for prefers in preferences:
+                files = [file for file in files if prefers(file.path)] or files
+            return files
+
+        told: list[Callable[[str], bool]] = [
             lambda path: split != NO_SPLIT and _split_of(posixpath.dirname(path)) == split,
             lambda path: label in path.split("/")[:-1],
             lambda path: posixpath.basename(cell) in (storage.name(path), _stem(path)),
         ]
-        for prefers in preferences:
-            if len(matches) > 1:
-                matches = [file for file in matches if prefers(file.path)] or matches
-        if len(matches) > 1:
+        matches = keeping(sorted(matches), lambda path: not self.is_excluded(path))
+        photos = keeping(matches, lambda path: not in_mask_folder(path, label))
+        if {_extension(file) for file in photos} & {_extension(file) for file in set(matches) - set(photos)}:
+            photos = matches  # `mask` may be a class
+        best, *rivals = keeping(photos, lambda path: located(self.base, path).startswith(folder + "/"), *told)
+        if self.is_excluded(best.path):
+            return best
+        if rival := next((file for file in rivals if not self._same_bytes(best, file)), None):
             raise AmbiguousName(
-                f"'{cell}' is ambiguous: it could be {matches[0].path} or {matches[1].path} in {self.base}. "
-                "Write the whole path in the label table."
+                f"'{cell}' is ambiguous: it could be {best.path} or {rival.path} in {self.base}. Write the whole "
+                f"path in the label table, or leave one kind out, as with --set 'exclude={_pattern_for(rival, best)}'."
             )
-        return matches[0] if matches else None
+        kind = "mask" if photos != matches else "near"
+        if kind not in self.choices and storage.parent(located(self.base, best.path)) != folder:
+            passed = (
+                file for file in keeping(matches, *told) if file != best and not self._same_bytes(best, file)
+            )
+            if other := next(passed, None):
+                self.choices[kind] = (
+                    f"Names such as '{cell}' fit several files. Took {best.path} and not {other.path}. "
+                    f"For the other, set 'exclude={_pattern_for(best, other)}'."
+                )
+        return best
+
+    def _same_bytes(self, one: Entry, other: Entry) -> bool:
+        if one.size != other.size or not one.size:
+            return False
+        if (pair := (one.path, other.path)) not in self._alike:
+            first, second = (located(self.base, path) for path in pair)
+            # In a bucket and in an archive, which has no times, the stamp is a checksum.
+            if storage.is_bucket(first) or not (one.modified or other.modified):
+                self._alike[pair] = one.stamp == other.stamp
+            else:
+                self._alike[pair] = storage.read_bytes(first) == storage.read_bytes(second)
+        return self._alike[pair]
+
+    def _respellings(self, cell: str) -> Iterator[str]:
+        """What a cell was before a spreadsheet took its zeros, or Label Studio made it a URL."""
+        if match := re.fullmatch(r"(.*[/\\]|)([0-9]+)(?:\.0|(\.[a-zA-Z]\w+))?", cell):
+            widths = (width for width in self._padded_widths if width > len(match[2]))
+            yield from (match[1] + match[2].zfill(width) + (match[3] or "") for width in widths)
+        elif match := re.search(r"/data/local-files/?\?d=(.+)", cell):
+            yield urllib.parse.unquote(match[1])
+        elif match := re.search(r"(?:^|/)upload/(?:\d+/)?([^/]+)$", cell):
+            name = urllib.parse.unquote(match[1])
+            original = _UPLOAD_PREFIX.sub("", name)
+            yield from (name, original, original.replace("_", " "))
+
+    @functools.cached_property
+    def _padded_widths(self) -> list[int]:
+        """None where 5.jpg lies beside 07.jpg: zeros then tell images apart."""
+        numbers = [stem for file in self._images if (stem := _stem(file.path)).isdecimal()]
+        widths = {len(number) for number in numbers if number.startswith("0")} - {1}
+        return sorted(widths) if len(widths) == 1 and min(map(len, numbers)) in widths else []
 
     def strays_into_test(self, cell: str, file: Entry) -> bool:
         """Whether a training image was found in a test folder that its cell does not mention."""
@@ -173,6 +256,22 @@ class Finder:
 
 
 _split_of = functools.lru_cache(maxsize=1 << 16)(split_within)
+
+
+def in_mask_folder(path: str, label: str = "") -> bool:
+    return any(is_mask_folder(name) and name != label for name in path.split("/")[:-1])
+
+
+def _extension(file: Entry) -> str:
+    return file.path.rpartition(".")[2].lower()
+
+
+def _pattern_for(file: Entry, spared: Entry) -> str:
+    """A value of `exclude` for the file and its like."""
+    own = [name for name in file.path.split("/")[:-1] if name.lower() not in spared.path.lower().split("/")]
+    if own:
+        return own[0]
+    return f"*.{_extension(file)}" if _extension(file) != _extension(spared) else file.path
 
 
 def _folder_in(cell: str) -> str:

@@ -1,34 +1,108 @@
 """Class folders, with or without ready splits and wrapping folders."""
 
+import re
 from collections import Counter
+from collections.abc import Collection
 
-from components.data.sources.rows import NO_SPLIT, Rows, is_companion, split_named, split_within, words_of
+from components.data.sources.finder import is_mask_folder, looks_like_image
+from components.data.sources.patterns import pattern_advice
+from components.data.sources.rows import (
+    NO_SPLIT,
+    Rows,
+    is_companion,
+    means_no_label,
+    split_named,
+    split_within,
+    words_of,
+)
 from trainer.errors import InputError
 from trainer.storage import Entry
+
+_OUTSIDE = "no label: not inside a class folder"
+_IMAGE_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+_NUMBERED_STORE = re.compile(r"(.*[ _-])?(batch|part|chunk|upload|images)[ _-]?\d+", re.IGNORECASE)
+_MASK_NAME = re.compile(r"([_-](?:mask|gt|seg|segmentation))(?:_\d+)?$", re.IGNORECASE)
 
 
 def read_folders(base: str, files: list[Entry]) -> Rows:
     folders = {file.path.rpartition("/")[0] for file in files if not is_companion(file.path)}
-    places = _places(base, {tuple(folder.split("/")) for folder in folders if folder})
+    parts = {tuple(folder.split("/")) for folder in folders if folder}
+    # A folder of unlabelled images has no say in where the classes are.
+    depth = _wrapping_depth(parts, 0)
+    aside = {folder for folder in parts if len(folder) > depth and means_no_label(folder[depth])}
+    places = _places(base, parts - aside) | {"/".join(folder): (folder[depth], NO_SPLIT) for folder in aside}
     rows = Rows(base)
-    outside: Counter[str] = Counter()
+    rows.source = "class folders"
+    if any(split != NO_SPLIT for _, split in places.values()):
+        rows.source += " with ready splits"
     for file in files:
         folder, _, name = file.path.rpartition("/")
         if place := places.get(folder):
             rows.add(file.path, file.size, file.stamp, *place)
         elif "." in name and not is_companion(name):
-            rows.reject(file.path, "no label: not inside a class folder", unreadable=False)
-            outside[folder or "."] += 1
-    rows.warnings += [
-        f"Left out {count:,} file(s) in '{folder}' that are inside no class folder."
-        for folder, count in outside.most_common(5)
-    ]
-    if outside and not places:
+            rows.reject(file.path, _OUTSIDE, unreadable=False)
+    if rows.rejects and not places:
         raise InputError(
-            f"{base} has images but no classes: it is at most one class. Pass a folder that holds a folder "
-            "for each of at least two classes, as in DATA/cat/1.jpg and DATA/dog/2.jpg, or a label table."
+            f"{base} has images but no classes. A class is the name of a folder inside the one that you pass, "
+            "as in DATA/cat/1.jpg: if this is one class's folder, pass the one above it. Or pass a label "
+            f"table. {pattern_advice(files)}"
         )
     return rows
+
+
+def only_store(names: Collection[str]) -> bool:
+    """Whether folders are named as places to keep files, such as batch_1 and batch_2, and not as classes."""
+    return all(map(_NUMBERED_STORE.fullmatch, names)) or holds_annotations(names)
+
+
+def holds_annotations(names: Collection[str]) -> bool:
+    return any(map(_IMAGE_FOLDER.fullmatch, names)) and any(map(is_mask_folder, names))
+
+
+def warn_of_left_out(rows: Rows) -> None:
+    inside = len(rows.base.rstrip("/")) + 1
+    outside = Counter(
+        reject.path[inside:].rpartition("/")[0] for reject in rows.rejects if reject.reason == _OUTSIDE
+    )
+    rows.warnings[:0] = [
+        f"Left out {count:,} file(s) in '{folder or '.'}' that are inside no class folder."
+        for folder, count in outside.most_common(5)
+    ]
+
+
+def warn_of_masks(rows: Rows) -> None:
+    """A photo's mask would be learnt as one more example of its class."""
+    stems = [path.rpartition(".")[0] for path in rows.paths]
+    known = set(stems)
+    pairs: list[tuple[str, str, str]] = []  # a photo, what may be its mask, and the pattern to leave that out
+    if len(known) < len(stems):
+        first: dict[str, str] = {}
+        for stem, path in zip(stems, rows.paths, strict=True):
+            if looks_like_image(path) and (other := first.setdefault(stem, path)) != path:
+                photo, mask = sorted(
+                    (path, other), key=lambda path: not path.lower().endswith(("jpg", "jpeg"))
+                )
+                pairs.append((photo, mask, f"*.{mask.rpartition('.')[2]}"))
+    for stem, path in zip(stems, rows.paths, strict=True):
+        if "_" in stem[-14:] or "-" in stem[-14:]:
+            match = _MASK_NAME.search(stem, max(0, len(stem) - 17))
+            if match and stem[: match.start()] in known:
+                pairs.append((stem[: match.start()], path, f"*{match[1]}*"))
+    if pairs:
+        photo, mask, pattern = min(pairs)
+        rows.warnings.append(
+            f"{len(pairs):,} image(s) share their name with another, such as {photo} and {mask}, and both "
+            f"count as examples. If they are masks or copies, leave them out with --set 'exclude={pattern}'."
+        )
+    folders = {stem.rpartition("/")[0] for stem in stems}
+    names = {name for folder in folders for name in folder.split("/")[1:]} - rows.classes.keys()
+    if masks := sorted(
+        name for name in names if is_mask_folder(name) and not all(name in f.split("/") for f in folders)
+    ):
+        rows.warnings.append(
+            f"The images in the folders called {masks[0]} count as examples of their class. If they are masks, "
+            f"leave them out with --set 'exclude={','.join(masks)}'."
+        )
 
 
 def _places(base: str, folders: set[tuple[str, ...]]) -> dict[str, tuple[str, int]]:
@@ -111,5 +185,6 @@ def _mixed(base: str, splits: dict[str, int], others: set[str]) -> InputError:
     return InputError(
         f"{base} is ambiguous: it has split folders ({', '.join(sorted(splits))}) beside other folders "
         f"({', '.join(sorted(others - splits.keys())[:5])}). Name each split train, validation or test, "
-        "and move the rest out of the data; or, if these are all classes, list the images in a label table."
+        f"or leave the others out with --set 'exclude={','.join(sorted(others - splits.keys())[:20])}'. If these are "
+        "all classes, use --set 'label_pattern=([^/]+)/[^/]+$', which takes each image's own folder."
     )

@@ -3,34 +3,35 @@
 import errno
 import re
 
-from components.data.sources import tfrecords
+from components.data.sources import formats, packed, tfrecords
+from components.data.sources.beside import class_names
+from components.data.sources.beside.neighbours import MOST_TABLES, Neighbours, is_notes
+from components.data.sources.beside.split_lists import apply_split_lists
 from components.data.sources.finder import Finder, looks_like_image
-from components.data.sources.folders import read_folders
-from components.data.sources.rows import (
-    MAX_IMAGES,
-    NO_SPLIT,
-    TEST,
-    TRAIN,
-    VALIDATION,
-    Rows,
-    is_companion,
-    too_many_images,
+from components.data.sources.folders import (
+    holds_annotations,
+    only_store,
+    read_folders,
+    warn_of_left_out,
+    warn_of_masks,
 )
+from components.data.sources.patterns import exclusion, pattern_advice, read_by_pattern, without_excluded
+from components.data.sources.rows import MAX_IMAGES, Rows, is_companion, located, too_many_images
+from components.data.sources.tables.combining import label_the_rest, one_reading, read_tables, whole_of
 from components.data.sources.tables.label_table import LabelTable
 from components.data.sources.tables.table_layout import NotALabelTable
 from trainer import storage
 from trainer.data.images import is_litter
 from trainer.errors import InputError, did_you_mean
-from trainer.settings import Settings
+from trainer.settings import SPLIT_LISTS, Settings
 from trainer.storage import Entry
 
-MOST_TABLES = 12
-_ARCHIVE = "is an archive. Unpack it and pass the folder."
+_ARCHIVE = "is an archive that cannot be read in place. Unpack it and pass the folder."
 _UNSUPPORTED = {
     (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar"): _ARCHIVE,
     (".csv.gz", ".tsv.gz", ".jsonl.gz"): "is compressed. Unpack it first.",
-    (".xlsx", ".xls", ".ods", ".numbers"): "is a spreadsheet. Save it as CSV and pass that.",
-    (".parquet", ".arrow"): "is not a format that Shardline reads. Export the images to class folders.",
+    (".xls", ".ods", ".numbers"): "is a spreadsheet of a kind that is not read. Save it as .xlsx or CSV.",
+    (".arrow",): "is not a format that Shardline reads. Export it as Parquet, with Dataset.to_parquet.",
 }
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!", b"\xfd7zXZ")
 # By these, the output of a run is known when it lies inside the data.
@@ -39,7 +40,7 @@ _OWN_FILES = re.compile(r"(.*/|)(?:datasets/(?:state|staging/\w{32})\.npz|runs/[
 
 def read_source(data: str, settings: Settings) -> Rows:
     try:
-        return _read_file(data, settings) if storage.exists(data) else _read_folder(data, settings)
+        rows = _read_file(data, settings) if storage.exists(data) else _read_listed(data, settings)
     except PermissionError as error:
         raise InputError(
             f"No permission to read {error.filename}. Grant it, or move that out of the data."
@@ -50,6 +51,14 @@ def read_source(data: str, settings: Settings) -> Rows:
         raise InputError(
             f"Cannot read {error.filename}: {error.strerror}. Mend it, or move it out of the data."
         ) from None
+    if settings.exclude != "none":  # for images inside shards, which no listing shows
+        rows.drop(exclusion(settings))
+    rows.warnings += [
+        f"Left out {count:,} image(s) under '{name}', which means that they have no label. If it is a class, "
+        "give it another name."
+        for name, count in rows.unlabelled.items()
+    ]
+    return rows
 
 
 def _read_file(location: str, settings: Settings) -> Rows:
@@ -57,70 +66,174 @@ def _read_file(location: str, settings: Settings) -> Rows:
     if tfrecords.is_tfrecord(location):
         beside = [storage.stat(storage.join(folder, name)) for name in tfrecords.CLASS_LISTS]
         return tfrecords.read_tfrecords(folder, [Entry(name, 0, "", 0)], list(filter(None, beside)), settings)
+    if (rows := packed.read_packed(location, None, settings, read_folder)) is not None:
+        return rows
     _refuse_unsupported(location)
     with storage.open_read(location) as file:
-        if file.read(8).startswith(_ARCHIVE_SIGNATURES):
+        if file.read(8).startswith(_ARCHIVE_SIGNATURES) and not name.lower().endswith((".xlsx", ".xlsm")):
             raise InputError(f"{location} {_ARCHIVE}")
     if looks_like_image(name):
         raise InputError(f"{location} is one image. Pass the folder that holds the class folders.")
-    if tfrecords.has_usual_name(name):
+    if tfrecords.has_usual_name(name) and not formats.is_table(name):
         raise InputError(f"{location} is not a TFRecord file, plain or GZIP, or is damaged. Write it again.")
-    finder = Finder(folder, lambda: _files_in(folder))
+    if settings.label_pattern != "none":
+        raise InputError(
+            f"{location} is a table, and label_pattern is set. Pass the folder, or leave that out."
+        )
+    base, table, warnings = _table_at(location, settings)
+    rows = read_tables(base, [table])
+    rows.warnings += warnings
+    apply_split_lists(rows, Neighbours(base, [], settings), settings)
+    usual = [storage.join(folder, name) for name in class_names.USUAL_FILES if class_names.is_numbered(rows)]
+    class_names.apply_class_names(rows, list(filter(storage.exists, usual)), settings)
+    return rows
+
+
+def _table_at(location: str, settings: Settings) -> tuple[str, LabelTable, list[str]]:
+    """The images lie below the table's folder, or, as for annotations/labels.csv, in a folder beside it."""
+    folder = storage.parent(location)
+    above, is_excluded = storage.parent(folder), exclusion(settings)
+    mask = None
     try:
-        table = LabelTable(location, finder, settings)
+        table = LabelTable(location, Finder(folder, lambda: _files_in(folder), is_excluded), settings)
+        if not (mask := table.first_mask()):
+            return folder, table, []
     except NotALabelTable:
-        # As in annotations/labels.csv beside images/.
-        above = storage.parent(folder)
-        if above == "gs:/" or "images" not in storage.list_folders(above):
+        if not _image_folders(above, folder):
             raise
-        images = [
-            file._replace(path=f"images/{file.path}") for file in _files_in(storage.join(above, "images"))
-        ]
-        finder = Finder(above, lambda: images)
-        table = LabelTable(location, finder, settings)
-    return _read_tables(finder.base, [table])
+    images = [
+        file._replace(path=f"{name}/{file.path}")
+        for name in _image_folders(above, folder)
+        for file in _files_in(storage.join(above, name))
+    ]
+    try:
+        beside = LabelTable(location, Finder(above, lambda: images, is_excluded), settings)
+    except NotALabelTable:
+        if not mask:
+            raise
+        return (
+            folder,
+            table,
+            [
+                f"Took files such as {located(folder, mask)}. If those are masks, write the photos' paths in the table."
+            ],
+        )
+    passed = (
+        f"The names in {location} also fit files such as {mask}, which were taken for masks and left out."
+    )
+    return above, beside, [passed] if mask else []
 
 
-def _read_folder(data: str, settings: Settings) -> Rows:
-    files = _files_in(data)
-    if not files:
+def _image_folders(above: str, own: str) -> list[str]:
+    names = [] if above == "gs:/" else storage.list_folders(above)
+    usual = [name for name in names if name.lower() in ("images", "jpegimages") and name != storage.name(own)]
+    return ["images"] if "images" in names else usual
+
+
+def _read_listed(data: str, settings: Settings) -> Rows:
+    if not (files := _files_in(data)):
         raise _nothing_at(data)
+    return read_folder(data, files, settings)
+
+
+def read_folder(base: str, files: list[Entry], settings: Settings) -> Rows:
+    """Reads a folder, or an archive that stands for one, from its listed files."""
+    kept = without_excluded(files, settings)
+    if files and not kept:
+        raise InputError(f"exclude={settings.exclude} leaves out every file in {base}. Narrow it.")
+    neighbours = Neighbours(base, kept, settings)
+    if settings.label_pattern == "none":
+        rows = _recognise(base, Finder(base, lambda: files, exclusion(settings)), neighbours, settings)
+    else:
+        is_loose = any(looks_like_image(file.path) for file in kept)
+        rows = (None if is_loose else _packed(base, kept, settings)) or read_by_pattern(base, kept, settings)
+    if rows.is_packed:
+        return rows
+    if rows.source.startswith(("class folders", "label_pattern")):
+        warn_of_left_out(rows)
+        warn_of_masks(rows)
+    apply_split_lists(rows, neighbours, settings)
+    class_names.apply_class_names(rows, neighbours.paths, settings)
+    neighbours.warn_of_unused(rows)
+    if len(kept) < len(files):
+        rows.source += f", without {len(files) - len(kept):,} excluded file(s)"
+    elif settings.exclude != "none":
+        rows.warnings.append(f"exclude={settings.exclude} matches no file in {base}.")
+    return rows
+
+
+def _packed(base: str, files: list[Entry], settings: Settings) -> Rows | None:
+    if (rows := packed.read_packed(base, files, settings, read_folder)) is not None:
+        rows.is_packed = True
+    return rows
+
+
+def _recognise(data: str, finder: Finder, neighbours: Neighbours, settings: Settings) -> Rows:
+    files = neighbours.files
     in_folders: Rows | InputError
     try:
         in_folders = read_folders(data, [file for file in files if not tfrecords.has_usual_name(file.path)])
     except InputError as error:
         in_folders = error
     folders = in_folders if isinstance(in_folders, Rows) and len(in_folders.classes) > 1 else None
-    tables, faults = _tables_in(data, files, settings, try_all=folders is None)
-    serious = [fault for fault in faults if not isinstance(fault, NotALabelTable)]
-    columns = (settings.path_column, settings.label_column, settings.group_column)
+    not_classes = folders is not None and holds_annotations(folders.classes)
+    folders = None if not_classes else folders
+    columns = (settings.path_column, settings.label_column, settings.group_column, settings.sheet)
     asked_for_table = any(column.lower() not in ("auto", "none") for column in columns)
-    if serious and (folders is None or asked_for_table or tables):
-        raise serious[0]
+    tables, faults = _tables_in(finder, neighbours, folders, asked_for_table, settings)
+    serious = {path: fault for path, fault in faults.items() if not isinstance(fault, NotALabelTable)}
+    has_images = folders is not None and any(map(looks_like_image, folders.paths))
+    if not tables and not has_images and (rows := _packed(data, files, settings)):
+        return rows
+    for path, fault in serious.items():
+        if (folders is None or asked_for_table or tables) and (not tables or _is_plain_table(path)):
+            raise fault
     if tables:
-        listed = _read_tables(data, tables)
-        return listed if folders is None or asked_for_table else _one_reading(folders, listed, tables)
+        listed = read_tables(data, tables)
+        return listed if folders is None or asked_for_table else one_reading(folders, listed, tables)
 
-    packed = [file for file in files if file.size and tfrecords.has_usual_name(file.path)]
-    if folders is None and not packed:
-        unknown = [file for file in files if not is_companion(file.path) and not looks_like_image(file.path)]
-        packed = unknown if unknown and tfrecords.is_tfrecord(storage.join(data, unknown[0].path)) else []
-    packed = [file for file in packed if not file.path.endswith((".idx", ".index", ".json"))]
-    if packed and folders and any(map(looks_like_image, folders.paths)):
-        raise InputError(
-            f"{data} is ambiguous: it holds both class folders and TFRecords, such as {packed[0].path}. "
-            "Pass a folder with one or the other."
+    if rows := _records_in(data, files, folders, settings):
+        return rows
+    if not has_images:
+        _refuse_unusable(
+            data,
+            files,
+            [
+                *(fault for path, fault in faults.items() if not is_notes(path)),
+                *neighbours.unreadable.values(),
+            ],
         )
-    if packed:
-        return tfrecords.read_tfrecords(data, packed, files, settings)
-    if folders is None or not any(map(looks_like_image, folders.paths)):
-        _refuse_unusable(data, files, faults)
     if isinstance(in_folders, InputError):
         raise in_folders
-    in_folders.warnings += [
-        f"Classes were taken from the folders, not from a table. {fault}" for fault in serious
-    ]
+    if not_classes:
+        raise InputError(
+            f"{data} has the folders {', '.join(list(in_folders.classes)[:5])}, which hold images and their "
+            f"annotations and are not classes. Pass a label table, or the folder of the images. {pattern_advice(files)}"
+        )
+    for path, fault in serious.items():
+        in_folders.warnings.append(f"Classes were taken from the folders, not from a table. {fault}")
+        in_folders.accounted_for.add(located(data, path))
     return in_folders
+
+
+def _records_in(data: str, files: list[Entry], folders: Rows | None, settings: Settings) -> Rows | None:
+    records = [file for file in files if file.size and tfrecords.has_usual_name(file.path)]
+    if folders is None and not records:
+        unknown = [file for file in files if not is_companion(file.path) and not looks_like_image(file.path)]
+        records = unknown if unknown and tfrecords.is_tfrecord(storage.join(data, unknown[0].path)) else []
+    records = [
+        file for file in records if not file.path.endswith((".idx", ".index", ".json", ".jsonl", ".parquet"))
+    ]
+    if not records:
+        return None
+    if folders and any(map(looks_like_image, folders.paths)):
+        raise InputError(
+            f"{data} is ambiguous: it holds both class folders and TFRecords, such as {records[0].path}. "
+            "Pass a folder with one or the other, or leave one kind out with the setting exclude."
+        )
+    rows = tfrecords.read_tfrecords(data, records, files, settings)
+    rows.source, rows.is_packed = rows.source or "TFRecords", True
+    return rows
 
 
 def _files_in(folder: str) -> list[Entry]:
@@ -136,79 +249,39 @@ def _files_in(folder: str) -> list[Entry]:
 
 
 def _tables_in(
-    data: str, files: list[Entry], settings: Settings, try_all: bool
-) -> tuple[list[LabelTable], list[InputError]]:
-    endings = (".csv", ".tsv", ".jsonl", *((".txt", ".json") if try_all else ()))
-    paths = [file.path for file in files if file.path.lower().endswith(endings)]
-    paths = [path for path in paths if "submission" not in storage.name(path).lower()]
-    if len(paths) > MOST_TABLES:  # most are then annotations of single images
-        stems = {file.path.rpartition(".")[0] for file in files if looks_like_image(file.path)}
-        paths = [path for path in paths if path.rpartition(".")[0] not in stems]
-    paths.sort(key=lambda path: (path.count("/"), path.endswith((".txt", ".json"))))
-    finder = Finder(data, lambda: files)
-    tables, faults = [], []
-    for path in paths[:MOST_TABLES]:
+    finder: Finder, neighbours: Neighbours, folders: Rows | None, asked: bool, settings: Settings
+) -> tuple[list[LabelTable], dict[str, InputError]]:
+    """Beside class folders, a list that may be about something else only labels the images outside them."""
+    spoken_for = {located(finder.base, getattr(settings, name)) for name in ("class_names", *SPLIT_LISTS)}
+    paths = [path for path in neighbours.paths if formats.is_table(path)]
+    paths = [path for path in paths if not folders or located(finder.base, path) not in spoken_for]
+    wholes = list(dict.fromkeys(map(whole_of, paths)))[:MOST_TABLES]
+    classes = folders if folders and not asked and not only_store(folders.classes) else None
+    tables, faults = [], {}
+    for path in (path for path in paths if whole_of(path) in wholes):
+        if classes and is_notes(path) and not (classes.rejects and neighbours.names_images(path)):
+            continue
         try:
-            tables.append(LabelTable(storage.join(data, path), finder, settings))
+            table = LabelTable(
+                located(finder.base, path), finder, settings, classes.classes if classes else ()
+            )
+            if classes and classes.rejects and label_the_rest(classes, table):
+                continue
+            if folders and not asked and is_notes(path) and not classes:
+                read_tables(finder.base, [table])  # if it cannot be read, the folders stand
+            if not (classes and (is_notes(path) or (table.is_respelled and not table.names_by_extension))):
+                tables.append(table)
         except InputError as fault:
-            if not path.lower().endswith((".txt", ".json")):  # most of those are notes
-                faults.append(fault)
+            if not is_notes(path) or (not classes and neighbours.names_images(path)):
+                faults[path] = fault
+    if folders:
+        tables = [table for table in tables if not is_notes(table.name)] or tables
     return tables, faults
 
 
-def _read_tables(base: str, tables: list[LabelTable]) -> Rows:
-    """Several tables are read together when each is one split's, and as one when they say the same."""
-    splits = [table.own_split for table in tables]
-    if len(tables) > 1 and NO_SPLIT not in splits and len(set(splits)) == len(splits):
-        rows = Rows(base)
-        for table in tables:
-            table.read_into(rows, table.default_split)
-        return rows
-    readings = [Rows(base) for _ in tables]
-    for table, rows in zip(tables, readings, strict=True):
-        table.read_into(rows)
-        if rows is not readings[0] and _contents(rows) != _contents(readings[0]):
-            raise InputError(
-                f"{base} is ambiguous: {tables[0].location} and {table.location} both label images, and "
-                "they differ. Pass the table to use in place of the folder."
-            )
-    return readings[0]
-
-
-def _contents(rows: Rows) -> set[tuple[str, str, int, int]]:
-    names = list(rows.classes)
-    return set(
-        zip(rows.paths, (names[label] for label in rows.labels), rows.splits, rows.groups, strict=True)
-    )
-
-
-def _one_reading(folders: Rows, listed: Rows, tables: list[LabelTable]) -> Rows:
-    """For data with both class folders and a table. They must sort the images alike."""
-    folder_of = dict(zip(folders.paths, folders.labels, strict=True))
-    pairs = {(folder_of.get(path), label) for path, label in zip(listed.paths, listed.labels, strict=True)}
-    used = {folder for folder, _ in pairs}
-    # As on Kaggle: one folder of labelled images, beside others that are not classes.
-    one_folder = len(used) == 1 and len(listed.classes) > 1 and len(folder_of) < 10 * len(listed.paths)
-    if not one_folder and not len(pairs) == len(used) == len(listed.classes):
-        raise InputError(
-            f"{folders.base} is ambiguous: its folders look like classes, but {tables[0].location} labels "
-            "the images otherwise. To use the table, pass it in place of the folder; to use the folders, "
-            "move it out."
-        )
-    if not one_folder and not any(table.has_splits_or_groups for table in tables):
-        split_of = dict(zip(folders.paths, folders.splits, strict=True))
-        given = zip(listed.paths, listed.splits, strict=True)
-        if all(split in (NO_SPLIT, split_of.get(path)) for path, split in given):
-            held_out = len(tables) == 1 and tables[0].default_split in (VALIDATION, TEST)
-            if held_out and any(split_of.get(path) in (TRAIN, NO_SPLIT) for path in listed.paths):
-                raise InputError(
-                    f"{folders.base} is ambiguous: {tables[0].location} holds images out, but no table "
-                    "lists those to train on. Add a train.csv, or move the table out."
-                )
-            return folders
-    if unlisted := sum(map(looks_like_image, folder_of.keys() - set(listed.paths))):
-        listed.warnings.append(f"Left out {unlisted:,} image(s) that {tables[0].location} does not list.")
-    return listed
+def _is_plain_table(path: str) -> bool:
+    """A fault in any other kind of file does not stop a run that has a sound table."""
+    return path.lower().endswith((".csv", ".tsv", ".jsonl"))
 
 
 def _refuse_unusable(data: str, files: list[Entry], faults: list[InputError]) -> None:

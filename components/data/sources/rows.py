@@ -5,6 +5,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from components.data.columns import hash64
@@ -57,6 +58,17 @@ def split_within(name: str) -> int:
     return found.pop() if len(found) == 1 else NO_SPLIT
 
 
+def split_of_list(path: str) -> int:
+    """The split that a list or table is named for. Validation is drawn from a `trainval`."""
+    return split_within(path.replace("trainval", "train"))
+
+
+def split_of_folders(path: str, label: str) -> int:
+    if path.startswith(("/", "gs://")):
+        return NO_SPLIT
+    return min((split_named(folder) for folder in path.split("/")[:-1] if folder != label), default=NO_SPLIT)
+
+
 def is_companion(path: str) -> bool:
     """Whether the name is that of notes or annotations, which nobody expects to be an image."""
     return path.lower().endswith(_COMPANION_ENDINGS) or path.endswith(("README", "LICENSE"))
@@ -94,8 +106,10 @@ class Rows:
         self.classes: dict[str, int] = {}
         self.class_order: list[str] = []  # where the source numbers its classes
         self.record_image = ""  # for TFRecords, the feature that holds the image
+        self.is_packed = False  # read from containers, whose readers have seen to the files beside the images
         self.rejects: list[Reject] = []
         self.warnings: list[str] = []
+        self.accounted_for: set[str] = set()  # the tables and lists that were used, or warned of
         self.unlabelled: Counter[str] = Counter()  # images under names that mean no label
 
     def add(
@@ -121,6 +135,34 @@ class Rows:
                 f"{self.base} has more than {MAX_CLASSES:,} classes, which is the limit. "
                 "Check that the folders or the label column really name classes."
             )
+
+    def take(self, other: "Rows") -> None:
+        """Adds another reading of the same base, whose classes are among these."""
+        ids = [self.classes[name] for name in other.classes]
+        self.paths += other.paths
+        self.keys += other.keys
+        self.sizes += other.sizes
+        self.groups += other.groups
+        self.splits += other.splits
+        self.labels.extend(ids[label] for label in other.labels)
+        settled = {located(self.base, path) for path in other.paths} | {
+            reject.path for reject in other.rejects
+        }
+        self.rejects = [reject for reject in self.rejects if reject.path not in settled] + other.rejects
+        self.warnings += other.warnings
+        self.unlabelled += other.unlabelled
+        self.accounted_for |= other.accounted_for
+
+    def drop(self, is_unwanted: Callable[[str], bool]) -> None:
+        kept = [at for at, path in enumerate(self.paths) if not is_unwanted(path)]
+        names = list(self.classes)
+        self.classes = {}
+        self.labels = array(
+            "I", (self.classes.setdefault(names[self.labels[at]], len(self.classes)) for at in kept)
+        )
+        self.paths = [self.paths[at] for at in kept]
+        for column in (self.keys, self.sizes, self.groups, self.splits):
+            column[:] = array(column.typecode, [column[at] for at in kept])
 
     def reject(self, path: str, reason: str, unreadable: bool = True) -> None:
         self.rejects.append(Reject(located(self.base, path), reason, unreadable))

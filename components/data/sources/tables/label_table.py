@@ -1,18 +1,30 @@
 """Label tables: Vertex's import files, and those of Kaggle, Roboflow, Hugging Face and spreadsheets."""
 
+import functools
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from components.data.sources.finder import AmbiguousName, Finder, looks_like_image
-from components.data.sources.rows import NO_SPLIT, TRAIN, VALIDATION, Rows, split_named, split_within
-from components.data.sources.tables.table_layout import Layout, find_layout, plain, truth
-from components.data.sources.tables.table_text import LIST_SEPARATOR, TextFile
+from components.data.sources import formats
+from components.data.sources.finder import AmbiguousName, Finder, in_mask_folder, looks_like_image
+from components.data.sources.rows import (
+    NO_SPLIT,
+    TRAIN,
+    VALIDATION,
+    Rows,
+    split_named,
+    split_of_folders,
+    split_of_list,
+)
+from components.data.sources.tables.table_layout import Layout, NotALabelTable, find_layout, plain, truth
+from components.data.sources.tables.table_text import LIST_SEPARATOR, SAMPLE_ROWS, TextFile
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings
 
 _NO_VALUE = {"#N/A", "N/A", "NaN", "nan", "NULL", "null", "<NA>", "#REF!", "#VALUE!"}
+_NUMBER = re.compile(r"-?[\d.]+")
 _UNASSIGNED = ("", "unassigned")
 
 
@@ -25,21 +37,62 @@ class Item(NamedTuple):
 
 
 class LabelTable:
-    def __init__(self, location: str, finder: Finder, settings: Settings) -> None:
+    def __init__(
+        self, location: str, finder: Finder, settings: Settings, classes: Collection[str] = ()
+    ) -> None:
         self.location, self._finder, self._settings = location, finder, settings
+        self.name = location.removeprefix(finder.base.rstrip("/") + "/")
         self._folder = storage.parent(location)
-        self._text = TextFile(location)
-        self._layout: Layout = find_layout(location, self._text.rows(), self._file_named, settings)
+        self.is_respelled = False  # its cells name files only once lost zeros and the like are mended
+        self._text = formats.open_table(location, settings, self._may_name_file)
+        try:
+            self._layout: Layout = find_layout(
+                location, self._text.rows(), self._file_named, settings, classes
+            )
+        except NotALabelTable:
+            self.is_respelled = True
+            self._layout = find_layout(location, self._text.rows(), self._file_named, settings, classes)
         # As in train/_classes.csv or val.csv.
-        self.own_split = split_within(location.removeprefix(finder.base))
+        self.own_split = split_of_list(location.removeprefix(finder.base))
         self.default_split = NO_SPLIT if settings.split_column.lower() == "none" else self.own_split
 
     @property
     def has_splits_or_groups(self) -> bool:
         return self._layout.split is not None or self._layout.group is not None
 
+    @property
+    def names_by_extension(self) -> bool:
+        return any(map(looks_like_image, self._layout.paths))
+
+    @property
+    def description(self) -> str:
+        layout = self._layout
+        if not layout.header and not layout.by_number:
+            return self._text.description
+        used = [
+            column for column in (layout.path, layout.label, layout.split, layout.group) if column is not None
+        ]
+        names = [layout.header[column] if layout.header else str(column + 1) for column in used]
+        names += [f"{len(layout.one_hot)} of 0 or 1"] if layout.one_hot else []
+        return f"{self._text.description} (columns {', '.join(names[:-1])} and {names[-1]})"
+
+    @property
+    def how_to_use(self) -> str:
+        """Passed by itself, a table in a subfolder may not reach the images."""
+        if "/" in self.name:
+            return f"set path_column={self._layout.path + 1}"
+        return "pass it in place of the folder"
+
+    def first_mask(self) -> str | None:
+        """A file that lies among annotations, and that a cell without an extension was taken to mean."""
+        cell = next((cell for cell in self._layout.paths if not looks_like_image(cell)), "")
+        path = self._file_named(cell)
+        return path if path and in_mask_folder(f"{storage.name(self._finder.base)}/{path}") else None
+
     def read_into(self, rows: Rows, default_split: int = NO_SPLIT) -> None:
         rows.warnings += self._text.warnings
+        rows.accounted_for.add(self.location)
+        self._finder.choices.clear()
         if self._layout.label_is_guessed and self._layout.label is not None:
             column = self._layout.header[self._layout.label]
             rows.warnings.append(
@@ -53,6 +106,8 @@ class LabelTable:
             file = self._finder.find(item.path, self._folder, hint, item.label) if item.path else None
             if file and self.own_split == hint == TRAIN and self._finder.strays_into_test(item.path, file):
                 file = None
+            if self._finder.is_excluded(file.path if file else item.path):
+                continue
             if file is None:
                 missing = item.path.replace("\\", "/")
                 reason = f"missing: named on line {item.line:,} of {storage.name(self.location)}"
@@ -60,20 +115,46 @@ class LabelTable:
                     rows.reject(missing, reason, unreadable=bool(item.label))
                 continue
             if split == NO_SPLIT and self._layout.split is None and self._settings.split_column == "auto":
-                split = _split_of_folder(file.path, item.label)
+                split = split_of_folders(file.path, item.label)
             labels.setdefault(item.label, item.line)
             rows.add(file.path, file.size, file.stamp, item.label, split, item.group)
         self._refuse_lists(labels)
+        if not any(warning.startswith("Names such as") for warning in rows.warnings):
+            rows.warnings += self._finder.choices.values()
         if "" in labels:
             rows.warnings.append(
                 f"Left out unlabelled rows of {self.location}, the first on line {labels['']:,}."
             )
 
+    def _may_name_file(self, cell: str) -> bool:
+        try:
+            return storage.is_bucket(cell) or self._finder.find(cell, self._folder) is not None
+        except AmbiguousName:
+            return True
+
+    @functools.cached_property
+    def _is_spaced(self) -> bool:
+        """Whether only spaces divide the cells, so that those of a label were cut apart too."""
+        if not isinstance(self._text, TextFile):
+            return False
+        line, cells = next((row for row in self._text.rows() if row[0] >= self._layout.first_line), (1, []))
+        text = next(itertools.islice(self._text.lines(), max(line - 1, 0), None), "")
+        return "\t" not in text and text.split() == cells
+
+    @functools.cached_property
+    def _labels_hold_spaces(self) -> bool:
+        """For a list of a name and words. A column of numbers in every row is something else, such as a box."""
+        rows = (cells for line, cells in self._text.rows() if line >= self._layout.first_line)
+        words = [cells[self._layout.path + 1 :] for cells in itertools.islice(rows, SAMPLE_ROWS)]
+        columns = itertools.zip_longest(*words, fillvalue="")
+        return self._is_spaced and not any(all(map(_NUMBER.fullmatch, column)) for column in columns)
+
     def _file_named(self, cell: str) -> str | None:
+        find = self._finder.find if self.is_respelled else self._finder.find_as_written
         if storage.is_bucket(cell):
             return ""
         try:
-            file = self._finder.find(cell, self._folder) if cell else None
+            file = find(cell, self._folder) if cell else None
         except AmbiguousName:
             return ""
         return file.path if file else None
@@ -82,17 +163,26 @@ class LabelTable:
         layout = self._layout
         for line, cells in self._text.rows():
             if line >= layout.first_line and cells != layout.header:
-                yield self._by_columns(line, cells) if layout.header else self._by_shape(line, cells)
+                yield (
+                    self._by_columns(line, cells)
+                    if layout.header or layout.by_number
+                    else self._by_shape(line, cells)
+                )
 
     def _by_columns(self, line: int, cells: list[str]) -> Item:
         layout = self._layout
-        if len(cells) > len(layout.header) and not cells[0].startswith("#"):
+        width = len(layout.header) or 1 + max(
+            layout.path, layout.label or 0, layout.split or 0, layout.group or 0
+        )
+        if len(cells) > width and layout.label == width - 1 == layout.path + 1 and self._labels_hold_spaces:
+            cells[width - 1 :] = [" ".join(cells[width - 1 :])]
+        if layout.header and len(cells) > width and not cells[0].startswith("#"):
             raise self._fault(
                 line,
                 f"has {len(cells)} cells under a header of {len(layout.header)}. Put quotation marks around a "
                 "name that holds the separator. Multi-label data is not supported.",
             )
-        cells += [""] * (len(layout.header) - len(cells))
+        cells += [""] * (width - len(cells))
         label = self._one_hot(line, cells) if layout.label is None else _tidied(cells[layout.label])
         if "\n" in cells[layout.path] + label:
             raise self._fault(line, "runs over several lines. Close its quotation mark.")
@@ -111,8 +201,15 @@ class LabelTable:
             split = before.pop(0)
         elif len(labels) == 2 and split_named(labels[1]) != NO_SPLIT:
             split = labels.pop()
+        if len(labels) > 1 and not before and self._labels_hold_spaces:
+            labels = [" ".join(labels)]
         if len(before + labels) > 1:
-            raise self._multi_label(line, before + labels, " If these are other columns, add a header row.")
+            first = cells.index((labels or before)[0], at + 1 if labels else 0) + 1
+            raise self._multi_label(
+                line,
+                before + labels,
+                f" If these are other columns, choose one by its number, as with --set label_column={first}.",
+            )
         use_split = self._settings.split_column == "auto"
         return Item(line, cells[at], _tidied("".join(before + labels)), self._split(line, split * use_split))
 
@@ -130,7 +227,7 @@ class LabelTable:
     def _split(self, line: int, cell: str) -> int:
         if cell.lower() in _UNASSIGNED or cell in _NO_VALUE:
             return NO_SPLIT
-        if self._layout.split is not None and plain(self._layout.header[self._layout.split]) == "isvalid":
+        if self._title(self._layout.split) == "isvalid":
             return VALIDATION if truth(cell) else TRAIN
         if (split := split_named(cell)) == NO_SPLIT:
             raise self._fault(
@@ -140,15 +237,17 @@ class LabelTable:
 
     def _refuse_lists(self, labels: dict[str, int]) -> None:
         """Refuses `cat|dog` where cat and dog are labels too; `tench, Tinca tinca` is one name."""
-        column = self._layout.label
-        plural = column is not None and plain(self._layout.header[column]) in ("labels", "tags", "classes")
+        plural = self._title(self._layout.label) in ("labels", "tags", "classes")
         for label, line in labels.items():
             parts = [part.strip(" '\"") for part in re.split(r"[|;,\x1f]", label.strip("[]"))]
-            if len(parts) == 1 and plural:
+            if len(parts) == 1 and (plural or (" " in label and self._is_spaced)):
                 parts = label.split()
             is_list = LIST_SEPARATOR in label or re.fullmatch(r"\[.*\]", label) or "|" in label
             if len(parts) > 1 and (is_list or all(part and part in labels for part in parts)):
                 raise self._multi_label(line, parts)
+
+    def _title(self, column: int | None) -> str:
+        return plain(self._layout.header[column]) if self._layout.header and column is not None else ""
 
     def _multi_label(self, line: int, labels: list[str], more: str = "") -> InputError:
         return self._fault(
@@ -166,9 +265,3 @@ def _tidied(cell: str) -> str:
     if match := re.fullmatch(r"(-?\d+)\.0|\[['\"]([^'\"]*)['\"]\]", cell):
         return match[1] or match[2]
     return "" if cell in _NO_VALUE else cell
-
-
-def _split_of_folder(path: str, label: str) -> int:
-    if path.startswith(("/", "gs://")):
-        return NO_SPLIT
-    return min((split_named(folder) for folder in path.split("/")[:-1] if folder != label), default=NO_SPLIT)

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from components.data.sources.finder import looks_like_image
@@ -43,7 +43,9 @@ class Layout:
     path: int
     header: list[str] = field(default_factory=list)  # none in Vertex's CSV, whose rows differ in shape
     label: int | None = None
+    by_number: bool = False  # there is no header, and the settings or the classes tell the columns
     label_is_guessed: bool = False
+    paths: list[str] = field(default_factory=list)  # a sample of the cells that name files
     one_hot: list[int] = field(default_factory=list)
     split: int | None = None
     group: int | None = None
@@ -62,7 +64,14 @@ def _most(answers: Iterable[bool]) -> bool:
     return counts[True] > 4 * counts[False]
 
 
-def find_layout(location: str, rows: Iterator[Row], file_named: FileNamed, settings: Settings) -> Layout:
+def find_layout(
+    location: str,
+    rows: Iterator[Row],
+    file_named: FileNamed,
+    settings: Settings,
+    classes: Collection[str] = (),
+) -> Layout:
+    """`classes` are those that folders gave, by which a column of labels may be known."""
     sample = list(itertools.islice(rows, SAMPLE_ROWS))
     start, header = _find_header(sample, lambda cell: file_named(cell) is not None, settings)
     body = [cells for _, cells in sample[start:]]
@@ -75,11 +84,14 @@ def find_layout(location: str, rows: Iterator[Row], file_named: FileNamed, setti
     values = [[cells[column] if column < len(cells) else "" for cells in body] for column in range(width)]
     columns = _Columns(location, header, values, settings)
     layout = Layout(sample[start][0], columns.path(file_named), header)
+    layout.paths = values[layout.path]
     if width == 1:
         raise columns.no_labels()
     if header:
         columns.add_unseen(cells for _, cells in rows if cells != header)
         columns.fill(layout)
+    else:
+        columns.fill_by_number(layout, classes)
     return layout
 
 
@@ -90,6 +102,7 @@ def _find_header(
     rows = [cells for _, cells in sample]
     first_image = next((at for at, cells in enumerate(rows) if any(map(looks_like_image, cells))), len(rows))
     typed = {plain(settings.path_column), plain(settings.label_column)} - {"auto"}
+    typed = {name for name in typed if not name.isdecimal()}
     known = {*PATH_NAMES, *LABEL_NAMES, *SPLIT_NAMES, *GROUP_NAMES, *typed}
     scores = [
         (len({plain(cell) for cell in cells} & known) * (len(cells) > 1), -at)
@@ -123,7 +136,8 @@ class _Columns:
             such_as = f", such as '{cells[0]}'" if cells else ""
             raise NotALabelTable(
                 f"{self.location} names no image that could be found{such_as}. Write paths relative to the "
-                "table's folder, or as gs:// URIs, and check path_column."
+                "table's folder or as gs:// URIs, or move the table to the folder above the images, and check "
+                "path_column."
             )
         column, *rivals = self._likely_paths([len(found) for found in files])
         for rival in rivals:
@@ -135,7 +149,7 @@ class _Columns:
                 )
                 raise InputError(
                     f"{self.location} is ambiguous: the columns {listed} name different images. "
-                    f"{'Choose' if self.header else 'Add a header row, and choose'} with --set path_column=NAME."
+                    f"Choose with --set path_column={'NAME' if self.header else 'NUMBER'}."
                 )
         self.free.remove(column)
         return column
@@ -183,8 +197,31 @@ class _Columns:
         if layout.label is None:
             self._find_labels(layout)
 
+    def fill_by_number(self, layout: Layout, classes: Collection[str]) -> None:
+        layout.label = self._typed("label_column")
+        layout.split, layout.group = self._typed("split_column"), self._typed("group_column")
+        known = [column for column in self.free if all(cell in classes for cell in self.values[column])]
+        if layout.label is None and len(known) == 1 and len(self.free) > 2:
+            layout.label = known[0]
+        layout.by_number = (layout.label, layout.split, layout.group) != (None, None, None)
+        if not layout.by_number:
+            return
+        splits = [column for column in self.free if any(self.values[column]) and self._holds_splits(column)]
+        if splits and layout.split is None and self.settings.split_column == "auto":
+            layout.split = splits[0]
+        if layout.label is None:
+            others = [column for column in self.free if column not in splits]
+            if len(others) != 1:
+                raise InputError(
+                    f"{self.location} has no header. Choose its labels with --set label_column=NUMBER."
+                )
+            layout.label = others[0]
+
     def no_labels(self) -> NotALabelTable:
-        return NotALabelTable(f"{self.location} has no column of labels. Add one, or set label_column.")
+        return NotALabelTable(
+            f"{self.location} has no column of labels. Add one. If it lists one split of images in class folders, "
+            "pass their folder, and set train_list, validation_list or test_list to this file."
+        )
 
     def _find_labels(self, layout: Layout) -> None:
         others = [column for column in self.free if self.names[column] not in _ROW_NUMBERS]
@@ -240,8 +277,14 @@ class _Columns:
         matches = [column for column, title in enumerate(self.header) if title == name] or [
             column for column in self.free if self.header and self.names[column] == plain(name)
         ]
+        if not matches and name.isdecimal() and len(name) < 9 and 1 <= int(name) <= len(self.values):
+            matches = [int(name) - 1]
         if not matches:
-            has = f"Its columns are: {', '.join(self.header[:20])}." if self.header else "Add a header row."
+            has = (
+                f"Its columns are: {', '.join(self.header[:20])}."
+                if self.header
+                else f"It has no header, so give a number from 1 to {len(self.values)}."
+            )
             raise InputError(
                 f"{self.location} has no column '{name}', which {setting} names."
                 f"{did_you_mean(name, self.header)} {has}"

@@ -1,0 +1,116 @@
+"""Gives numbered classes the names that a file beside them lists."""
+
+import json
+import re
+
+from components.data.sources.beside.split_lists import file_of_setting
+from components.data.sources.rows import Rows, class_name, located, words_of
+from components.data.sources.tables.table_text import TextFile
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import Settings
+
+USUAL_FILES = ("classes.txt", "labels.txt", "synsets.txt", "class_names.txt", "classes.json", "classes.csv")
+_WORDS = {"class", "classes", "classnames", "label", "labels", "labelmap", "names", "synsets", "categories"}
+_NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})\s*[:,;\s]\s*(?P<name>.+)")
+_NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[:,;\t]\s*(?P<number>\d{1,9})")
+
+
+def may_name_classes(path: str) -> bool:
+    name = storage.name(path)
+    return name.lower().endswith((".txt", ".json", ".csv", ".tsv", ".names")) and bool(
+        _WORDS & set(words_of(name))
+    )
+
+
+def is_numbered(rows: Rows) -> bool:
+    return bool(rows.classes) and all(name.isdecimal() and len(name) < 10 for name in rows.classes)
+
+
+def apply_class_names(rows: Rows, paths: list[str], settings: Settings) -> None:
+    """`paths` are the files beside the images."""
+    typed = settings.class_names not in ("auto", "none")
+    if typed and not is_numbered(rows):
+        raise InputError(f"class_names is set, but the classes in {rows.base} are not numbers. Leave it out.")
+    if settings.class_names == "none" or not is_numbered(rows):
+        return
+    numbers = [int(name) for name in rows.classes]
+    if typed:
+        locations = [file_of_setting(rows.base, "class_names", settings.class_names)]
+    else:
+        locations = [located(rows.base, path) for path in paths if may_name_classes(path)]
+        locations = [location for location in locations if location not in rows.accounted_for][:12]
+    readings, faults = {}, []
+    for location in locations:
+        try:
+            readings[location] = _names_for(numbers, location, typed)
+        except InputError as fault:
+            if typed:
+                raise
+            faults.append(f"The classes stay numbers. {fault}")
+    if len({tuple(names) for names in readings.values()}) > 1:
+        faults = [
+            f"The classes stay numbers: {' and '.join(readings)} name them differently. Set class_names."
+        ]
+    elif readings:
+        location, names = next(iter(readings.items()))
+        rows.classes = dict(zip(names, rows.classes.values(), strict=True))
+        rows.class_order = [name for _, name in sorted(zip(numbers, names, strict=True))]
+        rows.source += f", with class names from {storage.name(location)}"
+        rows.accounted_for.update(readings)
+        return
+    rows.warnings += faults[:3]
+
+
+def _names_for(numbers: list[int], location: str, typed: bool) -> list[str]:
+    listed = _read(location)
+    remedy = "Write a number and a name on each line, as in `0 cat`, or set class_names=none."
+    if isinstance(listed, list):
+        first = int(0 not in numbers and max(numbers) == len(listed))
+        if 0 not in numbers and max(numbers) < len(listed):
+            raise InputError(f"{location} may count its names from 0 or from 1. {remedy}")
+        listed = dict(enumerate(listed, first))
+    if missing := [number for number in numbers if not listed.get(number)]:
+        raise InputError(f"{location} has no name for the class {min(missing)}. {remedy}")
+    names = [class_name(listed[number]) for number in numbers]
+    if len(set(names)) < len(names):
+        raise InputError(f"{location} gives two classes one name. {remedy}")
+    if not typed and any(re.search(r"\.(jpe?g|png)\b", name, re.IGNORECASE) for name in names):
+        raise InputError(f"{location} lists images and not classes. Set class_names to the file that does.")
+    return names
+
+
+def _read(location: str) -> list[str] | dict[int, str]:
+    """Names in order, or by number."""
+    text = TextFile(location).lines().read()
+    if location.lower().endswith(".json"):
+        return _from_json(text, location)
+    lines = [line.strip() for line in text.strip().splitlines()]
+    filled = list(filter(None, lines))
+    for form in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = [form.fullmatch(line) for line in filled]
+        if len(matches) > 1 and all(matches[1:]):  # the first may be a header
+            numbered = {int(match["number"]): match["name"].strip('"') for match in matches if match}
+            if min(numbered) <= 1:  # `20 mph` is a name
+                return numbered
+    is_header = (
+        bool(filled) and location.lower().endswith("sv") and set(words_of(filled[0])) <= {*_WORDS, "name"}
+    )
+    return filled[is_header:]
+
+
+def _from_json(text: str, location: str) -> list[str] | dict[int, str]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        document = None
+    if isinstance(document, list) and all(isinstance(name, str) for name in document):
+        return document
+    if isinstance(document, dict):
+        if all(key.isdecimal() and len(key) < 10 and isinstance(name, str) for key, name in document.items()):
+            return {int(key): name for key, name in document.items()}
+        if all(isinstance(number, int) for number in document.values()):
+            return {number: name for name, number in document.items()}
+    raise InputError(
+        f'{location} does not name classes. Write it as {{"0": "cat"}}, or set class_names=none.'
+    )

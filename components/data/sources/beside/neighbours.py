@@ -1,0 +1,140 @@
+"""Finds the lists, tables and workbooks that name the images, so that none is passed over in silence."""
+
+import functools
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from components.data.sources import formats
+from components.data.sources.finder import bare_name, looks_like_image
+from components.data.sources.rows import NO_SPLIT, Rows, located, split_of_list
+from components.data.sources.tables.table_layout import NotALabelTable
+from components.data.sources.tables.table_text import SAMPLE_ROWS, TextFile
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import SPLIT_LISTS, Settings
+from trainer.storage import Entry
+
+MOST_TABLES = 12
+MOST_OPENED = 40
+_OTHER_LISTS = (".lst", ".names")
+_UNOPENED = (".xls", ".ods", ".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
+_ENDINGS = (*formats.TABLE_ENDINGS, *_OTHER_LISTS, *_UNOPENED)
+_NOTES = re.compile(r"^(readme|licen[cs]e)\..*txt$|submission|^~\$", re.IGNORECASE)
+
+
+class Neighbours:
+    def __init__(self, base: str, files: list[Entry], settings: Settings) -> None:
+        self.base, self.files, self._settings = base, files, settings
+        self.unreadable: dict[str, InputError] = {}
+        self._named: dict[str, bool] = {}
+        paths = [file.path for file in files if file.path.lower().endswith(_ENDINGS)]
+        paths = [path for path in paths if not _NOTES.search(storage.name(path))]
+        if len(paths) > MOST_TABLES:  # most are then annotations of single images
+            paths = [path for path in paths if bare_name(path.rpartition(".")[0]) not in self._image_names]
+        self.paths = sorted(paths, key=lambda path: (path.count("/"), is_notes(path), path))
+
+    def names_images(self, path: str) -> bool:
+        if path not in self._named:
+            try:
+                self._named[path] = self._names_images(located(self.base, path))
+            except InputError as fault:
+                self._named[path], self.unreadable[path] = False, fault
+        return self._named[path]
+
+    def warn_of_unused(self, rows: Rows) -> None:
+        others = [path for path in self.paths if located(self.base, path) not in rows.accounted_for]
+        unused = [path for path in others[:MOST_OPENED] if not _is_unopened(path) and self.names_images(path)]
+        for path in unused[:3]:
+            advice = (
+                "move it to the top of the folder and pass it"
+                if "/" in path
+                else "pass it in place of the folder"
+            )
+            if (split := split_of_list(storage.name(path))) != NO_SPLIT:
+                advice += f"; if it lists a split of the labelled images, set {SPLIT_LISTS[split]}={path}"
+            rows.warnings.append(
+                f"{located(self.base, path)} names these images and was not used. If it holds their labels, "
+                f"{advice}; otherwise set exclude={path}."
+            )
+        if more := unused[3:]:
+            rows.warnings.append(f"Nor were these used, which name the images too: {', '.join(more)}.")
+        rows.warnings += [
+            f"{path} was not used. {self.unreadable[path]}" for path in others if path in self.unreadable
+        ][:3]
+        if unseen := others[MOST_OPENED:]:
+            rows.warnings.append(
+                f"{len(unseen):,} more list(s) or table(s) were not opened, such as {unseen[0]}. "
+                "To take the labels from one, pass it in place of the folder."
+            )
+        rows.warnings += [
+            f"{located(self.base, path)} was not opened. If it holds the labels, save it as CSV and pass that."
+            for path in others[:MOST_OPENED]
+            if _is_unopened(path)
+        ][:3]
+
+    def _names_images(self, location: str) -> bool:
+        def names_file(cell: str) -> bool:
+            return bare_name(cell) in self._image_names
+
+        most = None if location.lower().endswith(".json") else SAMPLE_ROWS  # JSON may name them anywhere
+        rows = list(itertools.islice(cells_in(location, self._settings, names_file), most))
+        if len({cell for cells in rows for cell in cells if not cell.isdecimal() and names_file(cell)}) > 1:
+            return True
+        # Where images are numbered, a few numbers prove nothing.
+        for column in itertools.zip_longest(*(cells[:3] for cells in rows), fillvalue=""):
+            if len(set(filter(names_file, column))) >= max(4, 0.7 * len(rows)):
+                return True
+        return False
+
+    @functools.cached_property
+    def _image_names(self) -> set[str]:
+        return {bare_name(file.path) for file in self.files if looks_like_image(file.path)}
+
+
+def is_notes(path: str) -> bool:
+    """Whether files with this ending are more often something else than a table."""
+    return path.lower().endswith((".txt", ".json", *_OTHER_LISTS))
+
+
+def cells_in(
+    location: str, settings: Settings, names_file: Callable[[str], bool] | None = None
+) -> Iterator[list[str]]:
+    """The rows of a table. A plain list's whole line comes first, as names hold spaces; JSON gives its texts."""
+    if location.lower().endswith(".json"):
+        try:
+            document = json.loads(TextFile(location).lines().read())
+        except (ValueError, RecursionError):
+            pass  # it may have an object on each line
+        else:
+            yield from ([text] for text in _texts_in(document))
+            return
+    if location.lower().endswith((".txt", ".lst")):
+        for line in filter(None, map(str.strip, TextFile(location).lines())):
+            yield [line, *(cell.strip('"') for cell in re.split(r"[\s,;|]+", line))]
+        return
+    try:
+        table = formats.open_table(location, settings, names_file)
+    except NotALabelTable:
+        return
+    yield from (cells for _, cells in table.rows())
+
+
+def _texts_in(document: Any) -> Iterator[str]:
+    """Its keys and strings, each once."""
+    waiting, seen = [document], set()
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            waiting += [*item.values(), *item]
+        elif isinstance(item, list):
+            waiting += item
+        elif isinstance(item, str) and item not in seen:
+            seen.add(item)
+            yield item
+
+
+def _is_unopened(path: str) -> bool:
+    return path.lower().endswith(_UNOPENED)
