@@ -16,7 +16,7 @@ import pytest
 
 from components.data.listing import Listing, scan
 from components.data.prepare import prepare
-from components.data.sources.packed import members
+from components.data.sources.packed import members, tars
 from components.jobs.own_records import OwnRecords
 from tests.support.image_sets import contents, picture, prepared, put
 from trainer import storage
@@ -130,7 +130,7 @@ def test_an_unchanged_tar_is_not_opened_again(tmp_path, monkeypatch):
     data, datasets = put(tmp_path, "set.tgz", pack(files, "tar.gz")), str(tmp_path / "datasets")
     first = scan(data, Settings(), datasets)
     with monkeypatch.context() as patch:
-        patch.setattr(gzip.GzipFile, "read", None)
+        patch.setattr(tars, "_opened", None)
         assert scan(data, Settings(), datasets).fingerprint == first.fingerprint
     put(tmp_path, "set.tgz", pack(files | {"0.cls": b"1"}, "tar.gz"))
     assert scan(data, Settings(), datasets).class_counts() == {"0": 3, "1": 5}
@@ -294,6 +294,13 @@ def test_what_unpacks_past_the_limit_is_refused_under_a_cap_on_memory(tmp_path):
     )
 
 
+def test_a_tar_of_bare_headers_is_refused_early(tmp_path, monkeypatch):
+    monkeypatch.setattr(tars, "HEADERS_AT_A_TIME", 500)
+    headers = gzip.compress(tarfile.TarInfo("cat/1.jpg").tobuf() * 2000)
+    with pytest.raises(InputError, match=r"The first .* files of .*over 100 times"):
+        listed(put(tmp_path, "set.tgz", headers))
+
+
 def test_parquet_has_the_same_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(members, "ANY_RATIO_BYTES", 1 << 20)
     pq.write_table(
@@ -332,6 +339,19 @@ def test_webdataset_shards(tmp_path, ending, label):
     assert all(image.label == ["tench", "carp"][int(name[-5]) % 2] for name, image in stored.items())
     assert all((image.split == "test") == name.startswith("test") for name, image in stored.items())
     assert "Left out 3 image(s) with no class" in "".join(result.warnings)
+
+
+def test_settings_and_tables_beside_shards_are_not_passed_over(tmp_path):
+    files = {f"{n}.jpg": picture(n) for n in range(4)} | {f"{n}.cls": b"%d" % (n % 2) for n in range(4)}
+    data = tmp_path / "data"
+    put(data, "set.tar", pack(files, "tar"))
+    put(data, "fish.txt", "tench\ncarp\n")
+    assert set(listed(data, class_names="fish.txt").values()) == {"tench", "carp"}
+    with pytest.raises(InputError, match="test_list does not apply"):
+        listed(data, test_list="fish.txt")
+    table = put(data, "mended.csv", "file,label\n0.jpg,a\n1.jpg,a\n2.jpg,b\n3.jpg,b\n")
+    assert "mended.csv was not used" in "".join(scan(str(data), Settings()).warnings)
+    assert list(listed(table).values()) == list("aabb")
 
 
 def test_a_sample_with_a_mask_names_the_setting_that_chooses(tmp_path):

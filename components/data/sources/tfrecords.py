@@ -100,13 +100,15 @@ def read_tfrecords(base: str, files: list[Entry], neighbours: list[Entry], setti
     rows = Rows(base)
     rows.record_image = image
     rows.source = f"{len(files):,} TFRecord file(s), with images in '{image}' and classes in '{label}'"
-    list_location, names = class_list(base, neighbours) if isinstance(_first(first, label), int) else ("", {})
+    list_location, names = (
+        _class_list(base, neighbours) if isinstance(_first(first, label), int) else ("", {})
+    )
     numbers: dict[str, int] = {}
     for file, found in zip(files, bounded_map(summarise, locations, threads=8), strict=True):
         own_split = split_within(storage.name(file.path))
         own_split = split_within(file.path) if own_split == NO_SPLIT else own_split
         for position, record in enumerate(found):
-            name = class_of(record.label, names, list_location)
+            name = _class_of(record.label, names, list_location)
             if record.number is not None:
                 numbers.setdefault(name, record.number)
             split = own_split if record.split == NO_SPLIT and len(files) > 1 else record.split
@@ -175,7 +177,7 @@ def _features(location: str, example: Example, settings: Settings) -> tuple[str,
     return images[0], labels[0]
 
 
-def class_list(base: str, neighbours: list[Entry]) -> tuple[str, dict[int, str]]:
+def _class_list(base: str, neighbours: list[Entry]) -> tuple[str, dict[int, str]]:
     """Names for numbered labels: one to a line, in order or as `3:daisy`."""
     lists = [storage.join(base, file.path) for file in neighbours if storage.name(file.path) in CLASS_LISTS]
     if not lists:
@@ -189,7 +191,7 @@ def class_list(base: str, neighbours: list[Entry]) -> tuple[str, dict[int, str]]
     return lists[0], dict(enumerate(lines))
 
 
-def class_of(label: Any, names: dict[int, str], list_location: str) -> str:
+def _class_of(label: Any, names: dict[int, str], list_location: str) -> str:
     if isinstance(label, bytes):
         return label.decode(errors="backslashreplace")
     if label is None or label < 0:  # TensorFlow Datasets gives -1 to a test set without labels

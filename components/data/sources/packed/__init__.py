@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from components.data.sources import formats
+from components.data.sources.beside import class_names
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives, webdataset
 from components.data.sources.packed.members import Archive
 from components.data.sources.packed.unpacked import Unpacked
 from components.data.sources.rows import Rows
-from components.data.sources.tfrecords import CLASS_LISTS
 from trainer import storage
 from trainer.data.images import is_litter
 from trainer.errors import InputError
@@ -76,16 +76,16 @@ def read_packed(
     if not packed and not tables:
         return None
     beside = listed if files is not None else _class_lists(base)
-    if tables and (rows := _read_parquet(base, tables, beside, settings)):
+    if tables and (rows := _read_parquet(base, tables, settings)):
         rows.warnings += [
             f"Left out the archive {file.path}. Pass it by itself to use it." for file in packed[:5]
         ]
-        return rows
+        return _with_neighbours(rows, beside, settings)
     if not packed:
         return None
     opened = _open(base, packed)
-    if ending := webdataset.label_ending(opened, settings):
-        return webdataset.read_shards(base, opened, ending, beside, settings)
+    if settings.label_pattern == "none" and (ending := webdataset.label_ending(opened, settings)):
+        return _with_neighbours(webdataset.read_shards(base, opened, ending, settings), beside, settings)
     folder = Unpacked(data, opened, _without(listed, packed))
     if not (unpacked := list(folder.list_files(data))):
         raise InputError(f"{opened[0].location} holds no files. Pack a folder of images for each class.")
@@ -172,7 +172,7 @@ def _open(base: str, files: list[Entry]) -> list[Archive]:
     return list(bounded_map(one, files, threads=8))
 
 
-def _read_parquet(base: str, files: list[Entry], beside: list[Entry], settings: Settings) -> Rows | None:
+def _read_parquet(base: str, files: list[Entry], settings: Settings) -> Rows | None:
     from components.data.sources.packed import parquet  # pyarrow is slow to import
 
     found = bounded_map(lambda file: parquet.image_column(storage.join(base, file.path), settings), files, 8)
@@ -182,15 +182,32 @@ def _read_parquet(base: str, files: list[Entry], beside: list[Entry], settings: 
     _scan.get(_Scan()).opened += [
         Container(storage.join(base, file.path), file.stamp, column) for file, column in columns.items()
     ]
-    rows = parquet.read_files(base, columns, beside, settings)
+    rows = parquet.read_files(base, columns, settings)
     rows.warnings += [
         f"Left out {file.path}, which holds no images." for file in files if file not in columns
     ][:5]
     return rows
 
 
+def _with_neighbours(rows: Rows, beside: list[Entry], settings: Settings) -> Rows:
+    """For shards and Parquet files, which carry their own labels and splits."""
+    for name in ("label_pattern", "train_list", "validation_list", "test_list"):
+        if getattr(settings, name) not in ("auto", "none"):
+            raise InputError(f"{name} does not apply to {rows.source}. Leave it out.")
+    paths = [file.path for file in beside]
+    class_names.apply_class_names(rows, paths, settings)
+    tables = [path for path in paths if path.lower().endswith((".csv", ".tsv", ".jsonl", ".xlsx"))]
+    unused = [path for path in tables if storage.join(rows.base, path) not in rows.accounted_for]
+    rows.warnings += [
+        f"{path} was not used, since the images came with their labels. If it holds the right ones, pass it in "
+        "place of the folder; it can name images in archives, but not in Parquet files."
+        for path in unused[:3]
+    ]
+    return rows
+
+
 def _class_lists(folder: str) -> list[Entry]:
-    return [file for name in CLASS_LISTS if (file := storage.stat(storage.join(folder, name)))]
+    return [file for name in class_names.USUAL_FILES if (file := storage.stat(storage.join(folder, name)))]
 
 
 def _without(files: list[Entry], others: list[Entry]) -> list[Entry]:

@@ -21,7 +21,6 @@ from components.data.sources.rows import (
     split_within,
     too_many_images,
 )
-from components.data.sources.tfrecords import class_list, class_of
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings
@@ -54,7 +53,7 @@ def image_column(location: str, settings: Settings) -> str:
     return leaves.get("image") or next(iter(leaves.values()), "")
 
 
-def read_files(base: str, files: dict[Entry, str], beside: list[Entry], settings: Settings) -> Rows:
+def read_files(base: str, files: dict[Entry, str], settings: Settings) -> Rows:
     """`files` has the image column of each."""
     rows, used = Rows(base), {}
     unlabelled: list[str] = []
@@ -69,12 +68,12 @@ def read_files(base: str, files: dict[Entry, str], beside: list[Entry], settings
             named = _class_names(file)
             label = _label_column(location, file, named, settings, optional=own_split > 0 and len(files) > 1)
             used[label] = image.removesuffix(".bytes")
-            names_from, names = (location, named[label]) if label in named else class_list(base, beside)
+            names = named.get(label, {})
             rows.class_order += [names[number] for number in sorted(names)]
             split = _other_column(location, file, "split_column", settings, usual="split")
             group = _other_column(location, file, "group_column", settings, usual="group")
             for number, (size, cells) in enumerate(_cells(file, image, [label, split, group])):
-                name = _class(cells.get(label), names, names_from, location)
+                name = _class(cells.get(label), names, location)
                 if not name:
                     unlabelled.append(entry.path)
                 given = _split(cells.get(split), location)
@@ -200,7 +199,7 @@ def _other_column(location: str, file: pq.ParquetFile, setting: str, settings: S
     return asked
 
 
-def _class(label: Any, names: dict[int, str], names_from: str, location: str) -> str:
+def _class(label: Any, names: dict[int, str], location: str) -> str:
     if isinstance(label, list | dict):
         raise InputError(
             f"{location} has several values in one row of its label column. Multi-label data is not "
@@ -208,7 +207,17 @@ def _class(label: Any, names: dict[int, str], names_from: str, location: str) ->
         )
     if label is None or label != label:  # NaN is a data frame's gap
         return ""
-    return class_of(label, names, names_from) if isinstance(label, int | float | bytes) else str(label)
+    if isinstance(label, bytes):
+        return label.decode(errors="backslashreplace")
+    if type(label) not in (int, float):
+        return str(label)
+    if label == -1:  # Hugging Face's mark on a test set without labels
+        return ""
+    if names and label not in names:
+        raise InputError(
+            f"{location} uses the label {label}, but names only {len(names):,} classes. Export it again."
+        )
+    return names.get(label, str(label).removesuffix(".0"))
 
 
 def _split(cell: Any, location: str) -> int:

@@ -18,6 +18,7 @@ from trainer.data.images import is_litter
 from trainer.errors import InputError
 
 PIECE = 1 << 20  # also the most that one header may take
+HEADERS_AT_A_TIME = 10_000
 CLASS_BYTES, HELD_BYTES = 256, 16 << 20
 
 
@@ -53,6 +54,14 @@ class _Stream:
     def allow(self, position: int) -> None:
         if self.compressed and position > members.unpacking_limit(self._size):
             raise members.unpacks_too_far(self.location)
+
+    def refuse_bare_headers(self, count: int) -> None:
+        """Headers are slow to parse, so these would take minutes to reach the limit."""
+        if self._position > members.MAX_RATIO * self._source.tell():
+            raise InputError(
+                f"The first {count:,} files of {self.location} unpack to over {members.MAX_RATIO} times their "
+                f"size, which is the limit. Are they all wanted? {UNPACK}"
+            )
 
     def seek(self, position: int) -> None:
         if position < self._position:
@@ -141,6 +150,8 @@ def _headers(stream: _Stream) -> Iterator[tarfile.TarInfo]:
             packed.members.clear()
             if (count := count + 1) > members.MAX_MEMBERS:
                 raise members.too_many_members(stream.location)
+            if count % HEADERS_AT_A_TIME == 0:
+                stream.refuse_bare_headers(count)
             stream.allow(packed.offset)
             yield info
     except (tarfile.TarError, ValueError, RecursionError) as error:

@@ -9,11 +9,9 @@ from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives
 from components.data.sources.packed.members import Archive
 from components.data.sources.rows import NO_SPLIT, Rows, split_within
-from components.data.sources.tfrecords import class_list, class_of
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings
-from trainer.storage import Entry
 
 LABEL_FIELDS = ("label", "cls", "class", "class_name", "category")
 MAX_LABEL_BYTES = 1 << 20
@@ -40,14 +38,9 @@ def label_ending(shards: list[Archive], settings: Settings) -> str:
     return ""
 
 
-def read_shards(
-    base: str, shards: list[Archive], ending: str, beside: list[Entry], settings: Settings
-) -> Rows:
+def read_shards(base: str, shards: list[Archive], ending: str, settings: Settings) -> Rows:
     rows = Rows(base)
-    list_location, names = class_list(base, beside)
     rows.source = f"{len(shards):,} WebDataset shard(s), with classes from the .{ending} files"
-    rows.source += f" and their names from {storage.name(list_location)}" if names else ""
-    rows.class_order = [names[number] for number in sorted(names)]
     unlabelled = 0
     for shard in shards:
         path = shard.location.removeprefix(base.rstrip("/") + "/")
@@ -60,7 +53,7 @@ def read_shards(
             if not (image := _image(shard, sample, settings)):
                 continue
             label = labels.get(sample.get(ending, ""))
-            name = label if isinstance(label, str) else class_of(label, names, list_location)
+            name = "" if label is None or label == -1 else str(label)
             unlabelled += not name
             rows.add(f"{path}/{image}", shard.members[image].size, shard.members[image].stamp, name, split)
         rows.warnings += shard.warnings
