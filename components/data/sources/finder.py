@@ -164,15 +164,15 @@ class Finder:
 
     def _respellings(self, cell: str) -> Iterator[str]:
         """What a cell was before a spreadsheet took its zeros, or Label Studio made it a URL."""
-        if match := re.fullmatch(r"(.*[/\\]|)([0-9]+)(?:\.0|(\.[a-zA-Z]\w+))?", cell):
-            widths = (width for width in self._padded_widths if width > len(match[2]))
-            yield from (match[1] + match[2].zfill(width) + (match[3] or "") for width in widths)
-        elif match := re.search(r"/data/local-files/?\?d=(.+)", cell):
+        if match := re.search(r"/data/local-files/?\?d=(.+)", cell):
             yield urllib.parse.unquote(match[1])
         elif match := re.search(r"(?:^|/)upload/(?:\d+/)?([^/]+)$", cell):
             name = urllib.parse.unquote(match[1])
             original = _UPLOAD_PREFIX.sub("", name)
             yield from (name, original, original.replace("_", " "))
+        if match := re.fullmatch(r"(.*[/\\]|)([0-9]+)(?:\.0|(\.[a-zA-Z]\w+))?", cell):
+            widths = (width for width in self._padded_widths if width > len(match[2]))
+            yield from (match[1] + match[2].zfill(width) + (match[3] or "") for width in widths)
 
     @functools.cached_property
     def _padded_widths(self) -> list[int]:

@@ -190,7 +190,10 @@ def _recognise(data: str, finder: Finder, neighbours: Neighbours, settings: Sett
             raise fault
     if tables:
         listed = read_tables(data, tables)
-        return listed if folders is None or asked_for_table else one_reading(folders, listed, tables)
+        if folders is None or asked_for_table:
+            return listed
+        if listed.paths:
+            return one_reading(folders, listed, tables)
 
     if rows := _records_in(data, files, folders, settings):
         return rows
@@ -272,7 +275,8 @@ def _tables_in(
             if not (classes and (is_notes(path) or (table.is_respelled and not table.names_by_extension))):
                 tables.append(table)
         except InputError as fault:
-            if not is_notes(path) or (not classes and neighbours.names_images(path)):
+            is_sure = not is_notes(path) or isinstance(fault, formats.FaultyExport)
+            if is_sure or (not classes and neighbours.names_images(path)):
                 faults[path] = fault
     if folders:
         tables = [table for table in tables if not is_notes(table.name)] or tables

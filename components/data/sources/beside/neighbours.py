@@ -102,7 +102,7 @@ def is_notes(path: str) -> bool:
 def cells_in(
     location: str, settings: Settings, names_file: Callable[[str], bool] | None = None
 ) -> Iterator[list[str]]:
-    """The rows of a table. A plain list's whole line comes first, as names hold spaces; JSON gives its texts."""
+    """The rows of a table. A whole line counts as a cell too, as names hold spaces; JSON gives its texts."""
     if location.lower().endswith(".json"):
         try:
             document = json.loads(TextFile(location).lines().read())
@@ -119,7 +119,8 @@ def cells_in(
         table = formats.open_table(location, settings, names_file)
     except NotALabelTable:
         return
-    yield from (cells for _, cells in table.rows())
+    for _, cells in table.rows():
+        yield [*cells, " ".join(cells)] if len(cells) > 1 else cells
 
 
 def _texts_in(document: Any) -> Iterator[str]:

@@ -39,7 +39,8 @@ def apply_split_lists(rows: Rows, neighbours: Neighbours, settings: Settings) ->
         return _divide(rows, lists, named)
     # VOC has trainval.txt beside train.txt and val.txt.
     paths = [path for path in paths if "trainval" not in path or VALIDATION not in map(split_of_list, paths)]
-    lists, chosen = {}, {}
+    lists = {}
+    chosen: dict[int, str] = {}
     for path in sorted(paths, key=lambda path: path.endswith(".json")):
         split = split_of_list(path)
         listed, unknown = _listed(located(rows.base, path), rows, finder, settings)

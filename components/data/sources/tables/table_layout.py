@@ -206,7 +206,9 @@ class _Columns:
         layout.by_number = (layout.label, layout.split, layout.group) != (None, None, None)
         if not layout.by_number:
             return
-        splits = [column for column in self.free if any(self.values[column]) and self._holds_splits(column)]
+        splits = [
+            at for at in self.free if _most(split_named(cell) != NO_SPLIT for cell in self.values[at] if cell)
+        ]
         if splits and layout.split is None and self.settings.split_column == "auto":
             layout.split = splits[0]
         if layout.label is None:
