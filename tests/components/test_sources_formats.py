@@ -179,7 +179,7 @@ def test_label_studio_refusals(tmp_path):
         read(label_studio(tmp_path, {name: [box] for name in LABELS}))
     file = label_studio(tmp_path, {"0.jpg": [annotation("cat"), annotation("blurred", question="quality")]})
     for given in (file, tmp_path):
-        with pytest.raises(InputError, match="'animal', 'quality'. Choose with --set label_column"):
+        with pytest.raises(InputError, match=r"'animal', 'quality'\. Choose with --set label_column"):
             read(given)
     assert labels(read(file, label_column="animal")) == LABELS
 

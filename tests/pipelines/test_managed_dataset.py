@@ -46,6 +46,10 @@ def test_the_consoles_labels_and_splits_are_prepared_and_no_export_stays(dataset
     assert NAME in first["source"] and "'pets'" in first["source"] and "export.jsonl" not in str(first)
     assert any("unlabelled" in warning and NAME in warning for warning in first["warnings"])
 
+    assert "as the managed dataset" in storage.read_bytes(first["report"]).decode()
+    planned = cli("plan", NAME, "--out", "out")
+    assert planned["source"] == first["source"] and planned["warnings"][0] == first["warnings"][0]
+
     again = cli("prepare", NAME, "--out", "out")
     assert (again["fingerprint"], again["converted"]) == (first["fingerprint"], 0)
     assert not exports_left()
@@ -59,7 +63,9 @@ def test_a_run_is_unchanged_until_a_label_changes(datasets, cli, monkeypatch):
     assert changed and first.data == NAME
     monkeypatch.setattr(plan, "last_finished", lambda _: SimpleNamespace(signature=first.signature))
     monkeypatch.setattr(plan, "record_unchanged", lambda *_: None)
-    assert not planned("second")[1]
+    datasets.labels[put(BUCKET, "photos/new.jpg")] = None
+    second, changed = planned("second")
+    assert not changed and "12 images" in second.source and "unlabelled" in second.warnings[0]
     datasets.labels[f"{BUCKET}/photos/0.jpg"] = "dog"
     assert planned("third")[1]
 
