@@ -145,6 +145,18 @@ def test_a_parquet_table_in_a_bucket_with_class_names_and_vectors(bucket):
     assert labels(read(put(bucket, "labels.parquet", file.getvalue()))) == LABELS
 
 
+def test_parquet_columns_as_data_frames_type_them(tmp_path):
+    image = pyarrow.struct([("bytes", pyarrow.binary()), ("path", pyarrow.string())])
+    columns = {
+        "image": pyarrow.array([{"bytes": None, "path": name} for name in LABELS], image),
+        "label": [[label] for label in LABELS.values()],
+        "taken": pyarrow.array(range(6), pyarrow.timestamp("ns")),
+        "camera": pyarrow.array(["a", "b"] * 3).dictionary_encode(),
+    }
+    parquet.write_table(pyarrow.table(columns), tmp_path / "labels.parquet")
+    assert labels(read(tmp_path / "labels.parquet")) == LABELS
+
+
 def annotation(*choices, question="animal", **more):
     return {"result": [{"from_name": question, "value": {"choices": list(choices)}}], **more}
 

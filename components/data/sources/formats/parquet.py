@@ -35,7 +35,7 @@ def _is_about_content(error: OSError) -> bool:
 
 
 def _rows(location: str) -> Iterator[list[str]]:
-    from pyarrow import parquet
+    from pyarrow import parquet, types
 
     too_large = InputError(
         f"{location} unpacks past the limit of 1 GiB, or {MAX_IMAGES:,} rows, for a label table. "
@@ -56,9 +56,12 @@ def _rows(location: str) -> Iterator[list[str]]:
         yield columns
         size = 0
         # As dictionaries, a long value that every row repeats is held once.
-        reader = parquet.ParquetFile(file, metadata=reader.metadata, read_dictionary=columns)
+        leaves = [reader.schema.column(at).path for at in range(reader.metadata.num_columns)]
+        reader = parquet.ParquetFile(file, metadata=reader.metadata, read_dictionary=leaves)
         for batch in reader.iter_batches(_BATCH_ROWS, columns=columns):
-            for row in zip(*batch.columns, strict=True):
+            # Python has no nanoseconds.
+            arrays = [one.cast("string") if types.is_temporal(one.type) else one for one in batch.columns]
+            for row in zip(*arrays, strict=True):
                 cells = [
                     _cell(value.as_py(), names.get(name)) for name, value in zip(columns, row, strict=True)
                 ]
