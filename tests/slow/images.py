@@ -42,6 +42,13 @@ SETTINGS = {
     "hardware": "cpu",
     "workers": 1,
 }
+USERS_STEP = """
+import sys, shardline
+out, images = f"{sys.argv[1]}/root", f"{sys.argv[1]}/images"
+assert shardline.evaluate("default", images, out=out).count == 200
+assert len(shardline.predict("default", f"{images}/blue", out=out).predictions) == 50
+assert shardline.list_models(out).default == len(shardline.list_runs(out).runs) == 1
+"""
 
 
 def build(target, flags):
@@ -127,6 +134,8 @@ def check(targets, bucket):
     assert record.outcome == "promoted" and record.metrics.accuracy > 0.9, record.outcome
     answer = served_label(record.model, next(Path("images/blue").iterdir()).read_bytes())
     assert '"label": "blue"' in answer, answer
+    with inside(IMAGES["cpu"]) as prefix:
+        subprocess.run([*prefix, "python", "-c", USERS_STEP, bucket], check=True)
     print(f"Passed: every step ran in the cpu image, to accuracy {record.metrics.accuracy:.2f}; it serves.")
     for target in sorted(set(targets) - {"cpu"}):
         # There is no accelerator here: the GPU image trains on the CPU, and the TPU image on XLA's CPU device.

@@ -18,7 +18,8 @@ RUN pip install ${CPU_TORCH} ${CPU_TORCH_INDEX:+--index-url $CPU_TORCH_INDEX}
 COPY trainer trainer
 COPY components components
 COPY pipelines pipelines
-RUN python -c "import kfp, components.steps, components.evaluation.evaluate, trainer.serve, trainer.launch.rank"
+COPY shardline shardline
+RUN python -c "import kfp, shardline, pipelines.config, components.steps, components.evaluation.evaluate, trainer.serve, trainer.launch.rank"
 
 
 FROM base AS gpu

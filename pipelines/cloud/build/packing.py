@@ -22,7 +22,8 @@ Files = dict[str, bytes]
 
 def build_context(target: str) -> Files:
     """What the Dockerfile's target reads and no more, so that a change to a step rebuilds no GPU image."""
-    files = _packages("trainer", "components", "pipelines") if target == "cpu" else _packages("trainer")
+    steps = ("components", "pipelines", "shardline") if target == "cpu" else ()
+    files = _packages("trainer", *steps)
     files[f"pipelines/cloud/build/{target}-lock.txt"] = (HERE / f"{target}-lock.txt").read_bytes()
     return files | {"Dockerfile": (HERE / "Dockerfile").read_bytes()}
 
