@@ -32,7 +32,9 @@ def localise(template: str, run_id: str, project: str, region: str) -> str:
         text = text.replace(placeholder, value)
     spec = json.loads(text)
     for executor in spec["deploymentSpec"]["executors"].values():
-        container = executor["container"]
+        container = executor.get("container")
+        if container is None:  # an importer
+            continue
         container["image"] = "python"  # unused; any other name draws a warning
         if JOB_LAUNCHER in container["command"]:
             # The runner accepts only a command that mentions its executor.

@@ -15,7 +15,7 @@ from components.run import entries
 from pipelines import graph
 from pipelines.compiler import compile_template
 from pipelines.composing import components
-from pipelines.local import runner
+from pipelines.local import kfp_process, runner
 from pipelines.template import Template
 from tests.support import CHECKOUT, refusal, shardline
 from tests.support.colours import Runs, draw
@@ -118,6 +118,20 @@ def test_the_bare_plan_step_has_the_defaults_of_the_shipped_one():
 
     template = template_of(bare)
     assert (images(template.spec), template.deployment) == ({PUBLISHED.cpu_image}, PUBLISHED)
+
+
+def test_an_importer_reaches_the_local_runner_as_it_is():
+    @dsl.pipeline
+    def importing(data: str):
+        dsl.importer(data, dsl.Dataset)
+        steps.plan(data=data)
+
+    template = compile_template(Deployment(), pipeline=importing)
+    before, after = (
+        yaml.safe_load(text)["deploymentSpec"]["executors"]["exec-importer"]
+        for text in (template, kfp_process.localise(template, "run", "", ""))
+    )
+    assert after == before
 
 
 def test_an_image_that_is_older_than_the_template_says_so(capsys):
