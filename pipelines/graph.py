@@ -91,7 +91,7 @@ def mailing(pipeline: Any, emails: list[str]) -> Any:
     signature = inspect.signature(pipeline.pipeline_func)
 
     def body(**arguments: Any) -> Any:
-        whole = pipeline(**arguments)
+        whole = pipeline(**arguments).set_caching_options(False)
         mail = VertexNotificationEmailOp(recipients=emails).set_caching_options(False)
         mail.after(whole).ignore_upstream_failure()
         if hasattr(signature.return_annotation, "_fields"):
@@ -129,7 +129,9 @@ def _with_result(
     inner = _pipeline(work, inspect.Signature(form, return_annotation=str), name="steps")
 
     def body(**arguments: Any) -> Outputs:
-        return Outputs(**tasks.result(inner(**arguments).output).outputs)
+        # Its inputs are the same every week, so a runner that cached it would never see new images.
+        whole = inner(**arguments).set_caching_options(False)
+        return Outputs(**tasks.result(whole.output).outputs)
 
     pipeline = _pipeline(
         body,

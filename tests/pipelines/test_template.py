@@ -70,7 +70,7 @@ def test_the_graph(template):
         {"model"},
     ]
     assert found["condition-1"]["dependentTasks"] == ["plan"]
-    assert not any(task["cachingOptions"].get("enableCache") for task in steps.values())
+    assert "enableCache" not in template + compile_template(Deployment(emails=["team@example.com"]))
     containers = {
         name: executor["container"] for name, executor in spec["deploymentSpec"]["executors"].items()
     }
