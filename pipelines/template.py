@@ -126,7 +126,14 @@ class Template:
                     "be known. Make it a parameter or a constant."
                 )
         values = self._assign(place_arguments(data, root, self.is_custom_loop), typed)
-        values = {name: self._converted(name, value) for name, value in (own or {}).items()} | values
+        for name, given in (own or {}).items():
+            value = self._converted(name, given)
+            if values.setdefault(name, value) != value:
+                raise InputError(
+                    f"The parameter {name} goes to the plan step, and this command sets it to {values[name]!r}. "
+                    "Leave it out. Give settings with --set, the data as DATA, and the root with --out or in "
+                    "shardline.toml."
+                )
         for name, field in _inputs(self.spec["root"]).items():
             if name not in values and not field.get("isOptional"):
                 raise InputError(

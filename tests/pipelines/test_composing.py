@@ -160,6 +160,14 @@ def test_settings_and_the_deployment_reach_the_steps_of_any_pipeline(pipeline, o
     assert f'"constant": "{deployment.network}"' in text and ("notification-email" in text) == bool(emails)
 
 
+def test_a_parameter_that_the_command_also_sets_is_not_dropped():
+    template = template_of(CHECKED)
+    assert template.start("data", "", {}, {"overrides": "seed=1"})["overrides"] == "seed=1"
+    for own, said in (({"overrides": "seed=1"}, "--set"), ({"root": "other"}, "--out")):
+        with pytest.raises(InputError, match=said):
+            template.start("data", "out", {"epochs": 2}, own)
+
+
 def test_mistakes_with_a_pipeline_are_named():
     for reference, said in (
         ("missing.py:name", "FILE.py:NAME"),
