@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -103,7 +104,10 @@ def run_pipeline(bucket):
                 executor["container"]["command"][2] = "tests.slow.images"
             else:
                 assert original["image"] == IMAGES["cpu"]
-                executor["container"]["command"] = [*prefix, *original["command"]]
+                # The plan step's source holds placeholders, so take the filled-in command, with the image's Python.
+                here = f"{shlex.quote(sys.executable)} -m"
+                command = [part.replace(here, "python3 -m") for part in executor["container"]["command"]]
+                executor["container"]["command"] = [*prefix, *command]
         pipeline = components.load_component_from_text(yaml.safe_dump(spec))
         pipeline(**parameters(f"{bucket}/images", f"{bucket}/root", SETTINGS))
     return RunPlan.of_run(Workspace.of(f"{bucket}/root", "image-classifier").run("in-images"))
