@@ -9,6 +9,7 @@ from kfp import dsl
 from kfp.dsl import HTML, ClassificationMetrics, Dataset, Input, Metrics, Model, Output
 
 from components.deployment import UNPUBLISHED_IMAGE
+from components.platforms.vertex import placeholders
 from trainer.settings import Settings
 
 step = dsl.component(base_image=UNPUBLISHED_IMAGE, install_kfp_package=False)
@@ -22,10 +23,10 @@ def plan(
     overrides: str = "none",
     deployment: str = "{}",
     custom_loop: bool = False,
-    run_id: str = "{{$.pipeline_job_name}}",
-    pipeline_root: str = "{{$.pipeline_root}}",
-    project: str = "{{$.pipeline_google_cloud_project_id}}",
-    region: str = "{{$.pipeline_google_cloud_location}}",
+    run_id: str = "",
+    pipeline_root: str = "",
+    project: str = "",
+    region: str = "",
     # The settings that have a field in a form. Left out, each has its own default.
     model_name: str | None = None,
     epochs: int | None = None,
@@ -54,9 +55,17 @@ def plan(
     return entries.plan(steps_version=2, **arguments)
 
 
-# The copied source cannot refer to the settings, and the local runner cannot pass None for a number.
-for _name in plan.component_spec.inputs.keys() & Settings.model_fields.keys():
-    plan.component_spec.inputs[_name].default = Settings.model_fields[_name].default
+PLACEHOLDERS = {
+    # Every later step is given this run's folder, so none repeats even when caching is forced on.
+    "run_id": dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
+    "pipeline_root": dsl.PIPELINE_ROOT_PLACEHOLDER,
+    "project": placeholders.PROJECT,
+    "region": placeholders.REGION,
+}
+# The real defaults. The copied source cannot refer to them, and a runner would fill in placeholders there.
+for _name, _input in plan.component_spec.inputs.items():
+    _field = Settings.model_fields.get(_name)
+    _input.default = _field.default if _field else PLACEHOLDERS.get(_name, _input.default)
 
 
 # `cpu` and `memory` are inputs because the compiler cannot otherwise use them as limits inside a condition.

@@ -7,7 +7,6 @@ from kfp import dsl
 
 from components import steps
 from components.deployment import Deployment
-from components.platforms.vertex import placeholders
 from components.platforms.vertex.job_spec import TRAINING_RETRIES
 from pipelines.template import TRAIN, job_constants
 
@@ -27,11 +26,7 @@ class Tasks:
             "root": self.deployment.root or "auto",
             "custom_loop": False,
             "deployment": self.deployment.model_dump_json(),
-            # Every later step is given this run's folder, so none repeats even when caching is forced on.
-            "run_id": dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
-            "pipeline_root": dsl.PIPELINE_ROOT_PLACEHOLDER,
-            "project": placeholders.PROJECT,
-            "region": placeholders.REGION,
+            **steps.PLACEHOLDERS,
         }
         return self._step(steps.plan(data=data, **constants | settings))
 

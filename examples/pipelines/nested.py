@@ -24,7 +24,7 @@ def announce(model: dsl.Input[dsl.Model], outcome: str, version: int, note: str)
 
 @dsl.pipeline(name="train-and-announce")
 def train_and_announce(data: str, note: str):
-    training = steps.pipeline(data=data)
+    training = steps.pipeline(data=data).set_caching_options(False)
     announce(
         model=training.outputs["model"],
         outcome=training.outputs["outcome"],

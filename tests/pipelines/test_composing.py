@@ -101,13 +101,12 @@ def test_the_components_have_their_images_and_need_only_the_data(tmp_path):
 
 
 def test_the_bare_plan_step_has_the_defaults_of_the_shipped_one():
-    declared = inspect.signature(steps.plan.python_func).parameters
-    assert [declared[name].default for name in ("run_id", "pipeline_root", "project", "region")] == [
-        dsl.PIPELINE_JOB_NAME_PLACEHOLDER,
-        dsl.PIPELINE_ROOT_PLACEHOLDER,
+    declared = steps.plan.component_spec.inputs
+    assert (declared["project"].default, declared["epochs"].default) == (
         placeholders.PROJECT,
-        placeholders.REGION,
-    ]
+        Settings().epochs,
+    )
+    assert "{{" not in inspect.getsource(steps.plan.python_func)
     for name, kind in (graph.form_fields(False) | graph.form_fields(True)).items():
         assert kind is type(Settings.model_fields[name].default)
     assert f"steps_version={entries.STEPS_VERSION}," in inspect.getsource(steps.plan.python_func)
