@@ -15,6 +15,7 @@ from components.data.sources.folders import (
     warn_of_left_out,
     warn_of_masks,
 )
+from components.data.sources.formats import workbook
 from components.data.sources.patterns import exclusion, pattern_advice, read_by_pattern, without_excluded
 from components.data.sources.rows import MAX_IMAGES, Rows, is_companion, located, too_many_images
 from components.data.sources.tables.combining import label_the_rest, one_reading, read_tables, whole_of
@@ -30,7 +31,7 @@ _ARCHIVE = "is an archive that cannot be read in place. Unpack it and pass the f
 _UNSUPPORTED = {
     (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".7z", ".rar"): _ARCHIVE,
     (".csv.gz", ".tsv.gz", ".jsonl.gz"): "is compressed. Unpack it first.",
-    (".xls", ".ods", ".numbers"): "is a spreadsheet of a kind that is not read. Save it as .xlsx or CSV.",
+    (".numbers",): "is a spreadsheet of a kind that is not read. Save it as .xlsx or CSV.",
     (".arrow",): "is not a format that Shardline reads. Export it as Parquet, with Dataset.to_parquet.",
 }
 _ARCHIVE_SIGNATURES = (b"PK\x03\x04", b"\x1f\x8b", b"7z\xbc\xaf", b"Rar!", b"\xfd7zXZ")
@@ -70,7 +71,7 @@ def _read_file(location: str, settings: Settings) -> Rows:
         return rows
     _refuse_unsupported(location)
     with storage.open_read(location) as file:
-        if file.read(8).startswith(_ARCHIVE_SIGNATURES) and not name.lower().endswith((".xlsx", ".xlsm")):
+        if file.read(8).startswith(_ARCHIVE_SIGNATURES) and not name.lower().endswith(workbook.ENDINGS):
             raise InputError(f"{location} {_ARCHIVE}")
     if looks_like_image(name):
         raise InputError(f"{location} is one image. Pass the folder that holds the class folders.")

@@ -31,7 +31,7 @@ _COMPANION_ENDINGS = tuple(
     for extension in (
         *("txt", "md", "csv", "tsv", "json", "jsonl", "xml", "xmp", "yaml", "yml", "toml", "ini", "log"),
         *("html", "pdf", "py", "ipynb", "sh", "aae", "db", "cache", "npy", "mat", "xlsx", "docx"),
-        *("xlsm", "xls", "ods", "parquet", "names", "lst"),
+        *("xlsm", "xlsb", "xls", "ods", "parquet", "names", "lst"),
     )
 )
 

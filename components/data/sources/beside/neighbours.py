@@ -20,7 +20,7 @@ from trainer.storage import Entry
 MOST_TABLES = 12
 MOST_OPENED = 40
 _OTHER_LISTS = (".lst", ".names")
-_UNOPENED = (".xls", ".ods", ".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
+_UNOPENED = (".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 _ENDINGS = (*formats.TABLE_ENDINGS, *_OTHER_LISTS, *_UNOPENED)
 _NOTES = re.compile(r"^(readme|licen[cs]e)\..*txt$|submission|^~\$", re.IGNORECASE)
 
