@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from tests.components.test_sources_layouts import labels, read, write
-from tests.support.image_sets import fill
+from tests.support.image_sets import fill, put
 
 
 def test_an_opendocument_workbook_is_read_by_itself(tmp_path):
@@ -19,3 +19,21 @@ def test_an_opendocument_workbook_is_read_by_itself(tmp_path):
             "content.xml", f'<office:body><table:table table:name="A">{body}</table:table></office:body>'
         )
     assert labels(read(tmp_path / "labels.ods")) == {"images/0.jpg": "cat", "images/1.jpg": "dog"}
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "classes", "warnings"),
+    [
+        ("labels.txt", ["# our animals", "cat", "dog"], ["cat", "dog"], 0),
+        ("classes.csv", ["id,name,colour", "0,cat,red", "1,dog,tan"], ["cat", "dog"], 0),
+        ("classes.txt", ["__background__", "cat", "dog"], ["0", "1"], 1),
+        ("class_counts.csv", ["class,count", "0,40", "1,41"], ["0", "1"], 0),
+        ("class_weights.txt", ["0.5", "1.2"], ["0", "1"], 0),
+    ],
+)
+def test_only_names_become_class_names(tmp_path, name, lines, classes, warnings):
+    for path in ("0/a.jpg", "1/b.jpg"):
+        put(tmp_path, path)
+    write(tmp_path, name, lines)
+    listing = read(tmp_path)
+    assert (listing.header.classes, len(listing.warnings)) == (classes, warnings)

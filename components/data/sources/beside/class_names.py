@@ -1,5 +1,6 @@
 """Gives numbered classes the names that a file beside them lists."""
 
+import csv
 import json
 import re
 
@@ -10,10 +11,14 @@ from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings
 
-USUAL_FILES = ("classes.txt", "labels.txt", "synsets.txt", "class_names.txt", "classes.json", "classes.csv")
+USUAL_FILES = (
+    *("classes.txt", "labels.txt", "synsets.txt", "class_names.txt", "classes.json", "classes.csv"),
+    *("obj.names", "label_map.json"),
+)
 _WORDS = {"class", "classes", "classnames", "label", "labels", "labelmap", "names", "synsets", "categories"}
 _NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})\s*[:,;\s]\s*(?P<name>.+)")
 _NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[:,;\t]\s*(?P<number>\d{1,9})")
+_FIGURES = re.compile(r"[-\d.,;%\s]+")
 
 
 def may_name_classes(path: str) -> bool:
@@ -43,7 +48,9 @@ def apply_class_names(rows: Rows, paths: list[str], settings: Settings) -> None:
     readings, faults = {}, []
     for location in locations:
         try:
-            readings[location] = _names_for(numbers, location, typed)
+            names = _names_for(numbers, location, typed)
+            if typed or not all(map(_FIGURES.fullmatch, names)):  # as in class_counts.csv
+                readings[location] = names
         except InputError as fault:
             if typed:
                 raise
@@ -67,7 +74,8 @@ def _names_for(numbers: list[int], location: str, typed: bool) -> list[str]:
     remedy = "Write a number and a name on each line, as in `0 cat`, or set class_names=none."
     if isinstance(listed, list):
         first = int(0 not in numbers and max(numbers) == len(listed))
-        if 0 not in numbers and max(numbers) < len(listed):
+        spare_first = len(listed) > max(numbers) + 1 and set(words_of(listed[0])) & {*_WORDS, "background"}
+        if (0 not in numbers and max(numbers) < len(listed)) or (spare_first and not typed):
             raise InputError(f"{location} may count its names from 0 or from 1. {remedy}")
         listed = dict(enumerate(listed, first))
     if missing := [number for number in numbers if not listed.get(number)]:
@@ -86,7 +94,9 @@ def _read(location: str) -> list[str] | dict[int, str]:
     if location.lower().endswith(".json"):
         return _from_json(text, location)
     lines = [line.strip() for line in text.strip().splitlines()]
-    filled = list(filter(None, lines))
+    filled = [line for line in lines if line and not line.startswith("# ")]
+    if location.lower().endswith("sv"):
+        filled = _without_other_columns(filled, location)
     for form in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = [form.fullmatch(line) for line in filled]
         if len(matches) > 1 and all(matches[1:]):  # the first may be a header
@@ -97,6 +107,24 @@ def _read(location: str) -> list[str] | dict[int, str]:
         bool(filled) and location.lower().endswith("sv") and set(words_of(filled[0])) <= {*_WORDS, "name"}
     )
     return filled[is_header:]
+
+
+def _without_other_columns(lines: list[str], location: str) -> list[str]:
+    """Of a table such as id,name,colour, the first column and that of the names."""
+    try:
+        header, *rows = csv.reader(
+            lines or [""], delimiter="\t" if location.lower().endswith(".tsv") else ","
+        )
+    except csv.Error:
+        return lines
+    if len(header) < 3 or not rows:
+        return lines
+    named = [at for at, title in enumerate(header) if at and set(words_of(title)) & {*_WORDS, "name"}]
+    if len(named) != 1 or not all(len(row) > named[0] and row[0].isdecimal() for row in rows):
+        raise InputError(
+            f"{location} has several columns. Keep a number and a name, or set class_names=none."
+        )
+    return [f"{row[0]},{row[named[0]]}" for row in rows]
 
 
 def _from_json(text: str, location: str) -> list[str] | dict[int, str]:
