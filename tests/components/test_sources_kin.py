@@ -1,5 +1,6 @@
 """Layouts that differ a little from the usual ones, and must not be misread in silence."""
 
+import json
 import zipfile
 
 import pytest
@@ -37,3 +38,10 @@ def test_only_names_become_class_names(tmp_path, name, lines, classes, warnings)
     write(tmp_path, name, lines)
     listing = read(tmp_path)
     assert (listing.header.classes, len(listing.warnings)) == (classes, warnings)
+
+
+def test_a_split_with_one_image_of_each_class_is_kept(tmp_path):
+    for split, count in {"train": 4, "test": 2}.items():
+        export = {"classes": ["cat", "dog"], "labels": {str(n): n % 2 for n in range(count)}}
+        write(fill(tmp_path, {f"{split}/data": count}), f"{split}/labels.json", [json.dumps(export)])
+    assert "with 4 as train, 2 as test" in read(tmp_path).source

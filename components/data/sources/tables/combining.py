@@ -54,7 +54,7 @@ def _together(base: str, tables: list[LabelTable], by_split: bool) -> Rows:
 
 def _only_names_classes(base: str, table: LabelTable) -> bool:
     """Where images are numbered, `0 cat` in classes.txt looks like a label."""
-    if not may_name_classes(table.location) or table.names_by_extension:
+    if not may_name_classes(table.location) or table.names_by_extension or table.own_split != NO_SPLIT:
         return False
     rows = _together(base, [table], by_split=False)
     return len(rows.classes) == len(rows.paths)
