@@ -45,3 +45,9 @@ def test_a_split_with_one_image_of_each_class_is_kept(tmp_path):
         export = {"classes": ["cat", "dog"], "labels": {str(n): n % 2 for n in range(count)}}
         write(fill(tmp_path, {f"{split}/data": count}), f"{split}/labels.json", [json.dumps(export)])
     assert "with 4 as train, 2 as test" in read(tmp_path).source
+
+
+@pytest.mark.parametrize("name", ["LICENSES.txt", "image_license.txt", "ATTRIBUTION.txt", "md5sums.txt"])
+def test_credits_draw_no_warning(tmp_path, name):
+    write(fill(tmp_path, {"cat": 2, "dog": 2}), name, ["cat/0.jpg CC-BY Ann", "dog/1.jpg CC-BY Bo"])
+    assert read(tmp_path).warnings == []

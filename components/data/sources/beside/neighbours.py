@@ -22,7 +22,11 @@ MOST_OPENED = 40
 _OTHER_LISTS = (".lst", ".names")
 _UNOPENED = (".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 _ENDINGS = (*formats.TABLE_ENDINGS, *_OTHER_LISTS, *_UNOPENED)
-_NOTES = re.compile(r"^(readme|licen[cs]e)\..*txt$|submission|^~\$", re.IGNORECASE)
+_NOTES = re.compile(
+    r"^(readme|licen[cs]e)\..*txt$|submission|^~\$"
+    r"|(^|[_-])(licen[cs]e|attribution|credit|copyright|(md5|sha\d+|check)sum)s?\.txt$",
+    re.IGNORECASE,
+)
 
 
 class Neighbours:
