@@ -51,3 +51,13 @@ def test_a_split_with_one_image_of_each_class_is_kept(tmp_path):
 def test_credits_draw_no_warning(tmp_path, name):
     write(fill(tmp_path, {"cat": 2, "dog": 2}), name, ["cat/0.jpg CC-BY Ann", "dog/1.jpg CC-BY Bo"])
     assert read(tmp_path).warnings == []
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("annotations.xml", '<image name="{}.jpg"/>'), ("l.yaml", "{}.jpg: cat")]
+)
+def test_labels_in_a_form_that_is_not_read_are_named(tmp_path, name, line):
+    write(fill(tmp_path, {"may": 2, "june": 2}), name, map(line.format, range(2)))
+    write(tmp_path, "config.yaml", ["sample: may/0.jpg"])
+    (warning,) = read(tmp_path).warnings
+    assert f"exclude={name}" in warning and read(tmp_path, exclude=name).warnings == []

@@ -1,6 +1,7 @@
 """Finds the lists, tables and workbooks that name the images, so that none is passed over in silence."""
 
 import functools
+import heapq
 import itertools
 import json
 import re
@@ -22,6 +23,7 @@ MOST_OPENED = 40
 _OTHER_LISTS = (".lst", ".names")
 _UNOPENED = (".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 _ENDINGS = (*formats.TABLE_ENDINGS, *_OTHER_LISTS, *_UNOPENED)
+_FOREIGN = (".xml", ".yaml", ".yml", ".ndjson", ".manifest", ".dat")
 _NOTES = re.compile(
     r"^(readme|licen[cs]e)\..*txt$|submission|^~\$"
     r"|(^|[_-])(licen[cs]e|attribution|credit|copyright|(md5|sha\d+|check)sum)s?\.txt$",
@@ -78,6 +80,24 @@ class Neighbours:
             for path in others[:MOST_OPENED]
             if _is_unopened(path)
         ][:3]
+        rows.warnings += [
+            f"{located(self.base, path)} names these images, in a form that is not read. If it holds their labels, "
+            f"write them as a CSV of file and label, and pass that; otherwise set exclude={path}."
+            for path in self._foreign_lists()
+        ][:3]
+
+    def _foreign_lists(self) -> Iterator[str]:
+        """Such as CVAT's annotations.xml. Only their start is searched, for names of images."""
+        paths = (file.path for file in self.files if file.path.lower().endswith(_FOREIGN))
+        paths = (path for path in paths if bare_name(path.rpartition(".")[0]) not in self._image_names)
+        for path in heapq.nsmallest(MOST_TABLES, paths, key=lambda path: (path.count("/"), path)):
+            try:
+                start = storage.read_start(located(self.base, path), 1 << 18).decode(errors="replace")
+            except (InputError, PermissionError):
+                continue
+            words = filter(looks_like_image, re.split(r"""[\s"'<>:,]+""", start))
+            if len(set(map(bare_name, words)) & self._image_names) > 1:
+                yield path
 
     def _names_images(self, location: str) -> bool:
         def names_file(cell: str) -> bool:
