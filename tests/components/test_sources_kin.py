@@ -3,6 +3,8 @@
 import json
 import zipfile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.components.test_sources_layouts import labels, read, write
@@ -61,3 +63,11 @@ def test_labels_in_a_form_that_is_not_read_are_named(tmp_path, name, line):
     write(tmp_path, "config.yaml", ["sample: may/0.jpg"])
     (warning,) = read(tmp_path).warnings
     assert f"exclude={name}" in warning and read(tmp_path, exclude=name).warnings == []
+
+
+def test_packed_images_beside_folders_are_named(tmp_path):
+    fill(tmp_path, {"assets": 1, "figures": 1})
+    pq.write_table(pa.table({"image": [b"\xff\xd8\0"], "label": ["cat"]}), tmp_path / "train.parquet")
+    zipfile.ZipFile(tmp_path / "more.zip", "w").close()
+    warnings = " ".join(read(tmp_path).warnings)
+    assert "train.parquet holds images" in warnings and "more.zip" in warnings

@@ -61,11 +61,11 @@ def holds_annotations(names: Collection[str]) -> bool:
 
 def warn_of_left_out(rows: Rows) -> None:
     inside = len(rows.base.rstrip("/")) + 1
-    outside = Counter(
-        reject.path[inside:].rpartition("/")[0] for reject in rows.rejects if reject.reason == _OUTSIDE
-    )
+    paths = [reject.path[inside:].rpartition("/") for reject in rows.rejects if reject.reason == _OUTSIDE]
+    outside = Counter(folder for folder, _, _ in paths)
+    first = {folder: name for folder, _, name in reversed(paths)}
     rows.warnings[:0] = [
-        f"Left out {count:,} file(s) in '{folder or '.'}' that are inside no class folder."
+        f"Left out {count:,} file(s) in '{folder or '.'}' that are inside no class folder, such as {first[folder]}."
         for folder, count in outside.most_common(5)
     ]
 

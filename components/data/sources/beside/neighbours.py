@@ -10,6 +10,7 @@ from typing import Any
 
 from components.data.sources import formats
 from components.data.sources.finder import bare_name, looks_like_image
+from components.data.sources.formats.parquet import HoldsImages
 from components.data.sources.rows import NO_SPLIT, Rows, located, split_of_list
 from components.data.sources.tables.table_layout import NotALabelTable
 from components.data.sources.tables.table_text import SAMPLE_ROWS, TextFile
@@ -141,6 +142,8 @@ def cells_in(
         return
     try:
         table = formats.open_table(location, settings, names_file)
+    except HoldsImages:
+        raise
     except NotALabelTable:
         return
     for _, cells in table.rows():

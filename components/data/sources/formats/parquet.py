@@ -15,6 +15,10 @@ _BATCH_ROWS = 1024
 _CELL_BYTES = 60  # what Python needs for a string, beside its letters
 
 
+class HoldsImages(NotALabelTable):
+    pass
+
+
 def read(location: str) -> HeldTable:
     import pyarrow  # slow to import
 
@@ -45,7 +49,7 @@ def _rows(location: str) -> Iterator[list[str]]:
         reader = parquet.ParquetFile(file)
         columns = [column.name for column in reader.schema_arrow if _holds_words(column)]
         if any("binary" in str(column.type) for column in reader.schema_arrow) and _holds_images(reader):
-            raise NotALabelTable(f"{location} holds images, not their names. Pass it in place of the folder.")
+            raise HoldsImages(f"{location} holds images, not their names. Pass it in place of the folder.")
         groups = map(reader.metadata.row_group, range(reader.num_row_groups))
         chunks = (group.column(at) for group in groups for at in range(group.num_columns))
         wanted = (chunk for chunk in chunks if chunk.path_in_schema.partition(".")[0] in columns)
