@@ -71,3 +71,16 @@ def test_packed_images_beside_folders_are_named(tmp_path):
     zipfile.ZipFile(tmp_path / "more.zip", "w").close()
     warnings = " ".join(read(tmp_path).warnings)
     assert "train.parquet holds images" in warnings and "more.zip" in warnings
+
+
+@pytest.mark.parametrize(
+    ("ending", "text", "column"), [("txt", "{}", "txt"), ("json", '{{"kind": "{}"}}', "kind")]
+)
+def test_shards_with_unknown_labels_are_no_silent_classes(tmp_path, ending, text, column):
+    for part in range(2):
+        with zipfile.ZipFile(tmp_path / f"{part:05}.zip", "w") as shard:
+            for key, label in enumerate(["cat", "dog"]):
+                shard.writestr(f"{part}{key}.jpg", f"image {part} {key}")
+                shard.writestr(f"{part}{key}.{ending}", text.format(label))
+    assert "label_column" in read(tmp_path).warnings[0]
+    assert read(tmp_path, label_column=column).class_counts() == {"cat": 2, "dog": 2}

@@ -1,6 +1,7 @@
 """Images that lie inside other files: zip and tar archives, WebDataset shards and Parquet. All are read in place."""
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -90,6 +91,7 @@ def read_packed(
     if not (unpacked := list(folder.list_files(data))):
         raise InputError(f"{opened[0].location} holds no files. Pack a folder of images for each class.")
     rows = _inside(folder, lambda: read_folder(data, unpacked, settings))
+    _warn_of_numbered_parts(rows, packed)
     if files is not None:
         rows.source += f", in {packed[0].path}" + f" and {len(packed) - 1:,} more archive(s)" * (
             len(packed) > 1
@@ -122,6 +124,16 @@ def read_images(
         yield from parquet.read(container.location, container.column, names)
     else:
         yield from archives.read_members(archives.open_archive(container.location, file, indexes), names)
+
+
+def _warn_of_numbered_parts(rows: Rows, packed: list[Entry]) -> None:
+    """cat.zip and dog.zip are classes, but hardly 00000.tar and 00001.tar."""
+    names = sorted({archives.stem_of(file.path) for file in packed} & rows.classes.keys())
+    if len(names) > 1 and len({re.sub(r"\d+", "0", name) for name in names}) == 1:
+        rows.warnings.append(
+            f"Took the archives' names, such as {names[0]} and {names[1]}, for classes. If they are parts of one "
+            "set, pass a label table; or, for shards, set label_column to the labels' ending or JSON field."
+        )
 
 
 def _read_anywhere(data: str, read: Callable[[], Rows]) -> Rows:
