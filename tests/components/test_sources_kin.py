@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.components.test_sources_layouts import labels, read, write
+from tests.components.test_sources_layouts import advised, labels, read, refusal, write
 from tests.support.image_sets import fill, put
 
 
@@ -84,3 +84,14 @@ def test_shards_with_unknown_labels_are_no_silent_classes(tmp_path, ending, text
                 shard.writestr(f"{part}{key}.{ending}", text.format(label))
     assert "label_column" in read(tmp_path).warnings[0]
     assert read(tmp_path, label_column=column).class_counts() == {"cat": 2, "dog": 2}
+
+
+@pytest.mark.parametrize("mask", ["mask_0.png", "0.mask.png", "0_label.png"])
+def test_other_names_of_masks(tmp_path, mask):
+    put(fill(tmp_path, {"cat": 2, "dog": 2}), f"cat/{mask}")
+    assert read(tmp_path, **advised(read(tmp_path).warnings[0], "exclude")).count == 4
+
+
+@pytest.mark.parametrize("folders", [("Images", "Labels"), ("JPEGImages", "SegmentationClass")])
+def test_other_folders_of_masks(tmp_path, folders):
+    assert "are not classes" in refusal(fill(tmp_path, dict.fromkeys(folders, 2)))

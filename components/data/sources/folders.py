@@ -21,7 +21,8 @@ from trainer.storage import Entry
 _OUTSIDE = "no label: not inside a class folder"
 _IMAGE_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
 _NUMBERED_STORE = re.compile(r"(.*[ _-])?(batch|part|chunk|upload|images)[ _-]?\d+", re.IGNORECASE)
-_MASK_NAME = re.compile(r"([_-](?:mask|gt|seg|segmentation))(?:_\d+)?$", re.IGNORECASE)
+_MASK_NAME = re.compile(r"([._-](?:mask|gt|seg|segmentation|label))(?:_\d+)?$", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(r"labels|segmentation(class|object)", re.IGNORECASE)
 
 
 def read_folders(base: str, files: list[Entry]) -> Rows:
@@ -56,7 +57,8 @@ def only_store(names: Collection[str]) -> bool:
 
 
 def holds_annotations(names: Collection[str]) -> bool:
-    return any(map(_IMAGE_FOLDER.fullmatch, names)) and any(map(is_mask_folder, names))
+    has_masks = any(is_mask_folder(name) or _LABEL_FOLDER.fullmatch(name) for name in names)
+    return has_masks and any(map(_IMAGE_FOLDER.fullmatch, names))
 
 
 def warn_of_left_out(rows: Rows) -> None:
@@ -84,7 +86,9 @@ def warn_of_masks(rows: Rows) -> None:
                 )
                 pairs.append((photo, mask, f"*.{mask.rpartition('.')[2]}"))
     for stem, path in zip(stems, rows.paths, strict=True):
-        if "_" in stem[-14:] or "-" in stem[-14:]:
+        if "/mask_" in stem and (photo := "/".join(stem.rsplit("/mask_", 1))) in known:
+            pairs.append((photo, path, "mask_*"))
+        elif "_" in stem[-14:] or "-" in stem[-14:] or "." in stem[-14:]:
             match = _MASK_NAME.search(stem, max(0, len(stem) - 17))
             if match and stem[: match.start()] in known:
                 pairs.append((stem[: match.start()], path, f"*{match[1]}*"))
