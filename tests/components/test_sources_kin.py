@@ -95,3 +95,12 @@ def test_other_names_of_masks(tmp_path, mask):
 @pytest.mark.parametrize("folders", [("Images", "Labels"), ("JPEGImages", "SegmentationClass")])
 def test_other_folders_of_masks(tmp_path, folders):
     assert "are not classes" in refusal(fill(tmp_path, dict.fromkeys(folders, 2)))
+
+
+@pytest.mark.parametrize(
+    ("train", "test"), [("TrainVal.txt", "Test.txt"), ("trainlist01.txt", "testlist01.txt")]
+)
+def test_other_names_of_split_lists(tmp_path, train, test):
+    write(fill(tmp_path, {"cat": 4, "dog": 4}), train, ["cat/0.jpg", "cat/1.jpg", "dog/0.jpg", "dog/1.jpg"])
+    write(tmp_path, test, ["cat/2.jpg", "cat/3.jpg", "dog/2.jpg", "dog/3.jpg"])
+    assert "with 4 as train, 4 as test" in read(tmp_path).source

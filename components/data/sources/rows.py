@@ -60,7 +60,7 @@ def split_within(name: str) -> int:
 
 def split_of_list(path: str) -> int:
     """The split that a list or table is named for. Validation is drawn from a `trainval`."""
-    return split_within(path.replace("trainval", "train"))
+    return split_within(re.sub(r"(?i)(train)val|(train|val|test)list", r"\1\2 ", path))
 
 
 def split_of_folders(path: str, label: str) -> int:

@@ -38,7 +38,11 @@ def apply_split_lists(rows: Rows, neighbours: Neighbours, settings: Settings) ->
             )
         return _divide(rows, lists, named)
     # VOC has trainval.txt beside train.txt and val.txt.
-    paths = [path for path in paths if "trainval" not in path or VALIDATION not in map(split_of_list, paths)]
+    paths = [
+        path
+        for path in paths
+        if "trainval" not in path.lower() or VALIDATION not in map(split_of_list, paths)
+    ]
     lists = {}
     chosen: dict[int, str] = {}
     for path in sorted(paths, key=lambda path: path.endswith(".json")):

@@ -23,7 +23,9 @@ def read_tables(base: str, tables: list[LabelTable]) -> Rows:
     if len(tables) > 1:
         tables = [table for table in tables if not _only_names_classes(base, table)] or tables
     if any(table.own_split == VALIDATION for table in tables):  # trainval.txt then repeats two others
-        tables = [table for table in tables if "trainval" not in table.location.rpartition("/")[2]] or tables
+        tables = [
+            table for table in tables if "trainval" not in table.location.rpartition("/")[2].lower()
+        ] or tables
     wholes = {whole_of(table.location): table.own_split for table in tables}
     splits = [split for split in wholes.values() if split != NO_SPLIT]
     if len(wholes) == 1:
