@@ -104,3 +104,10 @@ def test_other_names_of_split_lists(tmp_path, train, test):
     write(fill(tmp_path, {"cat": 4, "dog": 4}), train, ["cat/0.jpg", "cat/1.jpg", "dog/0.jpg", "dog/1.jpg"])
     write(tmp_path, test, ["cat/2.jpg", "cat/3.jpg", "dog/2.jpg", "dog/3.jpg"])
     assert "with 4 as train, 4 as test" in read(tmp_path).source
+
+
+def test_json_of_names_and_labels_can_be_passed_as_advised(tmp_path):
+    wanted = {"may/0.jpg": "cat", "may/1.jpg": "dog", "june/0.jpg": "dog"}
+    write(fill(tmp_path, {"may": 2, "june": 1}), "labels.json", [json.dumps(wanted)])
+    assert "pass it in place of the folder" in read(tmp_path).warnings[0]
+    assert labels(read(tmp_path / "labels.json")) == wanted

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from components.data.sources.finder import looks_like_image
 from components.data.sources.formats import fiftyone, label_studio, parquet, workbook
-from components.data.sources.formats.table import FaultyExport, Table
-from components.data.sources.tables.table_text import TextFile
+from components.data.sources.formats.table import FaultyExport, HeldTable, Table
+from components.data.sources.tables.table_text import TextFile, as_cell
 from trainer.settings import Settings
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", *workbook.ENDINGS, ".txt", ".json")
@@ -34,9 +35,20 @@ def open_table(
     document = _document(text)
     if fiftyone.is_export(document):
         return fiftyone.read(text, document)
+    if _maps_images_to_labels(document):
+        rows = [["image", "label"], *([name, as_cell(label)] for name, label in document.items())]
+        return HeldTable(location, text.description, list(enumerate(rows)), text.warnings)
     if label_studio.is_full_export(document):
         return label_studio.read_full(text, document, settings)
     return label_studio.read_flat(text, settings) or text
+
+
+def _maps_images_to_labels(document: Any) -> bool:
+    return (
+        isinstance(document, dict)
+        and bool(document)
+        and all(looks_like_image(name) and isinstance(label, str | int) for name, label in document.items())
+    )
 
 
 def _document(text: TextFile) -> Any:
