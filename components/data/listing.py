@@ -128,7 +128,7 @@ def scan(data: str, settings: Settings, datasets: str = "") -> Listing:
     indexes = storage.join(datasets, "indexes") if datasets else ""
     listing, splits, likely = _listed(storage.absolute(data), settings, indexes)
     present = [listing.header.classes[label] for label in np.unique(listing.rows["label"][likely])]
-    refuse_few_classes(listing.data, present, listing.rejects)
+    refuse_few_classes(listing.data, present, listing.rejects, listing.warnings)
     listing.rows["allowed"] = _allowed_splits(splits, likely, listing.data)
     return listing
 

@@ -111,3 +111,9 @@ def test_json_of_names_and_labels_can_be_passed_as_advised(tmp_path):
     write(fill(tmp_path, {"may": 2, "june": 1}), "labels.json", [json.dumps(wanted)])
     assert "pass it in place of the folder" in read(tmp_path).warnings[0]
     assert labels(read(tmp_path / "labels.json")) == wanted
+
+
+def test_a_refusal_of_one_class_names_the_list_that_was_not_used(tmp_path):
+    rows = [{"image": f"s3://bucket/may/{n}.jpg", "choice": "cat"} for n in range(4)]
+    write(fill(tmp_path, {"photos": 4}), "project.json", [json.dumps(rows)])
+    assert "project.json" in refusal(tmp_path)

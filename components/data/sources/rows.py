@@ -5,7 +5,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from components.data.columns import hash64
@@ -189,10 +189,13 @@ def refuse_many_rejects(rejects: list[Reject], others: int, limit: float, full_l
         )
 
 
-def refuse_few_classes(data: str, classes: list[str], rejects: list[Reject]) -> None:
+def refuse_few_classes(
+    data: str, classes: list[str], rejects: list[Reject], warnings: Sequence[str] = ()
+) -> None:
     if len(classes) < 2:
         found = f"only one class, '{classes[0]}'" if classes else "no usable labelled images"
         raise InputError(
             f"{data} has {found}. A classifier needs images of at least two classes, such as DATA/cat/1.jpg "
             f"and DATA/dog/2.jpg.{' Left out:' if rejects else ''}{some_of(rejects)}"
+            + "".join(f"\n{warning}" for warning in warnings[:5])
         )
