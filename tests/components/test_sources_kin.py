@@ -117,3 +117,11 @@ def test_a_refusal_of_one_class_names_the_list_that_was_not_used(tmp_path):
     rows = [{"image": f"s3://bucket/may/{n}.jpg", "choice": "cat"} for n in range(4)]
     write(fill(tmp_path, {"photos": 4}), "project.json", [json.dumps(rows)])
     assert "project.json" in refusal(tmp_path)
+
+
+def test_parquet_images_have_the_groups_and_splits_of_a_table(tmp_path):
+    columns = {"label": ["cat", "dog", "cat"], "patient_id": [1, 1, 2], "Split": ["train", "train", "test"]}
+    pq.write_table(pa.table({"image": [b"\0a", b"\0b", b"\0c"], **columns}), tmp_path / "set.parquet")
+    listing = read(tmp_path)
+    first, second, third = listing.rows["group"]
+    assert first == second != third and "with 2 as train, 1 as test" in listing.source

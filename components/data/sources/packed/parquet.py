@@ -21,6 +21,7 @@ from components.data.sources.rows import (
     split_within,
     too_many_images,
 )
+from components.data.sources.tables.table_layout import GROUP_NAMES, plain
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings
@@ -70,8 +71,8 @@ def read_files(base: str, files: dict[Entry, str], settings: Settings) -> Rows:
             used[label] = image.removesuffix(".bytes")
             names = named.get(label, {})
             rows.class_order += [names[number] for number in sorted(names)]
-            split = _other_column(location, file, "split_column", settings, usual="split")
-            group = _other_column(location, file, "group_column", settings, usual="group")
+            split = _other_column(location, file, "split_column", settings, usual=("split", "mluse"))
+            group = _other_column(location, file, "group_column", settings, usual=GROUP_NAMES)
             for number, (size, cells) in enumerate(_cells(file, image, [label, split, group])):
                 name = _class(cells.get(label), names, location)
                 if not name:
@@ -187,10 +188,13 @@ def _label_column(
     )
 
 
-def _other_column(location: str, file: pq.ParquetFile, setting: str, settings: Settings, usual: str) -> str:
+def _other_column(
+    location: str, file: pq.ParquetFile, setting: str, settings: Settings, usual: tuple[str, ...]
+) -> str:
     asked, present = getattr(settings, setting), file.schema_arrow.names
     if asked.lower() in ("auto", "none"):
-        return usual if asked.lower() == "auto" and usual in present else ""
+        found = (name for known in usual for name in present if plain(name) == known)
+        return next(found, "") if asked.lower() == "auto" else ""
     if asked not in present:
         raise InputError(
             f"{location} has no column '{asked}', which {setting} names.{did_you_mean(asked, present)} "
