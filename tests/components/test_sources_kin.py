@@ -125,3 +125,13 @@ def test_parquet_images_have_the_groups_and_splits_of_a_table(tmp_path):
     listing = read(tmp_path)
     first, second, third = listing.rows["group"]
     assert first == second != third and "with 2 as train, 1 as test" in listing.source
+
+
+@pytest.mark.parametrize("masks", ["masks", "Labels"])
+def test_the_advised_pattern_takes_no_masks_in_silence(tmp_path, masks):
+    for name in ("cat_1", "cat_2", "dog_1", "dog_2"):
+        put(tmp_path, f"images/{name}.jpg")
+        put(tmp_path, f"{masks}/{name}.png")
+    pattern = advised(refusal(tmp_path), "label_pattern")
+    (warning,) = read(tmp_path, **pattern).warnings
+    assert read(tmp_path, **pattern, **advised(warning, "exclude")).class_counts() == {"cat": 2, "dog": 2}

@@ -57,8 +57,11 @@ def only_store(names: Collection[str]) -> bool:
 
 
 def holds_annotations(names: Collection[str]) -> bool:
-    has_masks = any(is_mask_folder(name) or _LABEL_FOLDER.fullmatch(name) for name in names)
-    return has_masks and any(map(_IMAGE_FOLDER.fullmatch, names))
+    return any(map(_IMAGE_FOLDER.fullmatch, names)) and any(map(_holds_masks, names))
+
+
+def _holds_masks(name: str) -> bool:
+    return is_mask_folder(name) or _LABEL_FOLDER.fullmatch(name) is not None
 
 
 def warn_of_left_out(rows: Rows) -> None:
@@ -99,9 +102,10 @@ def warn_of_masks(rows: Rows) -> None:
             f"count as examples. If they are masks or copies, leave them out with --set 'exclude={pattern}'."
         )
     folders = {stem.rpartition("/")[0] for stem in stems}
-    names = {name for folder in folders for name in folder.split("/")[1:]} - rows.classes.keys()
+    top = 0 if rows.source.startswith("label_pattern") else 1  # a pattern takes files from every folder
+    names = {name for folder in folders for name in folder.split("/")[top:]} - rows.classes.keys()
     if masks := sorted(
-        name for name in names if is_mask_folder(name) and not all(name in f.split("/") for f in folders)
+        name for name in names if _holds_masks(name) and not all(name in f.split("/") for f in folders)
     ):
         rows.warnings.append(
             f"The images in the folders called {masks[0]} count as examples of their class. If they are masks, "
