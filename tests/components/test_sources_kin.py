@@ -135,3 +135,9 @@ def test_the_advised_pattern_takes_no_masks_in_silence(tmp_path, masks):
     pattern = advised(refusal(tmp_path), "label_pattern")
     (warning,) = read(tmp_path, **pattern).warnings
     assert read(tmp_path, **pattern, **advised(warning, "exclude")).class_counts() == {"cat": 2, "dog": 2}
+
+
+def test_coco_is_refused_by_name(tmp_path):
+    export = {"images": [{"id": n, "file_name": f"{n}.jpg"} for n in range(2)], "annotations": []}
+    write(fill(tmp_path, {"photos": 2}), "instances.json", [json.dumps(export)])
+    assert "COCO's form" in refusal(tmp_path / "instances.json")

@@ -8,6 +8,7 @@ from typing import Any
 from components.data.sources.finder import looks_like_image
 from components.data.sources.formats import fiftyone, label_studio, parquet, workbook
 from components.data.sources.formats.table import FaultyExport, HeldTable, Table
+from components.data.sources.tables.table_layout import NotALabelTable
 from components.data.sources.tables.table_text import TextFile, as_cell
 from trainer.settings import Settings
 
@@ -35,6 +36,10 @@ def open_table(
     document = _document(text)
     if fiftyone.is_export(document):
         return fiftyone.read(text, document)
+    if isinstance(document, dict) and {"images", "annotations"} <= document.keys():
+        raise NotALabelTable(
+            f"{location} is in COCO's form, which is not read. Write a CSV of file and label, and pass that."
+        )
     if _maps_images_to_labels(document):
         rows = [["image", "label"], *([name, as_cell(label)] for name, label in document.items())]
         return HeldTable(location, text.description, list(enumerate(rows)), text.warnings)
