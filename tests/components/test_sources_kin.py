@@ -141,3 +141,10 @@ def test_coco_is_refused_by_name(tmp_path):
     export = {"images": [{"id": n, "file_name": f"{n}.jpg"} for n in range(2)], "annotations": []}
     write(fill(tmp_path, {"photos": 2}), "instances.json", [json.dumps(export)])
     assert "COCO's form" in refusal(tmp_path / "instances.json")
+
+
+def test_a_label_table_that_finds_no_file_is_named(tmp_path):
+    write(fill(tmp_path, {"may": 3, "june": 3}), "labels.csv", ["id,label", *(f"x{n},cat" for n in range(6))])
+    write(tmp_path, "months.csv", ["id,label", "a,may", "b,june"])
+    (warning,) = read(tmp_path).warnings
+    assert "exclude=labels.csv" in warning

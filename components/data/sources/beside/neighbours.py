@@ -12,7 +12,7 @@ from components.data.sources import formats
 from components.data.sources.finder import bare_name, looks_like_image
 from components.data.sources.formats.parquet import HoldsImages
 from components.data.sources.rows import NO_SPLIT, Rows, located, split_of_list
-from components.data.sources.tables.table_layout import NotALabelTable
+from components.data.sources.tables.table_layout import LABEL_NAMES, PATH_NAMES, NotALabelTable, plain
 from components.data.sources.tables.table_text import SAMPLE_ROWS, TextFile
 from trainer import storage
 from trainer.errors import InputError
@@ -71,6 +71,12 @@ class Neighbours:
         rows.warnings += [
             f"{path} was not used. {self.unreadable[path]}" for path in others if path in self.unreadable
         ][:3]
+        rows.warnings += [
+            f"{located(self.base, path)} looks like a label table, but names none of these files and was not used. "
+            f"If it holds their labels, write the files' whole names in it; otherwise set exclude={path}."
+            for path in others[:MOST_TABLES]
+            if path not in unused and path not in self.unreadable and self._is_label_table(path, rows)
+        ][:3]
         if unseen := others[MOST_OPENED:]:
             rows.warnings.append(
                 f"{len(unseen):,} more list(s) or table(s) were not opened, such as {unseen[0]}. "
@@ -86,6 +92,18 @@ class Neighbours:
             f"write them as a CSV of file and label, and pass that; otherwise set exclude={path}."
             for path in self._foreign_lists()
         ][:3]
+
+    def _is_label_table(self, path: str, rows: Rows) -> bool:
+        """By its header, where the classes came from folders. A table of the classes has a row for each."""
+        if not rows.source.startswith("class folders") or is_notes(path) or _is_unopened(path):
+            return False
+        most = 2 * len(rows.classes) + 2
+        try:
+            start = list(itertools.islice(cells_in(located(self.base, path), self._settings), most))
+        except InputError:
+            return False
+        titles = set(map(plain, start[0])) if len(start) == most else set()
+        return not titles.isdisjoint(PATH_NAMES) and not titles.isdisjoint(LABEL_NAMES)
 
     def _foreign_lists(self) -> Iterator[str]:
         """Such as CVAT's annotations.xml. Only their start is searched, for names of images."""
