@@ -20,6 +20,10 @@ from trainer.storage import Entry
 
 _OUTSIDE = "no label: not inside a class folder"
 _IMAGE_FOLDER = re.compile(r"(jpeg)?(images?|imgs?)", re.IGNORECASE)
+_PHOTO_FOLDER = re.compile(r"photos|pictures|pics|originals", re.IGNORECASE)
+_TO_PREDICT = re.compile(
+    r"(to[ _-]?)?(pred(ict(ions?)?)?|infer(ence)?|submission|hold[ _-]?out|unseen)", re.IGNORECASE
+)
 _NUMBERED_STORE = re.compile(r"(.*[ _-])?(batch|part|chunk|upload|images)[ _-]?\d+", re.IGNORECASE)
 _MASK_NAME = re.compile(r"([._-](?:mask|gt|seg|segmentation|label))(?:_\d+)?$", re.IGNORECASE)
 _LABEL_FOLDER = re.compile(r"labels|segmentation(class|object)", re.IGNORECASE)
@@ -57,7 +61,8 @@ def only_store(names: Collection[str]) -> bool:
 
 
 def holds_annotations(names: Collection[str]) -> bool:
-    return any(map(_IMAGE_FOLDER.fullmatch, names)) and any(map(_holds_masks, names))
+    is_pair = len(names) == 2 and any(map(_PHOTO_FOLDER.fullmatch, names))
+    return (is_pair or any(map(_IMAGE_FOLDER.fullmatch, names))) and any(map(_holds_masks, names))
 
 
 def _holds_masks(name: str) -> bool:
@@ -101,6 +106,7 @@ def warn_of_masks(rows: Rows) -> None:
             f"{len(pairs):,} image(s) share their name with another, such as {photo} and {mask}, and both "
             f"count as examples. If they are masks or copies, leave them out with --set 'exclude={pattern}'."
         )
+    _warn_of_mask_class(rows, stems)
     folders = {stem.rpartition("/")[0] for stem in stems}
     top = 0 if rows.source.startswith("label_pattern") else 1  # a pattern takes files from every folder
     names = {name for folder in folders for name in folder.split("/")[top:]} - rows.classes.keys()
@@ -111,6 +117,23 @@ def warn_of_masks(rows: Rows) -> None:
             f"The images in the folders called {masks[0]} count as examples of their class. If they are masks, "
             f"leave them out with --set 'exclude={','.join(masks)}'."
         )
+
+
+def _warn_of_mask_class(rows: Rows, stems: list[str]) -> None:
+    """`mask` beside `no_mask` is a class, though both may number their files alike."""
+    names = list(rows.classes)
+    for mask in filter(_holds_masks, names):
+        own, others = set(), set()
+        for stem, label in zip(stems, rows.labels, strict=True):
+            if names[label] == mask:
+                own.add(stem.rpartition("/")[2])
+            elif mask.lower() not in names[label].lower():
+                others.add(stem.rpartition("/")[2])
+        if own <= others:
+            rows.warnings.append(
+                f"'{mask}' counts as a class, but each of its images has the name of one in another class. "
+                f"If they are masks, leave them out with --set 'exclude={mask}'."
+            )
 
 
 def _places(base: str, folders: set[tuple[str, ...]]) -> dict[str, tuple[str, int]]:
@@ -156,6 +179,8 @@ def _split_folders(base: str, tops: set[str], nested: set[str]) -> dict[str, int
         == 1
     ):
         splits = decorated
+    if splits and not nested and (rest := tops - splits.keys()) and all(map(_TO_PREDICT.fullmatch, rest)):
+        return dict.fromkeys(rest, NO_SPLIT) | splits
     if len(set(splits.values())) < 2:
         if len(splits) < len(tops) <= 3 and nested and nested == splits.keys():
             raise _mixed(base, splits, tops)

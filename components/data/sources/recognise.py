@@ -205,6 +205,7 @@ def _recognise(data: str, finder: Finder, neighbours: Neighbours, settings: Sett
             [
                 *(fault for path, fault in faults.items() if not is_notes(path)),
                 *neighbours.unreadable.values(),
+                *map(InputError, neighbours.passed_submissions()),
             ],
         )
     if isinstance(in_folders, InputError):
@@ -269,6 +270,8 @@ def _tables_in(
             table = LabelTable(
                 located(finder.base, path), finder, settings, classes.classes if classes else ()
             )
+            if classes and table.is_guesswork and not neighbours.names_images(path):
+                continue
             if classes and classes.rejects and label_the_rest(classes, table):
                 continue
             if folders and not asked and is_notes(path) and not classes:
@@ -277,6 +280,8 @@ def _tables_in(
                 tables.append(table)
         except InputError as fault:
             is_sure = not is_notes(path) or isinstance(fault, formats.FaultyExport)
+            if classes and path.lower().endswith(workbook.ENDINGS):  # its ids may fit images by chance
+                is_sure = neighbours.names_images(path) or path in neighbours.unreadable
             if is_sure or (not classes and neighbours.names_images(path)):
                 faults[path] = fault
     if folders:

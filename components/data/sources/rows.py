@@ -24,7 +24,8 @@ _SPLIT_WORDS = {
 }
 _AFTER_SPLIT = re.compile(r"[ _-]?(set|data|dataset|images|imgs|split)$")
 _NO_CLASS = re.compile(
-    r"(nolabels?|(not|un|non)(labell?ed|annotated)|untagged|tolabel|tobelabell?ed)(images|imgs|data|set)?"
+    r"(nolabels?|(not|un|non)(labell?ed|annotated|classified|categori[sz]ed)|untagged|tolabel|tobelabell?ed)"
+    r"(images|imgs|data|set|batch|part)?\d*"
 )
 _COMPANION_ENDINGS = tuple(
     f".{extension}"

@@ -1,5 +1,6 @@
 """Gives numbered classes the names that a file beside them lists."""
 
+import contextlib
 import csv
 import json
 import re
@@ -15,6 +16,7 @@ USUAL_FILES = (
     *("classes.txt", "labels.txt", "synsets.txt", "class_names.txt", "classes.json", "classes.csv"),
     *("obj.names", "label_map.json"),
 )
+_ENDINGS = (".txt", ".json", ".csv", ".tsv", ".names")
 _WORDS = {"class", "classes", "classnames", "label", "labels", "labelmap", "names", "synsets", "categories"}
 _NUMBER_FIRST = re.compile(r"(?P<number>\d{1,9})\s*[:,;\s]\s*(?P<name>.+)")
 _NUMBER_LAST = re.compile(r"(?P<name>.+?)\s*[:,;\t]\s*(?P<number>\d{1,9})")
@@ -23,9 +25,7 @@ _FIGURES = re.compile(r"[-\d.,;%\s]+")
 
 def may_name_classes(path: str) -> bool:
     name = storage.name(path)
-    return name.lower().endswith((".txt", ".json", ".csv", ".tsv", ".names")) and bool(
-        _WORDS & set(words_of(name))
-    )
+    return name.lower().endswith(_ENDINGS) and bool(_WORDS & set(words_of(name)))
 
 
 def is_numbered(rows: Rows) -> bool:
@@ -66,7 +66,23 @@ def apply_class_names(rows: Rows, paths: list[str], settings: Settings) -> None:
         rows.source += f", with class names from {storage.name(location)}"
         rows.accounted_for.update(readings)
         return
-    rows.warnings += faults[:3]
+    rows.warnings += faults[:3] or _unused_names(rows, numbers, paths)
+
+
+def _unused_names(rows: Rows, numbers: list[int], paths: list[str]) -> list[str]:
+    """Files that would name every class, but are not called so. Any note would pass for bare names."""
+    warnings = []
+    for path in [path for path in paths if path.lower().endswith(_ENDINGS)][:12]:
+        if (location := located(rows.base, path)) in rows.accounted_for:
+            continue
+        with contextlib.suppress(InputError):
+            is_likely = "name" in storage.name(path).lower() or isinstance(_read(location), dict)
+            if is_likely and not all(map(_FIGURES.fullmatch, names := _names_for(numbers, location, False))):
+                warnings.append(
+                    f"The classes stay numbers, though {location} may name them, as in {numbers[0]} for "
+                    f"'{names[0]}'. To use it, set class_names={path}; otherwise class_names=none."
+                )
+    return warnings[:3]
 
 
 def _names_for(numbers: list[int], location: str, typed: bool) -> list[str]:

@@ -1,5 +1,7 @@
 """Finds the lists, tables and workbooks that name the images, so that none is passed over in silence."""
 
+import contextlib
+import fnmatch
 import functools
 import heapq
 import itertools
@@ -26,7 +28,7 @@ _UNOPENED = (".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 _ENDINGS = (*formats.TABLE_ENDINGS, *_OTHER_LISTS, *_UNOPENED)
 _FOREIGN = (".xml", ".yaml", ".yml", ".ndjson", ".manifest", ".dat")
 _NOTES = re.compile(
-    r"^(readme|licen[cs]e)\..*txt$|submission|^~\$"
+    r"^(readme|licen[cs]e)\..*txt$|^~\$"
     r"|(^|[_-])(licen[cs]e|attribution|credit|copyright|(md5|sha\d+|check)sum)s?\.txt$",
     re.IGNORECASE,
 )
@@ -39,6 +41,8 @@ class Neighbours:
         self._named: dict[str, bool] = {}
         paths = [file.path for file in files if file.path.lower().endswith(_ENDINGS)]
         paths = [path for path in paths if not _NOTES.search(storage.name(path))]
+        self._submissions = [path for path in paths if _is_submission(path)][:MOST_TABLES]
+        paths = [path for path in paths if not _is_submission(path)]
         if len(paths) > MOST_TABLES:  # most are then annotations of single images
             paths = [path for path in paths if bare_name(path.rpartition(".")[0]) not in self._image_names]
         self.paths = sorted(paths, key=lambda path: (path.count("/"), is_notes(path), path))
@@ -54,7 +58,10 @@ class Neighbours:
     def warn_of_unused(self, rows: Rows) -> None:
         others = [path for path in self.paths if located(self.base, path) not in rows.accounted_for]
         unused = [path for path in others[:MOST_OPENED] if not _is_unopened(path) and self.names_images(path)]
-        for path in unused[:3]:
+        kinds: dict[str, list[str]] = {}
+        for path in unused:
+            kinds.setdefault(self._pattern_for(path, unused, rows), []).append(path)
+        for pattern, (path, *alike) in list(kinds.items())[:3]:
             advice = (
                 "move it to the top of the folder and pass it"
                 if "/" in path
@@ -64,12 +71,17 @@ class Neighbours:
                 advice += f"; if it lists a split of the labelled images, set {SPLIT_LISTS[split]}={path}"
             rows.warnings.append(
                 f"{located(self.base, path)} names these images and was not used. If it holds their labels, "
-                f"{advice}; otherwise set exclude={path}."
+                f"{advice}; otherwise set exclude={pattern}."
+                + " That covers the others like it."
+                * bool(alike)
             )
-        if more := unused[3:]:
+        rows.warnings += self.passed_submissions()
+        if more := list(kinds)[3:]:
             rows.warnings.append(f"Nor were these used, which name the images too: {', '.join(more)}.")
         rows.warnings += [
-            f"{path} was not used. {self.unreadable[path]}" for path in others if path in self.unreadable
+            f"{path} was not used. {self.unreadable[path]}"
+            for path in others
+            if path in self.unreadable and (not path.lower().endswith(".txt") or self._may_be_list(path))
         ][:3]
         rows.warnings += [
             f"{located(self.base, path)} looks like a label table, but names none of these files and was not used. "
@@ -93,6 +105,43 @@ class Neighbours:
             for path in self._foreign_lists()
         ][:3]
 
+    def passed_submissions(self) -> list[str]:
+        """A competition's sample gives every image the same answer, and is worth no word."""
+        warnings = []
+        for path in filter(self.names_images, self._submissions):
+            lines = itertools.islice(cells_in(located(self.base, path), self._settings), 1, None)
+            # Without the name and the whole line, which are the first cell or two and the last.
+            answers = (tuple(cells[2:] if path.lower().endswith(".txt") else cells[1:-1]) for cells in lines)
+            with contextlib.suppress(InputError):
+                first = next(answers, ())
+                if any(answer != first for answer in answers):
+                    warnings.append(
+                        f"{located(self.base, path)} was taken for a competition's submission, and not used. "
+                        f"If it holds the labels, pass it in place of the folder; otherwise set exclude={path}."
+                    )
+        return warnings[:3]
+
+    def _pattern_for(self, path: str, unused: list[str], rows: Rows) -> str:
+        """One pattern for files such as n01_boxes.txt and n02_boxes.txt, unless it takes a used one too."""
+        name = storage.name(path)
+        pattern = re.sub(r"^.*(?=[_-])", "*", name)
+        alike = fnmatch.filter(map(storage.name, unused), pattern)
+        used = fnmatch.filter(map(storage.name, rows.accounted_for), pattern)
+        return pattern if len(alike) > 1 and not used and split_of_list(name) == NO_SPLIT else path
+
+    def _may_be_list(self, path: str) -> bool:
+        """For text that cannot be decoded, in which endings and ids are still plain."""
+        words = self._first_words(path)
+        ids = set(map(bare_name, words)) & self._image_names
+        return sum(map(looks_like_image, words)) > 1 or len(ids) > (3 if "".join(ids).isdecimal() else 1)
+
+    def _first_words(self, path: str) -> list[str]:
+        try:
+            start = storage.read_start(located(self.base, path), 1 << 18).decode(errors="replace")
+        except (InputError, PermissionError):
+            return []
+        return re.split(r"""[\s"'<>:,;|]+""", start)
+
     def _is_label_table(self, path: str, rows: Rows) -> bool:
         """By its header, where the classes came from folders. A table of the classes has a row for each."""
         if not rows.source.startswith("class folders") or is_notes(path) or _is_unopened(path):
@@ -110,11 +159,7 @@ class Neighbours:
         paths = (file.path for file in self.files if file.path.lower().endswith(_FOREIGN))
         paths = (path for path in paths if bare_name(path.rpartition(".")[0]) not in self._image_names)
         for path in heapq.nsmallest(MOST_TABLES, paths, key=lambda path: (path.count("/"), path)):
-            try:
-                start = storage.read_start(located(self.base, path), 1 << 18).decode(errors="replace")
-            except (InputError, PermissionError):
-                continue
-            words = filter(looks_like_image, re.split(r"""[\s"'<>:,]+""", start))
+            words = filter(looks_like_image, self._first_words(path))
             if len(set(map(bare_name, words)) & self._image_names) > 1:
                 yield path
 
@@ -180,6 +225,10 @@ def _texts_in(document: Any) -> Iterator[str]:
         elif isinstance(item, str) and item not in seen:
             seen.add(item)
             yield item
+
+
+def _is_submission(path: str) -> bool:
+    return "submission" in storage.name(path).lower()
 
 
 def _is_unopened(path: str) -> bool:

@@ -1,10 +1,21 @@
 """Lists such as train.txt and test.txt, which divide images that have their labels from elsewhere."""
 
 import contextlib
+from collections.abc import Iterable
 
 from components.data.sources.beside.neighbours import MOST_OPENED, Neighbours, cells_in
 from components.data.sources.finder import AmbiguousName, Finder, looks_like_image
-from components.data.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Rows, located, split_of_list
+from components.data.sources.rows import (
+    NO_SPLIT,
+    TEST,
+    TRAIN,
+    VALIDATION,
+    Rows,
+    located,
+    split_named,
+    split_of_list,
+)
+from components.data.sources.tables.table_layout import SPLIT_NAMES, plain
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import SPLIT_LISTS, Settings
@@ -26,9 +37,12 @@ def apply_split_lists(rows: Rows, neighbours: Neighbours, settings: Settings) ->
         and located(rows.base, path) not in rows.accounted_for
         and neighbours.names_images(path)
     ]
-    if not named and not paths:
-        return
     finder = Finder(rows.base, lambda: [Entry(path, 0, "", 0) for path in rows.paths])
+    if not named and not paths:
+        if searching and set(typed.values()) == {"auto"}:
+            _apply_split_table(rows, neighbours, finder, settings)
+        return
+    lists: dict[int, set[str]] = {}
     if named:
         lists = {split: _named(rows, finder, split, path, settings) for split, path in named.items()}
         if shared := _in_two(lists):
@@ -43,11 +57,10 @@ def apply_split_lists(rows: Rows, neighbours: Neighbours, settings: Settings) ->
         for path in paths
         if "trainval" not in path.lower() or VALIDATION not in map(split_of_list, paths)
     ]
-    lists = {}
     chosen: dict[int, str] = {}
     for path in sorted(paths, key=lambda path: path.endswith(".json")):
-        split = split_of_list(path)
-        listed, unknown = _listed(located(rows.base, path), rows, finder, settings)
+        split, location = split_of_list(path), located(rows.base, path)
+        listed, unknown = _listed(location, cells_in(location, settings), rows, finder)
         if len(unknown) > len(listed) or lists.setdefault(split, listed) != listed:
             return None  # the warning about unused lists says how to choose
         chosen.setdefault(split, path)
@@ -57,9 +70,35 @@ def apply_split_lists(rows: Rows, neighbours: Neighbours, settings: Settings) ->
     return None
 
 
+def _apply_split_table(rows: Rows, neighbours: Neighbours, finder: Finder, settings: Settings) -> None:
+    """A table of two columns, file and split. Of several, none is chosen."""
+    found = {}
+    for path in neighbours.paths[:MOST_OPENED]:
+        location = located(rows.base, path)
+        if location not in rows.accounted_for and neighbours.names_images(path):
+            lines = cells_in(location, settings)
+            header = next(lines, [])  # its two cells, and the whole line
+            if len(header) == 3 and any(plain(title) in SPLIT_NAMES for title in header):
+                found[path] = list(lines)
+    if len(found) != 1:
+        return
+    ((path, body),) = found.items()
+    location, lists = located(rows.base, path), {}
+    for split in (TRAIN, VALIDATION, TEST):
+        own = (cells for cells in body if split in map(split_named, cells))
+        listed, unknown = _listed(location, own, rows, finder)
+        if len(unknown) > len(listed):
+            return
+        if listed:
+            lists[split] = listed
+    if TRAIN in lists and not _in_two(lists):
+        rows.accounted_for.add(location)
+        _divide(rows, lists, {TRAIN: path})
+
+
 def _named(rows: Rows, finder: Finder, split: int, path: str, settings: Settings) -> set[str]:
     location = file_of_setting(rows.base, SPLIT_LISTS[split], path)
-    listed, unknown = _listed(location, rows, finder, settings)
+    listed, unknown = _listed(location, cells_in(location, settings), rows, finder)
     if not listed:
         raise InputError(
             f"{location}, which {SPLIT_LISTS[split]} names, lists none of the labelled images. Write one on "
@@ -79,10 +118,12 @@ def file_of_setting(base: str, setting: str, path: str) -> str:
     return location
 
 
-def _listed(location: str, rows: Rows, finder: Finder, settings: Settings) -> tuple[set[str], list[str]]:
+def _listed(
+    location: str, lines: Iterable[list[str]], rows: Rows, finder: Finder
+) -> tuple[set[str], list[str]]:
     """The images that a file lists, and its lines that name none."""
     known, listed, unknown = set(rows.paths), set(), []
-    for cells in cells_in(location, settings):
+    for cells in lines:
         # A number after the name is a label, though an image may be called so too.
         for cell in [cell for cell in cells if looks_like_image(cell)] or cells[:2]:
             with contextlib.suppress(AmbiguousName):

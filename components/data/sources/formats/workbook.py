@@ -32,6 +32,12 @@ class _SheetLine(int):
 
     sheet = ""
 
+    @classmethod
+    def at(cls, number: int, sheet: _Sheet, row: int) -> "_SheetLine":
+        line = cls(number * _SHEET_ROWS + row)
+        line.sheet = sheet.name
+        return line
+
     def __format__(self, spec: str) -> str:
         return f"{self % _SHEET_ROWS:{spec}} (sheet {self.sheet})"
 
@@ -39,7 +45,9 @@ class _SheetLine(int):
 def read(location: str, typed: str, names_file: Callable[[str], bool] | None) -> HeldTable:
     sheets = _sheets(location)
     naming = _naming_images(sheets, names_file)
-    chosen = _choose(location, sheets, naming) if typed == "auto" else _named(location, sheets, typed)
+    chosen = (
+        _choose(location, sheets, naming, names_file) if typed == "auto" else _named(location, sheets, typed)
+    )
     for sheet in chosen:
         if sheet.uncalculated:
             raise InputError(
@@ -53,7 +61,10 @@ def read(location: str, typed: str, names_file: Callable[[str], bool] | None) ->
     ]
     names = ", ".join(sheet.name for sheet in chosen)
     description = f"the workbook {storage.name(location)}, sheet{'s' * (len(chosen) > 1)} {names}"
-    rows = chosen[0].rows if len(chosen) == 1 else _joined(location, chosen)
+    if len(chosen) == 1:
+        rows = chosen[0].rows
+    else:
+        rows = _by_class(chosen) if _are_classes(chosen) else _joined(location, chosen)
     return HeldTable(location, description, rows, warnings)
 
 
@@ -89,10 +100,32 @@ def _naming_images(sheets: list[_Sheet], names_file: Callable[[str], bool] | Non
         return by_name
     headed = [sheet for sheet in sheets if any(plain(cell) in PATH_NAMES for cell in cells(sheet))]
     found = [sheet for sheet in headed or sheets if names_file and any(map(names_file, cells(sheet)))]
-    return found or headed
+    lists = [
+        sheet for sheet in sheets if any(looks_like_image(row[0]) for _, row in sheet.rows[:SAMPLE_ROWS])
+    ]
+    return found or headed or lists
 
 
-def _choose(location: str, sheets: list[_Sheet], naming: list[_Sheet]) -> list[_Sheet]:
+def _surely_names_images(sheet: _Sheet, names_file: Callable[[str], bool] | None) -> bool:
+    """Any workbook may have a column `id`, and where images are numbered a few numbers prove nothing."""
+    rows = [row for _, row in sheet.rows[:SAMPLE_ROWS]]
+    named = [
+        [cell for cell in row if cell and (looks_like_image(cell) or (names_file and names_file(cell)))]
+        for row in rows
+    ]
+    by_word = any(not cell.isdecimal() for row in named for cell in row)
+    return by_word or sum(map(bool, named)) >= max(4, 0.7 * len(rows))
+
+
+def _are_classes(sheets: list[_Sheet]) -> bool:
+    """Sheets that only list images, so that their names are all that can label them."""
+    only_list = all(sum(map(bool, row)) == 1 for sheet in sheets for _, row in sheet.rows)
+    return only_list and any(split_within(sheet.name) == NO_SPLIT for sheet in sheets)
+
+
+def _choose(
+    location: str, sheets: list[_Sheet], naming: list[_Sheet], names_file: Callable[[str], bool] | None
+) -> list[_Sheet]:
     likely = naming or [sheet for sheet in sheets if sheet.rows or sheet.uncalculated]
     likely = [sheet for sheet in likely if not sheet.hidden] or likely
     if not likely:
@@ -100,7 +133,13 @@ def _choose(location: str, sheets: list[_Sheet], naming: list[_Sheet]) -> list[_
     if len(likely) == 1 or all(split_within(sheet.name) != NO_SPLIT for sheet in likely):
         return likely
     names = [sheet.name for sheet in likely[:12]]
-    raise (InputError if naming else NotALabelTable)(
+    fault = InputError if any(_surely_names_images(sheet, names_file) for sheet in naming) else NotALabelTable
+    if _are_classes(likely):
+        raise fault(
+            f"{location} has no column of labels. If each sheet lists the images of one class, use "
+            f"--set 'sheet={','.join(sheet.name for sheet in likely)}'."
+        )
+    raise fault(
         f"{location} is ambiguous: the labels could be on any of the sheets {', '.join(names)}. Choose with "
         f"--set sheet=NAME, or join several with --set 'sheet={names[0]},{names[1]}'."
     )
@@ -119,6 +158,18 @@ def _named(location: str, sheets: list[_Sheet], typed: str) -> list[_Sheet]:
     return [by_name[name] for name in dict.fromkeys(name.strip().casefold() for name in wanted)]
 
 
+def _by_class(sheets: list[_Sheet]) -> list[Row]:
+    rows: list[Row] = [(0, ["file", "label"])]
+    for number, sheet in enumerate(sheets):
+        names = [cells[-1] for _, cells in sheet.rows]
+        after_header = int(bool(names) and plain(names[0]) in PATH_NAMES)
+        start = next((at for at, name in enumerate(names) if looks_like_image(name)), after_header)
+        rows += [
+            (_SheetLine.at(number, sheet, row), [cells[-1], sheet.name]) for row, cells in sheet.rows[start:]
+        ]
+    return rows
+
+
 def _joined(location: str, sheets: list[_Sheet]) -> list[Row]:
     """Columns are matched by their headers. A sheet that is named as a split gives its rows that split."""
     titles: dict[str, str] = {}
@@ -133,8 +184,7 @@ def _joined(location: str, sheets: list[_Sheet]) -> list[Row]:
         if split := _SPLITS[split_within(sheet.name)]:
             titles.setdefault(split_key, "split")
         for row, cells in sheet.rows[start + 1 :]:
-            line = _SheetLine(number * _SHEET_ROWS + row)
-            line.sheet = sheet.name
+            line = _SheetLine.at(number, sheet, row)
             record = dict(zip(keys, cells, strict=False))
             if cells != header:
                 records.append((line, record | {split_key: record.get(split_key) or split}))

@@ -29,6 +29,7 @@ from trainer.storage import Entry
 
 LABEL_COLUMNS = ("label", "labels", "class", "class_name", "category", "target")
 BATCH_BYTES = 4 << 20
+TEXT_BYTES = 1024
 
 
 def image_column(location: str, settings: Settings) -> str:
@@ -36,7 +37,7 @@ def image_column(location: str, settings: Settings) -> str:
     with _opened(location) as file:
         leaves = {}
         for field in file.schema_arrow:
-            if _is_binary(field.type):
+            if _is_binary(field.type) and not _is_text(file, field.name):
                 leaves[field.name] = field.name
             elif pa.types.is_struct(field.type) and any(
                 part.name == "bytes" and _is_binary(part.type) for part in field.type
@@ -123,6 +124,16 @@ def read(location: str, column: str, wanted: Collection[str]) -> Iterator[tuple[
 
 def _is_binary(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary()) or str(kind) == "binary_view"
+
+
+def _is_text(file: pq.ParquetFile, column: str) -> bool:
+    """Some writers store names and labels as bytes. Only a column of short values is looked into."""
+    if any(size > TEXT_BYTES for _, size in _groups(file, column)):
+        return False
+    for batch in file.iter_batches(16, columns=[column], use_threads=False):
+        values = list(filter(None, batch.column(0).to_pylist()))
+        return bool(values) and not any(b"\0" in value for value in values)
+    return False
 
 
 def _chunks(file: pq.ParquetFile, leaf: str) -> list[Any]:

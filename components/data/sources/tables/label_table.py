@@ -65,6 +65,11 @@ class LabelTable:
         return any(map(looks_like_image, self._layout.paths))
 
     @property
+    def is_guesswork(self) -> bool:
+        """Neither its names nor its header say that it labels images, so its ids may fit them by chance."""
+        return self._layout.label_is_guessed and not self.names_by_extension
+
+    @property
     def description(self) -> str:
         layout = self._layout
         if not layout.header and not layout.by_number:
@@ -119,6 +124,11 @@ class LabelTable:
             labels.setdefault(item.label, item.line)
             rows.add(file.path, file.size, file.stamp, item.label, split, item.group)
         self._refuse_lists(labels)
+        if labels and not self._layout.header and self._labels_hold_spaces and self._number_columns:
+            rows.warnings.append(
+                f"Took all after the name in {self.location} for the label, as in '{next(iter(labels))}'. "
+                f"If the number is another column, set label_column={self._layout.path + 2}."
+            )
         if not any(warning.startswith("Names such as") for warning in rows.warnings):
             rows.warnings += self._finder.choices.values()
         if "" in labels:
@@ -142,12 +152,25 @@ class LabelTable:
         return "\t" not in text and text.split() == cells
 
     @functools.cached_property
-    def _labels_hold_spaces(self) -> bool:
-        """For a list of a name and words. A column of numbers in every row is something else, such as a box."""
+    def _number_columns(self) -> dict[int, bool]:
+        """The words after the name that are a number in every row, and whether each is always whole."""
         rows = (cells for line, cells in self._text.rows() if line >= self._layout.first_line)
         words = [cells[self._layout.path + 1 :] for cells in itertools.islice(rows, SAMPLE_ROWS)]
         columns = itertools.zip_longest(*words, fillvalue="")
-        return self._is_spaced and not any(all(map(_NUMBER.fullmatch, column)) for column in columns)
+        return {
+            at: all(map(str.isdecimal, column))
+            for at, column in enumerate(columns)
+            if all(map(_NUMBER.fullmatch, column))
+        }
+
+    @functools.cached_property
+    def _labels_hold_spaces(self) -> bool:
+        """One whole number may follow a word, as in Boeing 707. Others are something else, such as a box."""
+        if not self._is_spaced:
+            return False
+        numbers = self._number_columns
+        in_label = len(numbers) == 1 and 0 not in numbers and all(numbers.values())
+        return not numbers or (in_label and not self._layout.by_number)
 
     def _file_named(self, cell: str) -> str | None:
         find = self._finder.find if self.is_respelled else self._finder.find_as_written
@@ -208,7 +231,8 @@ class LabelTable:
             raise self._multi_label(
                 line,
                 before + labels,
-                f" If these are other columns, choose one by its number, as with --set label_column={first}.",
+                f" If these are other columns, choose one by its number, as with --set label_column={first}."
+                + " If they are one label, put a tab before it." * self._is_spaced,
             )
         use_split = self._settings.split_column == "auto"
         return Item(line, cells[at], _tidied("".join(before + labels)), self._split(line, split * use_split))
