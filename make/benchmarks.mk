@@ -45,6 +45,7 @@ benchmark-gate: install
 
 faults: install
 	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.faults_auto
 
 # Installs nothing, so that it runs with no network. BIN may name another environment's folder of programs.
 gpu:

@@ -106,6 +106,9 @@ def load_config(file: str | None) -> Config:
             config.settings[name] = os.path.abspath(
                 path.parent / os.path.expanduser(location.replace("\\", "/"))
             )
+    backbone = path.parent / str(config.settings.get("embedding_model"))
+    if "embedding_model" in config.settings and backbone.is_dir():  # or else it names a model on the hub
+        config.settings["embedding_model"] = os.path.abspath(backbone)
     return config
 
 

@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(items):
     slowest = (
         "test_pipeline.py",
         "test_composing.py",
+        "test_auto.py",
         "test_faults.py",
         "test_custom_loop.py",
         "test_replicas.py",

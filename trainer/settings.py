@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from trainer.errors import InputError, did_you_mean
-from trainer.typed_text import canonical, names_in
+from trainer.errors import InputError
+from trainer.typed_text import canonical, names_in, suggestion
 from trainer.typed_text import format_names as format_names
 from trainer.typed_text import format_overrides as format_overrides
 from trainer.typed_text import parse_assignment as parse_assignment
@@ -97,9 +97,14 @@ class Settings(BaseModel):
 
     model: str = _setting(
         "training",
-        "resnet50",
-        "A timm model name, or package.module:function for your own.",
+        "auto",
+        "auto tries a few and keeps the best. Or a timm model name, or package.module:function for your own.",
         pattern=r"^[\w.-]+(:\w+)?$",
+    )
+    embedding_model: str = _setting(
+        "training",
+        "facebook/dinov2-small",
+        "The frozen backbone of model=auto: a timm name, or a DINOv2 or timm model on Hugging Face or in a folder.",
     )
     pretrained: bool = _setting("training", True, "Start from the timm model's published weights.")
     initial_weights: str = _setting(
@@ -118,7 +123,22 @@ class Settings(BaseModel):
     image_size: int = _setting(
         "training", 224, "Side of the square that the model sees, 16 to 2048 pixels.", ge=16, le=2048
     )
+    fit: Literal["auto", "crop", "pad", "squash"] = _setting(
+        "training",
+        "auto",
+        "How an image becomes a square: crop, pad or squash. auto: squash where a crop would lose half.",
+    )
     epochs: int = _setting("training", 10, "Passes over the training images, 1 to 100,000.", ge=1, le=100_000)
+    patience: int = _setting(
+        "training", 0, "Stop after this many epochs without a better validation result; 0 is off.", ge=0
+    )
+    freeze: float = _setting(
+        "training",
+        0.0,
+        "Share of the layers, from the input up, that stay as they are; 0 to 1 (all but the head).",
+        ge=0,
+        le=1,
+    )
     batch_size: Count | Auto = _setting(
         "training",
         "auto",
@@ -129,6 +149,11 @@ class Settings(BaseModel):
     )
     weight_decay: float = _setting("training", 0.01, "AdamW's weight decay, 0 to 1.", ge=0, le=1)
     label_smoothing: float = _setting("training", 0.1, "Label smoothing, from 0 to below 1.", ge=0, lt=1)
+    augment: Literal["photo", "any_way_up", "text", "none"] = _setting(
+        "training",
+        "photo",
+        "photo: crops and mirroring. any_way_up: also quarter turns. text: slight crops and no mirroring. Or none.",
+    )
     min_crop_area: float = _setting(
         "training",
         0.4,
@@ -140,8 +165,10 @@ class Settings(BaseModel):
         "training", True, "Mirror half of the training images. Turn off for text or digits."
     )
     mixup: float = _setting("training", 0.0, "Mixup's alpha, 0 to 10; 0 is off.", ge=0, le=10)
-    class_weights: Literal["none", "balanced"] = _setting(
-        "training", "none", "none, or balanced to make every class count equally in the loss."
+    class_weights: Literal["auto", "none", "balanced"] = _setting(
+        "training",
+        "auto",
+        "balanced makes every class count equally in the loss. auto: half-way, if some are rare. Or none.",
     )
     precision: Literal["auto", "fp32"] = _setting(
         "training", "auto", "auto: bf16 from Ampere and on TPUs, fp16 on older GPUs, fp32 on CPUs. Or fp32."
@@ -241,9 +268,11 @@ class Settings(BaseModel):
                 tidied[name] = word
             elif name == "retire_classes":
                 continue  # a class may be called Auto
-            elif word == "auto" or name in ("hardware", "class_weights", "precision"):
+            elif word == "auto" or name in ("hardware", "class_weights", "precision", "fit"):
                 tidied[name] = value.lower()
-            elif name == "strategy":
+            elif name == "freeze" and word in ("true", "backbone", "false", "none"):
+                tidied[name] = float(word in ("true", "backbone"))
+            elif name in ("strategy", "augment"):
                 tidied[name] = value.lower().replace("-", "_")
         return tidied
 
@@ -288,7 +317,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     for name, value in values.items():
         name = canonical(name)
         if name not in Settings.model_fields:
-            hint = did_you_mean(name, Settings.model_fields) or " `shardline settings` lists them all."
+            hint = suggestion(name, Settings.model_fields)
             raise InputError(f"Unknown setting '{name}'.{hint}")
         if isinstance(value, str):
             value = value.strip()

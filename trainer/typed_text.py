@@ -1,6 +1,7 @@
 """Settings as people type them: assignments, overrides and lists of names."""
 
 import csv
+import difflib
 import functools
 import io
 import json
@@ -10,6 +11,32 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer.errors import InputError
+
+# What other tools call our settings.
+OTHER_WORDS = {
+    "learning_rate": "lr lr0 base_lr max_lr",
+    "batch_size": "bs batch",
+    "weight_decay": "wd",
+    "epochs": "num_epochs n_epochs max_epochs num_train_epochs",
+    "patience": "early_stopping early_stop",
+    "image_size": "imgsz img_size size resolution input_size",
+    "model": "arch architecture network backbone",
+    "augment": "aug augmentation",
+    "workers": "num_workers",
+    "hardware": "device gpu gpus accelerator machine_type",
+    "replicas": "nodes num_nodes",
+    "precision": "amp fp16 bf16",
+    "max_hours": "time time_limit timeout budget",
+    "fit": "crop resize crop_mode",
+}
+
+
+def suggestion(name: str, settings: Iterable[str]) -> str:
+    """A sentence for an unknown setting. A far-fetched guess would mislead more than none."""
+    meanings = {word: setting for setting, words in OTHER_WORDS.items() for word in words.split()}
+    meanings |= {setting: setting for setting in settings}
+    near = difflib.get_close_matches(name, list(meanings), n=1, cutoff=0.7)
+    return f" Did you mean '{meanings[near[0]]}'?" if near else " `shardline settings` lists them all."
 
 
 def format_names(names: Iterable[str]) -> str:

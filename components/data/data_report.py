@@ -130,7 +130,7 @@ def _warnings_on_classes(classes: list[str], counts: np.ndarray) -> Iterator[str
     if totals[largest] >= IMBALANCE * totals[smallest]:
         yield (
             f"The classes are imbalanced: '{classes[largest]}' has {totals[largest]:,} images and "
-            f"'{classes[smallest]}' {totals[smallest]:,}. Consider class_weights=balanced."
+            f"'{classes[smallest]}' {totals[smallest]:,}. Rare classes get more weight, unless class_weights=none."
         )
 
 

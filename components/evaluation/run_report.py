@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from components.evaluation.advice import what_to_try
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation
 from components.reports import html
@@ -17,7 +18,7 @@ from trainer.data import records
 from trainer.data.dataset import Dataset, local_copies
 from trainer.data.decoding import transforms
 from trainer.settings import Settings
-from trainer.workspace.model_folder import Epoch
+from trainer.workspace.model_folder import Epoch, ModelFolder
 
 CLASSES_IN_MATRIX = 20
 CLASSES_IN_TABLE = 15  # the rest are folded away
@@ -68,7 +69,7 @@ def render_report(plan: RunPlan, evaluation: Evaluation, worst: Sequence[Mistake
         metrics=metrics,
         training=evaluation.training,
         comparison=evaluation.verdict.comparison,
-        charts=[chart for chart in charts if chart],
+        charts=[chart for chart in charts if chart and evaluation.training.steps],
         area=(LEFT, RIGHT, BOTTOM),
         matrix_names=names,
         matrix=matrix,
@@ -77,6 +78,8 @@ def render_report(plan: RunPlan, evaluation: Evaluation, worst: Sequence[Mistake
         classes=classes[:CLASSES_IN_TABLE],
         more_classes=classes[CLASSES_IN_TABLE:],
         worst=worst,
+        advice=what_to_try(evaluation.training, evaluation.class_counts),
+        config=ModelFolder.open(evaluation.model).config(),
         shortened=shortened,
         settings={name: value for name, value in plan.settings if value != defaults[name]},
     )

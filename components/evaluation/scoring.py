@@ -57,6 +57,7 @@ def score(
         batch_size=classifier.batch_size,
         image_size=config.preprocessing.image_size,
         crop_fraction=config.preprocessing.crop_fraction,
+        fit=config.preprocessing.fit,
         workers=machine.cpu_count() // CORES_FOR_EACH_WORKER,
     )
     done = 0

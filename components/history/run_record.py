@@ -1,6 +1,5 @@
 """What a run found (evaluation.json), how it ended (record.json), and which run finished last."""
 
-import json
 from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any, Literal
@@ -28,9 +27,8 @@ class _Findings(Document):
     def is_trial(self) -> bool:
         raise NotImplementedError
 
-    def to_bytes(self) -> bytes:
-        version = {"format_version": 2 if self.is_trial else 1}
-        return json.dumps(json.loads(super().to_bytes()) | version, indent=1).encode()
+    def version_needed(self) -> int:
+        return 2 if self.is_trial else 1
 
 
 class Evaluation(_Findings):
@@ -102,7 +100,8 @@ class RunRecord(_Findings):
     def result(self) -> dict[str, Any]:
         """What `run --json` prints. With many classes it is far too large for a step's output."""
         left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs"}}
-        return self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
+        result = self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
+        return result | {"candidates": result["training"]["candidates"]}
 
 
 class LastFinished(Document):

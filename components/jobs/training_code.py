@@ -11,8 +11,13 @@ from trainer.settings import digest
 
 # Under trainer/. The rest starts, watches, stores or serves a training, and cannot change its weights.
 SHAPING = (
+    "auto/choice.py",
+    "auto/contest.py",
+    "auto/frozen.py",
+    "auto/linear.py",
     "data/order.py",
     "data/decoding/transforms.py",
+    "networks/layers.py",
     "networks/models.py",
     "networks/weights.py",
     "session/__init__.py",

@@ -5,17 +5,18 @@ import hashlib
 import itertools
 from collections.abc import Callable
 
+from components.jobs import auto_job
 from components.platforms.vertex.hardware import machine_for
 from trainer import storage
 from trainer.data.dataset import Dataset
-from trainer.host import progress
+from trainer.host import machine, progress
 from trainer.settings import Settings, digest
 from trainer.training import recipe
 from trainer.workspace import Workspace, model_folder
 from trainer.workspace.job import Job
 
 # These name files, and the key takes those files' content in their place.
-LOCATION_SETTINGS = ("code", "initial_weights", "warm_start")
+LOCATION_SETTINGS = ("code", "initial_weights", "warm_start", "embedding_model")
 
 
 def new_job(
@@ -29,6 +30,10 @@ def new_job(
     key: str = "",
 ) -> Job:
     """The one place that builds a Job. `with_starting_weights` completes an image job."""
+    if (
+        settings.entry_point != "none" and settings.model == "auto"
+    ):  # a loop may read the name, and cannot choose
+        settings = settings.model_copy(update={"model": auto_job.PRESUMED})
     return Job(
         settings=settings,
         data=data,
@@ -67,26 +72,52 @@ def store_code(packed: bytes | None, workspace: Workspace) -> str:
 
 
 def with_starting_weights(
-    job: Job, dataset: Dataset, champion: str | None, code_version: str, force_token: str
+    job: Job,
+    dataset: Dataset,
+    champion: str | None,
+    code_version: str,
+    force_token: str,
+    *,
+    rented: bool = False,
+    warn: Callable[[str], None] = progress.warn,
 ) -> Job:
     """Completes an image job: stores its starting weights in the workspace, and works out its key."""
-    settings = job.settings
-    inputs = Workspace(job.output).inputs
-    job, start = job.model_copy(), ""
-    if champion and _can_start_from(champion, settings, dataset):
-        job.champion = champion
-        start = model_folder.ModelFolder.open(champion).completion.sha256[model_folder.WEIGHTS]
-    elif settings.initial_weights != "none" or (settings.pretrained and ":" not in settings.model):
-        from trainer.networks import models, weights
+    from trainer.networks import models, weights
 
-        if settings.initial_weights == "none":
-            job.weights = weights.store_published(models.describe_for(settings, dataset), inputs)
-        else:
+    settings = auto_job.resolved(job.settings, champion)
+    inputs = Workspace(job.output).inputs
+    job, start = job.model_copy(update={"settings": settings}), ""
+
+    def key_for(start: str) -> str:
+        return training_key(
+            settings, dataset.manifest.fingerprint, code_version, force_token, code=job.code, start=start
+        )
+
+    if settings.model == "auto":
+        if champion:
+            warn(
+                "No warm start: model=auto compares its candidates afresh. Name the champion's model to start from it."
+            )
+        job = auto_job.with_lineup(job, dataset, key_for, 0 if rented else machine.cpu_count(), warn)
+    else:
+        if champion and _can_start_from(champion, settings, dataset, warn):
+            folder = model_folder.ModelFolder.open(champion)
+            job.champion, start = champion, folder.weights_sha256
+            job.licence = folder.config().weights_licence or models.UNKNOWN_LICENCE
+        elif settings.initial_weights != "none":
             job.weights = weights.store_file(storage.absolute(settings.initial_weights), inputs)
-        start = storage.name(job.weights)
-    job.key = training_key(
-        settings, dataset.manifest.fingerprint, code_version, force_token, code=job.code, start=start
-    )
+            job.licence = models.UNKNOWN_LICENCE
+        elif settings.pretrained and ":" not in settings.model:
+            job.weights = weights.store_published(models.describe_for(settings, dataset), inputs)
+            job.licence = models.licence_of(settings.model)
+        job.key = key_for(start or storage.name(job.weights))
+    for name, licence in {item.model: item.licence for item in job.lineup}.items() or [
+        (settings.model, job.licence)
+    ]:
+        if models.bars_commercial_use(licence):
+            warn(
+                f"The weights of {name} are licensed {licence}, which bars commercial use. Choose others for that."
+            )
     return job
 
 
@@ -96,6 +127,14 @@ def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:
 
     from trainer.networks import models, weights
 
+    if job.lineup:
+        from trainer.auto.contest import job_of
+
+        # The fine-tuned backbone is the linear candidate's network.
+        for candidate in job.lineup:
+            if candidate.kind != "backbone":
+                try_on_cpu(job_of(job, candidate), dataset, devices)
+        return
     settings = job.settings
     recipe.refuse_idle_devices(
         recipe.batch_size_for(settings, dataset.count("train"), devices, job.accelerator), devices
@@ -105,18 +144,17 @@ def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:
     weights.load_starting_weights(network, config, job)
     with models.blaming_the_model(config, images=2), torch.no_grad():
         scores = network.eval()(torch.zeros(2, 3, settings.image_size, settings.image_size))
+        scores = models.main_and_auxiliary(scores)[0]
         if scores.shape != (2, config.num_classes):
             raise ValueError(f"it returns shape {tuple(scores.shape)}, not one score for each class")
 
 
-def _can_start_from(champion: str, settings: Settings, dataset: Dataset) -> bool:
+def _can_start_from(champion: str, settings: Settings, dataset: Dataset, warn: Callable[[str], None]) -> bool:
     from trainer.networks import models
 
     old, new = model_folder.ModelFolder.open(champion).config(), models.describe_for(settings, dataset)
     if (old.architecture, old.model_args) == (new.architecture, new.model_args):
         progress.say("Starting from the champion's weights")
         return True
-    progress.warn(
-        f"No warm start: the champion is a {old.architecture} of other shapes than this {new.architecture}."
-    )
+    warn(f"No warm start: the champion is a {old.architecture} of other shapes than this {new.architecture}.")
     return False

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from pathlib import Path
 
 import components
@@ -53,6 +54,8 @@ def survey(
         refuse_managed(data)
         return OwnRecords.scan(data)
     check_model(settings.model)
+    if settings.model == "auto" and "/" not in settings.embedding_model:
+        check_model(settings.embedding_model)
     return scan_any(
         data, settings, (root, deployment.root), functools.partial(listings.scan, datasets=datasets)
     )
@@ -73,6 +76,8 @@ def plan_run(
     if project:
         files = "none" if is_managed(data) else data
         _refuse_local_paths(data=files, code=settings.code, initial_weights=settings.initial_weights)
+        if os.path.isabs(settings.embedding_model):
+            _refuse_local_paths(embedding_model=settings.embedding_model)
     found = survey(data, settings, deployment, root, Workspace.of(root, settings.model_name).datasets)
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = training_code(deployment)
@@ -143,7 +148,10 @@ def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:
 
 def _weights_stamp(settings: Settings) -> str:
     if settings.initial_weights == "none":
-        return ""
+        is_folder = storage.is_bucket(settings.embedding_model) or os.path.isabs(settings.embedding_model)
+        return (
+            digest([file[:3] for file in storage.list_files(settings.embedding_model)]) if is_folder else ""
+        )
     entry = storage.stat(storage.absolute(settings.initial_weights))
     if entry is None:
         raise InputError(f"initial_weights={settings.initial_weights} is not a file. Check the location.")

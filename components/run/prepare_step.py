@@ -42,9 +42,13 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     dataset = prepared.dataset
     trials.refuse_unscorable(dataset, settings)
     warnings = list(prepared.warnings)
+
+    def warn(text: str) -> None:
+        progress.warn(text)
+        warnings.append(text)
+
     if too_small := gate.small_test_split(dataset.count("test"), settings):
-        progress.warn(too_small)
-        warnings.append(too_small)
+        warn(too_small)
 
     champion = open_registry(plan.workspace, plan.project, plan.region).champion()
     job = draft_job(plan, dataset.location)
@@ -54,7 +58,9 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         # The plan step has warned of a damaged champion, which only force=true gets past.
         start = champion.model if settings.warm_start and champion else None
         start = None if start and model_folder.damage(start) else start
-        job = with_starting_weights(job, dataset, start, plan.training_code, plan.force_token)
+        job = with_starting_weights(
+            job, dataset, start, plan.training_code, plan.force_token, rented=bool(plan.project), warn=warn
+        )
         while model_folder.is_complete(job.model) and (fault := model_folder.damage(job.model)):
             progress.warn(f"Training again, because {fault}.")
             job.key = digest(job.key, "again")

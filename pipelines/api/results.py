@@ -46,6 +46,17 @@ class Evaluation(Metrics):
     warnings: list[str]
 
 
+class Candidate(Result):
+    name: str
+    model: str
+    image_size: int
+    epochs: int
+    validation_accuracy: float | None
+    cross_validated_accuracy: float | None
+    chosen: bool
+    note: str
+
+
 class Training(Result):
     steps: int
     resumed_from_step: int
@@ -63,6 +74,8 @@ class Training(Result):
     restarts: int
     hours: float
     gpu_hours: float
+    candidates: list[Candidate] = []
+    embedded: int = 0
 
 
 class Epoch(Result):
@@ -99,6 +112,7 @@ class Run(Result):
     metrics: Metrics | None = None
     validation: Metrics | None = None
     training: Training | None = None
+    candidates: list[Candidate] = []
 
 
 class Submitted(Run):
@@ -122,6 +136,7 @@ class Plan(Result):
     class_count: int | None = None
     batch_size: int | None = None
     steps: int | None = None
+    candidates: list[dict[str, Any]] = []  # what model=auto would try
 
 
 class Prepared(Result):

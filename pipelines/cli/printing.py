@@ -9,7 +9,7 @@ def run_summary(run: Run) -> str:
         headline += f": version {run.version} {'is' if run.outcome == 'promoted' else 'stays'} the default"
     lines = [f"\n{headline}.", *run.reasons, *places(data=run.source), *accuracy(run)]
     if run.training and run.outcome != "unchanged":
-        lines += speed(run.training)
+        lines += [*candidates(run.training), *speed(run.training)]
     champion = run.champion_model if run.champion_model != run.model else None
     return "\n".join(lines + places(model=run.model, report=run.report, champion=champion, run=run.run_id))
 
@@ -20,6 +20,18 @@ def accuracy(run: Run) -> list[str]:
         return []
     interval = "{:.3f} to {:.3f}".format(*metrics.accuracy_interval)
     return [f"Accuracy  {metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"]
+
+
+def candidates(training: Training) -> list[str]:
+    lines = []
+    for tried in training.candidates:
+        figure = (
+            "" if tried.validation_accuracy is None else f": {tried.validation_accuracy:.3f} on validation"
+        )
+        lines.append(
+            f"{'Chosen' if tried.chosen else 'Other':<10}{tried.name}{figure}. {tried.note}".rstrip()
+        )
+    return lines
 
 
 def speed(training: Training) -> list[str]:

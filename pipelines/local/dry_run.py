@@ -4,6 +4,8 @@ from typing import Any
 
 from components.deployment import Deployment
 from components.history.champion import inspect_champion
+from components.jobs.auto_job import resolved
+from components.jobs.lineup_rule import candidates_for
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_job import new_job
 from components.platforms.vertex import hardware, job_spec
@@ -12,11 +14,14 @@ from components.registry import Registry
 from components.run import plan
 from components.run.prepare_step import device_count
 from components.verdict import gate
+from pipelines.local.settings import for_this_machine
 from trainer import storage
+from trainer.host import machine as host
 from trainer.host import progress
-from trainer.settings import Settings
+from trainer.settings import Settings, parse_settings
 from trainer.training import recipe
-from trainer.workspace import Workspace
+from trainer.workspace import Workspace, model_folder
+from trainer.workspace.lineup import Candidate
 
 UNKNOWN = "known-at-run-time"
 
@@ -24,7 +29,7 @@ UNKNOWN = "known-at-run-time"
 def dry_run(
     data: str, settings: Settings, deployment: Deployment, registry: Registry | None = None, root: str = ""
 ) -> tuple[dict[str, Any], str]:
-    data = data_location(data)
+    data, settings = data_location(data), resolved(settings, _warm_start(settings, registry))
     found = plan.survey(data, settings, deployment, root)
     machine = hardware.machine_for(settings)
     devices = device_count(settings)
@@ -68,6 +73,14 @@ def dry_run(
             f"Training  {settings.model} at {settings.image_size} px, {settings.epochs} epochs: "
             f"about {steps:,} steps of {batch_size} images",
         ]
+        if settings.model == "auto":
+            candidates = _candidates(settings, training, on_laptop=bool(root))
+            result["candidates"] = [item.model_dump(exclude={"weights", "licence"}) for item in candidates]
+            result["steps"] = sum(item.epochs for item in candidates) * (training // batch_size)
+            lines[-1:] = [
+                "Training  The best of these on validation:",
+                *(f"          {item}" for item in candidates),
+            ]
     for warning in result["warnings"]:
         progress.warn(warning)
     lines.append(
@@ -80,3 +93,15 @@ def dry_run(
     if result["max_cost"]:
         limit += f", or {result['max_cost']:,.2f} at your price_per_hour"
     return result, "\n".join([*lines, limit])
+
+
+def _warm_start(settings: Settings, registry: Registry | None) -> str | None:
+    champion = registry.champion() if registry and settings.warm_start else None
+    return champion.model if champion and model_folder.is_complete(champion.model) else None
+
+
+def _candidates(settings: Settings, images: int, on_laptop: bool) -> list[Candidate]:
+    if not on_laptop:
+        return candidates_for(settings, images)
+    here = parse_settings(for_this_machine(settings.model_dump(exclude_unset=True)))
+    return candidates_for(here, images, host.cpu_count())

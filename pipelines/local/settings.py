@@ -32,6 +32,8 @@ def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
             local["hardware"] = ANY_GPUS if gpus else "cpu"
     if settings.initial_weights != "none":
         local["initial_weights"] = storage.absolute(settings.initial_weights)
+    if os.path.isdir(settings.embedding_model):
+        local["embedding_model"] = storage.absolute(settings.embedding_model)
     if settings.code != "none":
         local["code"] = storage.absolute(settings.code)
     elif code := _package_in_working_folder(

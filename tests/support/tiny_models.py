@@ -30,6 +30,24 @@ def stateful(classes):
     )
 
 
+class _TwoHeads(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.auxiliary, self.main = nn.Linear(3, classes), plain(classes)
+        nn.init.zeros_(self.auxiliary.weight)
+
+    def forward(self, images):
+        return (
+            (self.main(images), self.auxiliary(images.mean((2, 3))), None)
+            if self.training
+            else self.main(images)
+        )
+
+
+def with_auxiliary_head(classes):
+    return _TwoHeads(classes)
+
+
 def plain_if_cuda_can_start(classes):
     assert not torch.cuda._is_in_bad_fork(), "an import in the fork server touched the CUDA driver"
     return plain(classes)

@@ -48,6 +48,7 @@ def batches(
     min_crop_area: float = Settings().min_crop_area,
     flip: bool = True,
     crop_fraction: float = CENTRE_CROP_FRACTION,
+    fit: str = "crop",
 ) -> Iterator[Batch]:
     """Yields (uint8 images N x 3 x H x W, int64 labels): every image once an epoch, so a last batch may be short.
 
@@ -61,10 +62,10 @@ def batches(
         if split == "train":
             order = SampleOrder(dataset.count(split), batch_size, seed, drop_last=False)
             steps = order.steps(0, epochs * order.steps_per_epoch)
-            yield from loader.read(loader.augmented(samples, min_crop_area, flip) for samples in steps)
+            yield from loader.read(loader.augmented(samples, min_crop_area, flip, fit) for samples in steps)
         else:
             rows = loader.rows(split)
-            passes = (loader.centred(rows, crop_fraction) for _ in range(epochs))
+            passes = (loader.centred(rows, crop_fraction, fit) for _ in range(epochs))
             yield from loader.read(itertools.chain.from_iterable(passes))
 
 
@@ -116,18 +117,25 @@ class Loader(contextlib.ExitStack):
     def rows(self, split: str) -> np.ndarray:
         return np.arange(self._spans[split].start, self._spans[split].stop)
 
-    def augmented(self, samples: Samples, min_area: float, flip: bool) -> Request:
+    def augmented(
+        self, samples: Samples, min_area: float, flip: bool, fit: str = "crop", turn: bool = False
+    ) -> Request:
         rows = samples.indices + self._spans["train"].start
         images = self.index[rows]
         return Request(
-            rows, transforms.random_crops(images["height"], images["width"], samples.keys, min_area, flip)
+            rows,
+            transforms.random_crops(
+                images["height"], images["width"], samples.keys, min_area, flip, fit, turn
+            ),
         )
 
-    def centred(self, rows: np.ndarray, fraction: float = CENTRE_CROP_FRACTION) -> Iterator[Request]:
+    def centred(
+        self, rows: np.ndarray, fraction: float = CENTRE_CROP_FRACTION, fit: str = "crop"
+    ) -> Iterator[Request]:
         for start in range(0, len(rows), self._batch_size):
             batch = rows[start : start + self._batch_size]
             images = self.index[batch]
-            yield Request(batch, transforms.centre_crops(images["height"], images["width"], fraction))
+            yield Request(batch, transforms.centre_crops(images["height"], images["width"], fraction, fit))
 
     def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """One batch for each request, in order. A loader serves one such stream."""

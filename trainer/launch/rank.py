@@ -76,9 +76,10 @@ def _loop(job: Job) -> Callable[[Session], None]:
         return user_code.load_function(
             job.settings.entry_point, storage.read_bytes(job.code) if job.code else None
         )
+    from trainer.auto import contest
     from trainer.training import loop
 
-    return loop.train
+    return contest.train if job.lineup else loop.train
 
 
 def _last_checkpoint(job: Job) -> str:

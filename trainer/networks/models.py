@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -16,6 +17,11 @@ from trainer.errors import InputError, did_you_mean
 from trainer.networks import user_code
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
 from trainer.workspace.model_folder import ModelConfig, Preprocessing
+
+UNKNOWN_LICENCE = "unknown"
+# Past this ratio of the sides, a centre crop sees under half of an image.
+LONG_ASPECT = 1.55
+TIMM_CROP_MODES = {"crop": "center", "pad": "border", "squash": "squash"}
 
 
 def is_custom(architecture: str) -> bool:
@@ -33,7 +39,12 @@ def check_name(architecture: str) -> None:
 
 
 def describe(
-    architecture: str, classes: list[str], image_size: int, shorter_side: int, background: str
+    architecture: str,
+    classes: list[str],
+    image_size: int,
+    shorter_side: int,
+    background: str,
+    fit: Any = "crop",
 ) -> ModelConfig:
     published: dict[str, Any] = {}
     model_args: dict[str, Any] = {}
@@ -47,7 +58,8 @@ def describe(
         shorter_side=shorter_side,
         background=background,
         image_size=image_size,
-        crop_fraction=CENTRE_CROP_FRACTION,
+        crop_fraction=CENTRE_CROP_FRACTION if fit == "crop" else 1.0,
+        fit=fit,
         mean=published.get("mean") or IMAGENET_DEFAULT_MEAN,
         std=published.get("std") or IMAGENET_DEFAULT_STD,
     )
@@ -63,7 +75,7 @@ def describe(
             "input_size": (3, image_size, image_size),
             "interpolation": "bilinear",
             "crop_pct": preprocessing.crop_fraction,
-            "crop_mode": "center",
+            "crop_mode": TIMM_CROP_MODES[fit],
             "mean": preprocessing.mean,
             "std": preprocessing.std,
             **{name: published[name] for name in ("first_conv", "classifier") if published.get(name)},
@@ -73,9 +85,36 @@ def describe(
 
 def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
     manifest = dataset.manifest
+    fit = _usual_fit(dataset) if settings.fit == "auto" else settings.fit
     return describe(
-        settings.model, manifest.classes, settings.image_size, manifest.shorter_side, manifest.background
+        settings.model, manifest.classes, settings.image_size, manifest.shorter_side, manifest.background, fit
     )
+
+
+def _usual_fit(dataset: Dataset) -> str:
+    index = dataset.index("train")
+    sides = np.sort(np.stack([index["height"], index["width"]]), axis=0)
+    return "squash" if np.median(sides[1] / sides[0]) > LONG_ASPECT else "crop"
+
+
+def licence_of(architecture: str) -> str:
+    """Of its published weights, as timm states it."""
+    published = timm.get_pretrained_cfg(architecture)
+    return (published and published.license) or UNKNOWN_LICENCE
+
+
+def bars_commercial_use(licence: str) -> bool:
+    return bool(re.search(r"\bnc\b|non-?commercial|research|amlr", licence.lower()))
+
+
+def features_of(network: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    """What a timm network's last layer is given."""
+    return network.forward_head(network.forward_features(inputs), pre_logits=True).flatten(1)  # type: ignore[operator]
+
+
+def main_and_auxiliary(outputs: Any) -> list[torch.Tensor]:
+    """Some networks, such as Inception, return further scores while they train."""
+    return [item for item in outputs if item is not None] if isinstance(outputs, tuple | list) else [outputs]
 
 
 def build(config: ModelConfig, code: bytes | None = None) -> nn.Module:
@@ -137,6 +176,12 @@ def head_parameters(network: nn.Module, class_count: int) -> dict[str, nn.Parame
     named = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
     heads = layers.keys() & ([named] if isinstance(named, str) else named) or list(layers)[-1:]
     return {name: parameter for head in heads for name, parameter in layers[head].named_parameters(head)}
+
+
+@torch.no_grad()
+def set_head(network: nn.Module, weight: torch.Tensor, bias: torch.Tensor) -> None:
+    for parameter in head_parameters(network, len(bias)).values():
+        parameter.copy_((weight if parameter.dim() > 1 else bias).view_as(parameter))
 
 
 class Normalise(nn.Module):

@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import io
 import pickle
+import sys
+from collections.abc import Container
 
 import safetensors.torch
 import timm
@@ -75,7 +77,7 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
                 rows[kept] = weights[name][[old_ids[config.classes[position]] for position in kept]]
                 weights[name] = rows
     else:
-        weights = safetensors.torch.load(storage.read_bytes(job.weights))
+        weights = _resampled(safetensors.torch.load(storage.read_bytes(job.weights)), network, head)
     fitting = {
         name: tensor
         for name, tensor in weights.items()
@@ -94,13 +96,27 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
         remedy = (
             "Set warm_start=false for one run."
             if job.champion
-            else "Give initial_weights of that very model."
+            else "Give initial_weights of that very model, and the image_size that they were made for."
         )
         raise InputError(
             f"The starting weights do not fit model={config.architecture}: {len(missing)} tensors are missing, "
             f"spare or of another shape, such as {', '.join(missing[:3])}. {remedy}"
         )
     network.load_state_dict(fitting, strict=False)
+
+
+def _resampled(weights: Weights, network: nn.Module, head: Container[str]) -> Weights:
+    """Positions learnt at another image size, fitted to this one by the function that timm's loading uses."""
+    fresh = network.state_dict()
+    fit = getattr(sys.modules.get(type(network).__module__), "checkpoint_filter_fn", None)
+    if fit and any(
+        name in fresh and name not in head and fresh[name].shape != weights[name].shape for name in weights
+    ):
+        with contextlib.suppress(
+            RuntimeError, ValueError, KeyError, AssertionError
+        ):  # of another model, as is said next
+            return dict(fit(dict(weights), network))
+    return weights
 
 
 def _parse(data: bytes, source: str) -> Weights:

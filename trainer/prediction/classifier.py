@@ -42,7 +42,7 @@ class Classifier:
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""
         with self._imports:
-            return self._network(images.to(self._device)).float().cpu()
+            return models.main_and_auxiliary(self._network(images.to(self._device)))[0].float().cpu()
 
     @torch.inference_mode()
     def log_probabilities(self, images: torch.Tensor | np.ndarray) -> np.ndarray:

@@ -57,7 +57,7 @@ class Predictor:
         rules = self._classifier.config.preprocessing
         with self._decoders:
             stored = images.to_stored_jpeg(data, rules.shorter_side, rules.background)
-            return transforms.centre_square(stored.jpeg, rules.image_size, rules.crop_fraction)
+            return transforms.centre_square(stored.jpeg, rules.image_size, rules.crop_fraction, rules.fit)
 
     def rank(self, squares: Sequence[np.ndarray], top: int = 1) -> list[Ranking]:
         """An empty ranking means that the network broke down on that image."""

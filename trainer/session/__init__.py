@@ -1,6 +1,7 @@
 """What any training loop needs to be distributed and to survive a kill. See docs/own-code.md."""
 
 import contextlib
+import copy
 import datetime
 import os
 import random
@@ -53,6 +54,7 @@ class Session(contextlib.ExitStack):
         super().__init__()
         self.job = job
         self.settings = job.settings
+        self.logs = job.logs
         self.heartbeat = heartbeat
         self.scratch = scratch or Scratch()
         self._on_stage = on_stage
@@ -78,11 +80,21 @@ class Session(contextlib.ExitStack):
         self.resumed_from_step = self._step = 0
         self.exported = False
         self._state: Mapping[str, Stateful] = {}
-        self._terminating = False
+        self._terminating = self._has_worked = False
         self._checkpoints = Checkpoints(job.checkpoints, job.key)
         self.callback(self._checkpoints.wait)
         self._usage = usage.record_start(job.run) if self.rank == 0 else usage.Usage()
         self._seed(job.settings.seed)
+
+    def part(self, job: Job, logs: str) -> "Session":
+        """A session for one of several trainings that these ranks do in turn, with checkpoints of its own."""
+        part = copy.copy(self)
+        contextlib.ExitStack.__init__(part)
+        part.job, part.settings, part.logs = job, job.settings, logs
+        part._checkpoints = Checkpoints(job.checkpoints, job.key)
+        part.callback(part._checkpoints.wait)
+        part._seed(job.settings.seed)
+        return part
 
     def records(self, folder: str = "") -> RecordSet:
         """The TFRecord files in a folder under the run's data location, readable at random."""
@@ -125,14 +137,19 @@ class Session(contextlib.ExitStack):
         self.heartbeat()
         return self._step
 
-    def steps(self, total: int) -> Iterator[int]:
-        """The steps still to take. Each has its own random seed, and a checkpoint follows it when one is due."""
+    def steps(self, total: int, until: Callable[[], bool] = lambda: False) -> Iterator[int]:
+        """The steps still to take. Each has its own random seed, and a checkpoint follows it when one is due.
+
+        They end early once `until` says so, which it must on every rank at the same step.
+        """
         every = self.settings.checkpoint_every_steps
         last_save = time.monotonic()
         stop_agreed = self._vote_to_stop()
         first = self._step
         with self._deferring_sigterm():
             for step in range(first, total):
+                if until():
+                    break
                 self._seed(self.settings.seed, step, self.rank)
                 yield step
                 self.accelerator.end_step()
@@ -171,14 +188,12 @@ class Session(contextlib.ExitStack):
             self.heartbeat()
             hours = (self._usage.seconds + time.time() - self._usage.updated) / 3600
             training = model_folder.TrainingSummary(
-                steps=self._step,
-                resumed_from_step=self.resumed_from_step,
                 device=self.accelerator.name,
                 world_size=self.world_size,
                 restarts=self._usage.starts - 1,
                 hours=hours,
                 gpu_hours=hours * self.world_size if self.job.accelerator == "gpu" else 0.0,
-                **summary,
+                **{"steps": self._step, "resumed_from_step": self.resumed_from_step} | summary,
             )
             content = {model_folder.WEIGHTS: safetensors.torch.save(host_copy(weights)), **(files or {})}
             print("Writing the model", flush=True)
@@ -192,6 +207,31 @@ class Session(contextlib.ExitStack):
         if self._control:
             dist.all_reduce(totals, group=self._control)
         return totals.tolist()
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum of every rank's tensor."""
+        if not self._control:
+            return tensor
+        total = tensor.cpu()
+        dist.all_reduce(total, group=self._control)
+        return total.to(tensor.device)
+
+    def worked(self) -> None:
+        """A heartbeat for work outside `steps` that has nothing to save when it is asked to stop."""
+        if not self._has_worked:
+            self._has_worked = True
+            self._on_stage("training")
+        if self.heartbeat():
+            raise Terminated
+
+    def wait_for_all(self) -> None:
+        """A barrier for ranks with unequal work. It beats, so that a finished machine is not taken for stalled."""
+        if self._control:
+            arrival = dist.all_reduce(torch.zeros(1), group=self._control, async_op=True)
+            while not arrival.is_completed():
+                self.heartbeat()
+                time.sleep(0.02)
+            arrival.wait()
 
     def gather(self, number: float) -> list[float]:
         """Every rank's number."""

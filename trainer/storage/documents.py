@@ -28,8 +28,12 @@ class Document(BaseModel):
     FORMAT_VERSION: ClassVar[int] = 1
     HEADER_OPTIONAL: ClassVar[bool] = False  # for a format whose first files had none
 
+    def version_needed(self) -> int:
+        """Lower than FORMAT_VERSION where an older release would read this very file rightly."""
+        return self.FORMAT_VERSION
+
     def to_bytes(self) -> bytes:
-        header = {"format": self.FORMAT, "format_version": self.FORMAT_VERSION}
+        header = {"format": self.FORMAT, "format_version": self.version_needed()}
         return json.dumps(header | self.model_dump(mode="json"), indent=1).encode()
 
     @classmethod

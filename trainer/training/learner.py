@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from trainer.host import progress
-from trainer.networks import models
+from trainer.networks import layers, models
 from trainer.session import Session, unchanged
-from trainer.training.recipe import Recipe, rate_factor
+from trainer.training.recipe import LAYER_DECAY, Recipe, class_weights_for, rate_factor
 from trainer.workspace.model_folder import ModelConfig
 
 # A new head starts from nothing, and has further to go than the pretrained layers under it.
 HEAD_RATE_FACTOR = 10
+AUXILIARY_WEIGHT = 0.4
 # torch.compile takes a minute or two, and repays that over about this many steps.
 STEPS_TO_REPAY_COMPILING = 5000
 
@@ -40,10 +41,13 @@ class Learner:
             network.to(memory_format=layout)
         self._normalise = models.Normalise(config.preprocessing, layout).to(session.device)
 
-        balanced = class_counts.sum() / np.count_nonzero(class_counts) / np.maximum(class_counts, 1)
-        weights = balanced if settings.class_weights == "balanced" else np.ones(len(class_counts))
+        weights = class_weights_for(settings, class_counts)
         self._class_weights = torch.tensor(weights, dtype=torch.float32).to(session.device)
         self._untrained = torch.tensor(class_counts == 0).to(session.device)
+
+        self._head = models.head_parameters(network, config.num_classes)
+        self._frozen = layers.freeze(network, settings.freeze, set(self._head))
+        self.train()
 
         self.pass_size = self._largest_pass(math.ceil(recipe.batch_size / session.world_size))
         self._try_a_lone_image()
@@ -57,6 +61,11 @@ class Learner:
         self.scaler = torch.amp.GradScaler(
             session.device.type, enabled=accelerator.half_type == torch.float16
         )
+
+    def train(self) -> None:
+        self.network.train()
+        for layer in self._frozen:
+            layer.eval()
 
     def learn(self, step: int, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One optimizer step on this rank's share. Returns the global batch's mean loss, still on the device."""
@@ -88,7 +97,10 @@ class Learner:
         images, labels = self._accelerator.put(images), self._accelerator.put(labels)
         with self._accelerator.autocast():
             logits = torch.cat(
-                [self.network(self._normalise(part)) for part in images.split(self.pass_size)]
+                [
+                    models.main_and_auxiliary(self.network(self._normalise(part)))[0]
+                    for part in images.split(self.pass_size)
+                ]
             ).float()
         correct = (logits.masked_fill(self._untrained, -torch.inf).argmax(dim=1) == labels).sum()
         return torch.stack([F.cross_entropy(logits, labels, reduction="sum"), correct.float()])
@@ -102,12 +114,16 @@ class Learner:
             inputs = inputs.flip(0).lerp_(inputs, kept)
             targets = [(kept, labels), (1 - kept, labels.flip(0))]
         with self._accelerator.autocast():
-            logits = network(inputs).float()
+            main, *auxiliary = models.main_and_auxiliary(network(inputs))
         losses = [
             share
+            * weight
             * self._class_weights[target]
-            * F.cross_entropy(logits, target, reduction="none", label_smoothing=settings.label_smoothing)
+            * F.cross_entropy(
+                logits.float(), target, reduction="none", label_smoothing=settings.label_smoothing
+            )
             for share, target in targets
+            for weight, logits in [(1.0, main), *((AUXILIARY_WEIGHT, logits) for logits in auxiliary)]
         ]
         return torch.stack(losses).sum()
 
@@ -172,16 +188,19 @@ class Learner:
     def _parameter_groups(self) -> list[dict[str, object]]:
         job = self._session.job
         fine_tuning = job.weights or job.champion
-        head = models.head_parameters(self.network, self._config.num_classes) if fine_tuning else {}
-        groups: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+        depths = layers.depths(self.network) if job.from_linear_head else {}
+        top = max(depths.values(), default=0)
+        groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
         for name, parameter in self.network.named_parameters():
             if parameter.requires_grad:
-                groups.setdefault((name in head, parameter.dim() > 1), []).append(parameter)
+                factor = LAYER_DECAY ** (top - depths.get(name, top))
+                factor = HEAD_RATE_FACTOR if fine_tuning and name in self._head else factor
+                groups.setdefault((factor, parameter.dim() > 1), []).append(parameter)
         return [
             {
                 "params": parameters,
-                "peak": self._recipe.learning_rate * (HEAD_RATE_FACTOR if in_head else 1),
+                "peak": self._recipe.learning_rate * factor,
                 "weight_decay": job.settings.weight_decay if decays else 0.0,
             }
-            for (in_head, decays), parameters in groups.items()
+            for (factor, decays), parameters in groups.items()
         ]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from trainer import storage
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
 from trainer.data.loader import Batch, Loader, Request
 from trainer.data.order import SampleOrder, share
+from trainer.errors import DivergedError
 from trainer.host import progress
 from trainer.networks import models
 from trainer.networks.weights import load_starting_weights
@@ -22,19 +23,29 @@ from trainer.training.curves import Curves
 from trainer.training.history import History
 from trainer.training.learner import Learner
 from trainer.training.meter import Meter
-from trainer.training.recipe import Recipe, batch_size_for, learning_rate_for, refuse_idle_devices
+from trainer.training.recipe import (
+    Recipe,
+    augmentation_for,
+    batch_size_for,
+    learning_rate_for,
+    refuse_idle_devices,
+)
 from trainer.workspace import model_folder
-from trainer.workspace.model_folder import Epoch, ModelConfig, ModelFolder
+from trainer.workspace.model_folder import Epoch, ModelConfig, ModelFolder, Preprocessing
 
 MAX_LOADER_WORKERS = 16
 
 
-def train(session: Session) -> None:
+class LossDiverged(DivergedError):
+    """Raised on every rank at the same step, unlike the fault that a checkpoint's writer finds."""
+
+
+def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None) -> None:
+    """`give_up` is asked after each epoch whether the rest are worth their time."""
     job, settings = session.job, session.settings
     dataset = Dataset.open(job.data, session.scratch.downloads)
-    class_counts = np.bincount(dataset.index("train")["label"], minlength=len(dataset.classes))
-    config = models.describe_for(settings, dataset)
-    config.untrained_classes = np.flatnonzero(class_counts == 0).tolist()
+    config, class_counts = described(session, dataset)
+    rules = config.preprocessing
     code = storage.read_bytes(job.code) if job.code else None
     network = models.build(config, code)
     load_starting_weights(network, config, job)
@@ -43,12 +54,9 @@ def train(session: Session) -> None:
     order = SampleOrder(dataset.count("train"), recipe.batch_size, settings.seed)
     total = settings.epochs * order.steps_per_epoch
     rank_batch = math.ceil(recipe.batch_size / session.world_size)
-    cache = session.scratch.cache or settings.cache is True
-    loader = Loader(
-        dataset, TRAINING_SPLITS, rank_batch, settings.image_size, _loader_workers(session), cache
-    )
-    session.enter_context(loader)
-    validation = list(loader.centred(share(loader.rows("validation"), session.rank, session.world_size)))
+    loader = session.enter_context(loader_for(session, dataset, rank_batch, rules))
+    rows = share(loader.rows("validation"), session.rank, session.world_size)
+    validation = list(loader.centred(rows, rules.crop_fraction, rules.fit))
 
     learner = Learner(session, network, config, recipe, class_counts, total)
     history = History(session.device)
@@ -60,13 +68,21 @@ def train(session: Session) -> None:
         f"at a peak rate of {recipe.learning_rate:.2g}, on {session.world_size} x {session.accelerator.name}"
     )
 
-    batches = loader.read(_requests(session, loader, order, validation, range(start, total)))
+    batches = loader.read(_requests(session, loader, order, validation, range(start, total), rules.fit))
     meter = Meter(session, recipe.batch_size)
-    curves = Curves(job.logs if session.rank == 0 else None, start)
+    curves = Curves(session.logs if session.rank == 0 else None, start)
     session.callback(curves.close)
+
+    def is_over() -> bool:
+        """From the history alone, so that a resume stops where an unbroken run did."""
+        if not history.epochs or history.best.validation_accuracy is None:
+            return False
+        has_stalled = 0 < settings.patience <= len(history.epochs) - history.best.epoch
+        return has_stalled or bool(give_up and give_up(history.epochs))
+
     with progress.bar("Training", total, start, shown=session.rank == 0) as advance:
         note = ""
-        for step in session.steps(total):
+        for step in session.steps(total, until=is_over):
             loss = learner.learn(step, *meter.next_batch(batches))
             history.loss_sum += loss
             epochs_done, steps_into_epoch = divmod(step + 1, order.steps_per_epoch)
@@ -74,7 +90,7 @@ def train(session: Session) -> None:
             if steps_into_epoch % session.accelerator.steps_between_reads == 0:
                 session.accelerator.end_step()
                 if not math.isfinite(history.loss_sum.item()):
-                    raise diverged(step + 1)
+                    raise LossDiverged(str(diverged(step + 1)))
                 meter.sample_utilisation()
                 curves.add(
                     step + 1, {"train/loss": loss.item(), "train/images_per_second": meter.images_per_second}
@@ -93,12 +109,27 @@ def train(session: Session) -> None:
     curves.close()
     session.export(
         history.best_weights,
-        _model_files(session, config, dataset, code) if session.rank == 0 else None,
+        model_files(session, config, dataset, code) if session.rank == 0 else None,
         **recipe.model_dump(),
         **speed,
         epochs=history.epochs,
         best_epoch=history.best.epoch,
     )
+
+
+def described(session: Session, dataset: Dataset) -> tuple[ModelConfig, np.ndarray]:
+    """The model to train, and each class's number of training images."""
+    class_counts = np.bincount(dataset.index("train")["label"], minlength=len(dataset.classes))
+    config = models.describe_for(session.settings, dataset)
+    config.untrained_classes = np.flatnonzero(class_counts == 0).tolist()
+    if licence := session.job.licence:
+        config.weights_licence = config.pretrained_cfg["license"] = licence
+    return config, class_counts
+
+
+def loader_for(session: Session, dataset: Dataset, batch_size: int, rules: Preprocessing) -> Loader:
+    cache = session.scratch.cache or session.settings.cache is True
+    return Loader(dataset, TRAINING_SPLITS, batch_size, rules.image_size, _loader_workers(session), cache)
 
 
 def _recipe(session: Session, dataset: Dataset, network: nn.Module) -> Recipe:
@@ -108,7 +139,9 @@ def _recipe(session: Session, dataset: Dataset, network: nn.Module) -> Recipe:
         batch_size = batch_size_for(settings, dataset.count("train"), session.world_size, job.accelerator)
         refuse_idle_devices(batch_size, session.world_size)
         has_batch_norm = any(isinstance(layer, nn.BatchNorm2d) for layer in network.modules())
-        rate = learning_rate_for(settings, batch_size, bool(job.weights or job.champion), has_batch_norm)
+        rate = learning_rate_for(
+            settings, batch_size, bool(job.weights or job.champion), has_batch_norm, job.from_linear_head
+        )
         Recipe(batch_size=batch_size, learning_rate=rate).save_once(location)
     session.barrier()
     recipe = Recipe.load(location)
@@ -125,12 +158,13 @@ def _loader_workers(session: Session) -> int:
 
 
 def _requests(
-    session: Session, loader: Loader, order: SampleOrder, validation: list[Request], steps: range
+    session: Session, loader: Loader, order: SampleOrder, validation: list[Request], steps: range, fit: str
 ) -> Iterator[Request]:
     """Training and validation as one stream, so that the loader works ahead across each boundary."""
     shares = order.steps(steps.start, steps.stop, session.rank, session.world_size)
+    min_crop_area, flip, turn = augmentation_for(session.settings)
     for step, samples in zip(steps, shares, strict=True):
-        yield loader.augmented(samples, session.settings.min_crop_area, session.settings.flip)
+        yield loader.augmented(samples, min_crop_area, flip, fit, turn)
         if (step + 1) % order.steps_per_epoch == 0:
             yield from validation
 
@@ -148,7 +182,7 @@ def _validate(session: Session, learner: Learner, batches: Iterator[Batch], epoc
         count += len(labels)
         session.accelerator.end_step()
         session.heartbeat()
-    learner.network.train()
+    learner.train()
     loss, correct, scored = session.sum(*totals.tolist(), count)
     epoch.validation_count = int(scored)
     if epoch.validation_count:
@@ -165,7 +199,7 @@ def _report(session: Session, curves: Curves, step: int, epoch: Epoch) -> None:
     session.say(text)
 
 
-def _model_files(
+def model_files(
     session: Session, config: ModelConfig, dataset: Dataset, code: bytes | None
 ) -> dict[str, bytes]:
     trained, validated = ([dataset.index(split)["image_id"]] for split in TRAINING_SPLITS)

@@ -71,15 +71,13 @@ class Meter:
         session = self._session
         rate = self.images_per_second
         wait = max(session.gather(self._waited / (time.perf_counter() - self._started)))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         utilisation = statistics.fmean(self._utilisation) if self._utilisation else None
         return {
             "images_per_second": rate,
             "data_wait_fraction": wait,
             "bottleneck": bottleneck(wait, utilisation),
             "gpu_utilisation": utilisation,
-            "peak_memory_bytes": int(max(session.gather(peak))),
-            "peak_gpu_memory_bytes": session.accelerator.peak_memory(),
+            **peak_memory(session),
         }
 
     def _reset(self) -> None:
@@ -89,11 +87,19 @@ class Meter:
         profiler, self._profiler = self._profiler, None
         if profiler:
             profiler.stop()
-            location = storage.join(self._session.job.logs, "trace.json")
+            location = storage.join(self._session.logs, "trace.json")
             with tempfile.TemporaryDirectory() as scratch:
                 profiler.export_chrome_trace(os.path.join(scratch, "trace.json"))
                 storage.upload(os.path.join(scratch, "trace.json"), location)
             self._session.say(f"Wrote a profiler trace to {location}")
+
+
+def peak_memory(session: Session) -> dict[str, Any]:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {
+        "peak_memory_bytes": int(max(session.gather(peak))),
+        "peak_gpu_memory_bytes": session.accelerator.peak_memory(),
+    }
 
 
 def bottleneck(wait: float, utilisation: float | None) -> str:

@@ -1,6 +1,9 @@
 """The batch size and learning rate that `auto` stands for."""
 
 import math
+from typing import NamedTuple
+
+import numpy as np
 
 from trainer.errors import InputError
 from trainer.settings import Settings
@@ -12,6 +15,16 @@ MIN_BATCH = 16
 DEVICE_BATCH = {"cpu": 32, "gpu": 128, "tpu": 128}  # what does not fit is accumulated
 REFERENCE_BATCH = 32
 WARM_UP_FRACTION = 0.15
+IMBALANCE = 5
+# A backbone with a fitted head has little to learn, and its lower layers least.
+GENTLE_RATE, LAYER_DECAY = 5e-5, 0.8
+TEXT_CROP_AREA = 0.9
+
+
+class Augmentation(NamedTuple):
+    min_crop_area: float
+    flip: bool
+    turn: bool
 
 
 class Recipe(Document):
@@ -40,12 +53,33 @@ def refuse_idle_devices(batch_size: int, devices: int) -> None:
         )
 
 
-def learning_rate_for(settings: Settings, batch_size: int, fine_tuning: bool, has_batch_norm: bool) -> float:
+def learning_rate_for(
+    settings: Settings, batch_size: int, fine_tuning: bool, has_batch_norm: bool, gently: bool = False
+) -> float:
     if settings.learning_rate != "auto":
         return settings.learning_rate
     # Transformers and ConvNeXts lose what they know at the rates that BatchNorm networks like.
     reference = 1e-4 if fine_tuning and not has_batch_norm else 1e-3
+    if gently and not has_batch_norm:
+        reference = GENTLE_RATE
     return reference * min(2.0, math.sqrt(batch_size / REFERENCE_BATCH))
+
+
+def augmentation_for(settings: Settings) -> Augmentation:
+    if settings.augment == "none":
+        return Augmentation(1.0, flip=False, turn=False)
+    if settings.augment == "text":
+        return Augmentation(max(TEXT_CROP_AREA, settings.min_crop_area), flip=False, turn=False)
+    return Augmentation(settings.min_crop_area, settings.flip, turn=settings.augment == "any_way_up")
+
+
+def class_weights_for(settings: Settings, class_counts: np.ndarray) -> np.ndarray:
+    """They average one over the images. auto goes half-way, on a log scale, and only where classes differ widely."""
+    present = class_counts[class_counts > 0]
+    is_imbalanced = present.max() >= IMBALANCE * present.min()
+    power = {"none": 0.0, "balanced": 1.0, "auto": 0.5 * is_imbalanced}[settings.class_weights]
+    weights = np.maximum(class_counts, 1) ** -float(power)
+    return weights * class_counts.sum() / (weights * class_counts).sum()
 
 
 def rate_factor(step: int, total: int) -> float:

@@ -30,6 +30,10 @@ class Workspace:
         return storage.join(self.location, "datasets")
 
     @property
+    def embeddings(self) -> str:
+        return storage.join(self.datasets, "embeddings")
+
+    @property
     def inputs(self) -> str:
         """Starting weights and users' code, named by their content."""
         return storage.join(self.location, "inputs")

@@ -6,6 +6,7 @@ from typing import Literal
 from trainer.settings import Settings
 from trainer.storage.documents import Document
 from trainer.workspace import Workspace
+from trainer.workspace.lineup import Candidate
 
 Accelerator = Literal["cpu", "gpu", "tpu"]
 # Set in a job that has a Vertex AI TensorBoard, to the folder that Vertex streams from.
@@ -14,6 +15,7 @@ STREAMED_LOGS_VARIABLE = "SHARDLINE_STREAMED_LOGS"
 
 class Job(Document):
     FORMAT = "shardline.job"
+    FORMAT_VERSION = 2  # adds model=auto, and its settings
     HEADER_OPTIONAL = True
 
     settings: Settings
@@ -26,6 +28,9 @@ class Job(Document):
     weights: str = ""  # a safetensors file to start from
     champion: str = ""  # a model folder to start from
     code: str = ""  # a zip of the user's package
+    licence: str = ""  # of the starting weights
+    lineup: list[Candidate] = []  # of model=auto
+    from_linear_head: bool = False  # the weights come with a fitted head, so they need only a gentle push
 
     @property
     def checkpoints(self) -> str:

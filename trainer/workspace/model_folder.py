@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -26,6 +26,7 @@ class Preprocessing(BaseModel):
     background: str
     image_size: int
     crop_fraction: float
+    fit: Literal["crop", "pad", "squash"] = "crop"  # the last two keep the whole image
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 
@@ -34,6 +35,7 @@ class ModelConfig(Document):
     """`architecture`, `num_classes`, `label_names`, `model_args` and `pretrained_cfg` are what timm reads."""
 
     FORMAT = "shardline.model"
+    FORMAT_VERSION = 2  # adds `fit`
 
     architecture: str
     classes: list[str]
@@ -43,6 +45,10 @@ class ModelConfig(Document):
     label_names: list[str]
     model_args: dict[str, Any] = {}
     pretrained_cfg: dict[str, Any] = {}
+    weights_licence: str = ""  # of the weights that training began with; blank when it began with none
+
+    def version_needed(self) -> int:
+        return 1 if self.preprocessing.fit == "crop" else 2
 
 
 class Epoch(BaseModel):
@@ -51,6 +57,24 @@ class Epoch(BaseModel):
     validation_loss: float | None = None  # None when there are no validation images
     validation_accuracy: float | None = None
     validation_count: int = 0
+
+
+class Tried(BaseModel):
+    """How one candidate of model=auto did."""
+
+    name: str
+    model: str
+    image_size: int
+    epochs: int = 0
+    validation_accuracy: float | None = None  # None when it was not trained, or there is no validation split
+    cross_validated_accuracy: float | None = None
+    chosen: bool = False
+    note: str = ""
+
+
+class CurvePoint(BaseModel):
+    images: int
+    accuracy: float
 
 
 class TrainingSummary(BaseModel):
@@ -71,6 +95,10 @@ class TrainingSummary(BaseModel):
     restarts: int = 0
     hours: float = 0.0
     gpu_hours: float = 0.0
+    candidates: list[Tried] = []  # this and the rest only for model=auto
+    embedded: int = 0  # images that had no embedding yet
+    cross_validated_accuracy: float | None = None
+    learning_curve: list[CurvePoint] = []  # of the linear head
 
     @property
     def validation_accuracy(self) -> float | None:

@@ -12,6 +12,9 @@ CROP_ATTEMPTS = 10
 # Past this factor, linear interpolation skips source pixels and aliases.
 LINEAR_SHRINK_LIMIT = 1.5
 BASELINE_FRAME = b"\xff\xc0"
+# The bits of a crop's last number.
+MIRRORED, UPSIDE_DOWN, TRANSPOSED, PADDED = 1, 2, 4, 8
+PADDING = (124, 116, 104)  # ImageNet's mean colour
 
 
 def decode(jpeg: bytes) -> np.ndarray:
@@ -28,22 +31,36 @@ def decode_top(jpeg: bytes, rows: int, buffer: np.ndarray) -> np.ndarray:
 
 
 def centre_crops(
-    heights: np.ndarray, widths: np.ndarray, fraction: float = CENTRE_CROP_FRACTION
+    heights: np.ndarray, widths: np.ndarray, fraction: float = CENTRE_CROP_FRACTION, fit: str = "crop"
 ) -> np.ndarray:
-    """N x 5: top, left, height, width, mirrored."""
+    """N x 5: top, left, height, width, and the bits above."""
     heights, widths = heights.astype(np.int64), widths.astype(np.int64)
+    if fit != "crop":
+        zeros = np.zeros_like(heights)
+        return np.stack([zeros, zeros, heights, widths, zeros + PADDED * (fit == "pad")], axis=1)
     side = np.maximum(1, np.rint(np.minimum(heights, widths) * fraction)).astype(np.int64)
     return np.stack([(heights - side) // 2, (widths - side) // 2, side, side, np.zeros_like(side)], axis=1)
 
 
 def random_crops(
-    heights: np.ndarray, widths: np.ndarray, keys: np.ndarray, min_area: float, flip: bool
+    heights: np.ndarray,
+    widths: np.ndarray,
+    keys: np.ndarray,
+    min_area: float,
+    flip: bool,
+    fit: str = "crop",
+    turn: bool = False,
 ) -> np.ndarray:
-    """Crops with the distribution of torchvision's RandomResizedCrop, each a pure function of its key."""
-    draws = uniform(keys, 2 * CROP_ATTEMPTS + 3)  # N x 23
+    """Crops with the distribution of torchvision's RandomResizedCrop, each a pure function of its key.
+
+    Unless `fit` is crop, their shapes vary around the image's own. `turn` adds all four quarter turns.
+    """
+    every_draw = uniform(keys, 2 * CROP_ATTEMPTS + 4)
+    draws, turns = every_draw[:, :-1], every_draw[:, -1]
     full_height, full_width = heights.astype(np.int64)[:, None], widths.astype(np.int64)[:, None]
     area = full_height * full_width * (min_area + (1 - min_area) * draws[:, :CROP_ATTEMPTS])
-    narrowest, widest = ASPECT_RANGE
+    usual = 1.0 if fit == "crop" else full_width / full_height
+    narrowest, widest = (usual * limit for limit in ASPECT_RANGE)
     aspect = narrowest * (widest / narrowest) ** draws[:, CROP_ATTEMPTS:-3]
     # The last column is the fallback, which always fits: as much of the image as the aspect range allows.
     height = np.rint(np.hstack([np.sqrt(area / aspect), np.minimum(full_height, full_width / narrowest)]))
@@ -53,13 +70,37 @@ def random_crops(
     height, width = height[first_fit], width[first_fit]
     top = draws[:, -3] * (full_height[:, 0] - height + 1)
     left = draws[:, -2] * (full_width[:, 0] - width + 1)
-    return np.stack([top, left, height, width, flip & (draws[:, -1] < 0.5)], axis=1).astype(np.int64)
+    bits = MIRRORED * (flip & (draws[:, -1] < 0.5)) + PADDED * (fit == "pad")
+    if turn:
+        # Each turn, as a transposition and mirrorings.
+        bits ^= np.array([0, TRANSPOSED | MIRRORED, UPSIDE_DOWN | MIRRORED, TRANSPOSED | UPSIDE_DOWN])[
+            (4 * turns).astype(int)
+        ]
+    return np.stack([top, left, height, width, bits], axis=1).astype(np.int64)
 
 
 def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
-    top, left, height, width, mirrored = crop
-    size = len(square)
+    top, left, height, width, bits = crop
     region = image[top : top + height, left : left + width]
+    if bits & PADDED:
+        # Shrunk first, since the padding of a long strip could take gigabytes.
+        rows, columns = (max(1, round(side * len(square) / max(height, width))) for side in (height, width))
+        above, before = (len(square) - rows) // 2, (len(square) - columns) // 2
+        square[...] = PADDING
+        square[above : above + rows, before : before + columns] = cv2.resize(
+            region, (columns, rows), interpolation=cv2.INTER_AREA
+        )
+    else:
+        _resize_into(square, region)
+    if bits & TRANSPOSED:
+        square[...] = cv2.transpose(square)
+    for bit, axis in ((MIRRORED, 1), (UPSIDE_DOWN, 0)):
+        if bits & bit:
+            cv2.flip(square, axis, dst=square)
+
+
+def _resize_into(square: np.ndarray, region: np.ndarray) -> None:
+    size = len(square)
     # Halving averages four pixels on OpenCV's fast path, far quicker than INTER_AREA at an odd ratio.
     while max(region.shape[:2]) > LINEAR_SHRINK_LIMIT * size and min(region.shape[:2]) >= 2 * size:
         half_height, half_width = region.shape[0] // 2, region.shape[1] // 2
@@ -68,17 +109,17 @@ def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
     cv2.resize(
         region, (size, size), dst=square, interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR
     )
-    if mirrored:
-        cv2.flip(square, 1, dst=square)
 
 
-def centre_square(jpeg: bytes, size: int, fraction: float = CENTRE_CROP_FRACTION) -> np.ndarray:
+def centre_square(
+    jpeg: bytes, size: int, fraction: float = CENTRE_CROP_FRACTION, fit: str = "crop"
+) -> np.ndarray:
     """What evaluation sees of a stored image, as uint8 H x W x 3."""
     image = decode(jpeg)
     square = np.empty((size, size, 3), np.uint8)
     crop_into(
         square,
         image,
-        centre_crops(np.array(image.shape[:1]), np.array(image.shape[1:2]), fraction)[0].tolist(),
+        centre_crops(np.array(image.shape[:1]), np.array(image.shape[1:2]), fraction, fit)[0].tolist(),
     )
     return square

@@ -1,0 +1,62 @@
+"""What to try next, from what a training and its validation show. The test split takes no part."""
+
+from collections.abc import Iterator, Mapping
+
+from components.verdict.metrics import listed
+from trainer.settings import Settings
+from trainer.workspace.model_folder import TrainingSummary
+
+NOTICEABLE = 0.01
+LOSS_RISE = 1.1
+FEW_IMAGES = 30
+
+
+def what_to_try(training: TrainingSummary, class_counts: Mapping[str, int]) -> list[str]:
+    return [*_from_epochs(training), *_from_counts(class_counts), *_from_curve(training)]
+
+
+def _from_epochs(training: TrainingSummary) -> Iterator[str]:
+    epochs = [
+        epoch for epoch in training.epochs if epoch.validation_accuracy is not None and epoch.validation_loss
+    ]
+    if len(epochs) < 2:
+        return
+    last, earlier = epochs[-1], epochs[-max(2, len(epochs) // 3 + 1)]
+    lowest = min(epochs, key=lambda epoch: epoch.validation_loss or 0.0)
+    gain = (last.validation_accuracy or 0.0) - (earlier.validation_accuracy or 0.0)
+    if (last.validation_loss or 0.0) > LOSS_RISE * (
+        lowest.validation_loss or 0.0
+    ) and last.loss < lowest.loss:
+        yield (
+            f"It overfits: after epoch {lowest.epoch} the validation loss rose from {lowest.validation_loss:.3f} to "
+            f"{last.validation_loss:.3f} while the training loss fell. Add images, or try freeze=0.5 or mixup=0.2."
+        )
+    elif lowest is last and gain >= NOTICEABLE:
+        # model=auto may have given it only a part of the default number.
+        more = 2 * max(last.epoch, Settings().epochs if training.candidates else 0)
+        yield (
+            f"It was still improving: validation accuracy rose {100 * gain:.1f} points from epoch {earlier.epoch} "
+            f"to the last. Try epochs={more}."
+        )
+
+
+def _from_counts(class_counts: Mapping[str, int]) -> Iterator[str]:
+    if few := sorted(
+        (name for name, count in class_counts.items() if count < FEW_IMAGES), key=class_counts.__getitem__
+    ):
+        yield f"Add images of {listed(few)}: fewer than {FEW_IMAGES} are too few to learn a class well, or to test it."
+
+
+def _from_curve(training: TrainingSummary) -> Iterator[str]:
+    if len(training.learning_curve) < 2:
+        return
+    half, whole = training.learning_curve[-2:]
+    gain = whole.accuracy - half.accuracy
+    figures = (
+        f"the linear head went from {half.accuracy:.1%} on {half.images:,} images "
+        f"to {whole.accuracy:.1%} on {whole.images:,}"
+    )
+    if gain >= NOTICEABLE:
+        yield f"More labelled images should help: {figures}."
+    else:
+        yield f"More images of the same kind will help little: {figures}. Look for wrong labels, and add hard cases."

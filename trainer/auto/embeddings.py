@@ -1,0 +1,179 @@
+"""One vector for each image from a frozen backbone, made once and kept in datasets/embeddings/<space>/.
+
+A space is one backbone, size and way of storing the images. Its files never change.
+"""
+
+import contextlib
+import hashlib
+import io
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from trainer import storage
+from trainer.data.dataset import TRAINING_SPLITS, Dataset
+from trainer.data.loader import Loader
+from trainer.errors import CorruptDataError, InputError
+from trainer.host import progress
+from trainer.host.parallel import bounded_map
+from trainer.session import Session
+from trainer.storage.documents import Document
+from trainer.training.loop import loader_for
+from trainer.workspace.model_folder import Preprocessing
+
+BATCH = {"cpu": 16, "gpu": 128, "tpu": 128}
+# A kill loses one chunk on each rank. Large sets get larger ones, so that there are not too many files.
+SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS = 128, 2048, 256
+
+
+class ChunkHeader(Document):
+    FORMAT = "shardline.embeddings"
+
+
+class Wanted(Document):
+    """The images that had no vector when this training began. With it, a resume forms the same batches."""
+
+    FORMAT = "shardline.wanted-embeddings"
+
+    image_ids: list[int]
+
+
+class Embedded(NamedTuple):
+    vectors: np.ndarray  # float16, one row for each image of train and then validation
+    new: int  # how many this training had to make
+    images_per_second: float
+
+
+def embed(
+    session: Session,
+    dataset: Dataset,
+    folder: str,
+    rules: Preprocessing,
+    features: Callable[[torch.Tensor], torch.Tensor],
+) -> Embedded:
+    """Every rank calls this, makes its share of the missing vectors, and gets all of them."""
+    ids = np.concatenate([dataset.index(split)["image_id"] for split in TRAINING_SPLITS])
+    begun = time.monotonic()
+    wanted = _wanted(session, folder, ids)
+    session.say(f"Embedding {len(wanted):,} of {len(ids):,} images")
+    made = _make(session, dataset, folder, ids, wanted, rules, features)
+    rate = session.sum(made)[0] / (time.monotonic() - begun)
+
+    vectors, missing = _gather(session, folder, ids)
+    # Damaged or deleted since the training began. Each rank sees the same files, once all have looked.
+    if session.sum(len(missing))[0]:
+        _make(session, dataset, folder, ids, missing, rules, features, again=True)
+        vectors, missing = _gather(session, folder, ids)
+    if len(missing):
+        raise CorruptDataError(f"{folder} lost files during this run. Run it again.")
+    return Embedded(vectors, len(wanted), rate)
+
+
+def _wanted(session: Session, folder: str, ids: np.ndarray) -> np.ndarray:
+    location = storage.join(session.job.checkpoints, "wanted.json")
+    if session.rank == 0 and not storage.exists(location):
+        Wanted(image_ids=_gather(session, folder, ids)[1].tolist()).save_once(location)
+    session.barrier()
+    return np.array(Wanted.load(location).image_ids, np.uint64)
+
+
+def _make(
+    session: Session,
+    dataset: Dataset,
+    folder: str,
+    ids: np.ndarray,
+    wanted: np.ndarray,
+    rules: Preprocessing,
+    features: Callable[[torch.Tensor], torch.Tensor],
+    again: bool = False,
+) -> int:
+    size = int(
+        np.clip(len(wanted) // CHUNKS // SMALLEST_CHUNK * SMALLEST_CHUNK, SMALLEST_CHUNK, LARGEST_CHUNK)
+    )
+    chunks = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+    stored = set() if again else {entry.path for entry in storage.list_files(folder)}
+    mine = [chunk for chunk in chunks[session.rank :: session.world_size] if _name(chunk) not in stored]
+    total, order = sum(map(len, mine)), np.argsort(ids)
+    limit = session.settings.device_batch_size
+    batch_size = min(BATCH[session.job.accelerator], LARGEST_CHUNK if limit == "auto" else limit)
+    with contextlib.ExitStack() as cleanup:
+        if mine:
+            loader = cleanup.enter_context(loader_for(session, dataset, batch_size, rules))
+            advance = cleanup.enter_context(progress.bar("Embedding", total, shown=session.rank == 0))
+            rows = [order[np.searchsorted(ids, chunk, sorter=order)] for chunk in mine]
+            for chunk, vectors in zip(
+                mine, _vectors(session, loader, rows, rules, features, advance), strict=True
+            ):
+                _save(storage.join(folder, _name(chunk)), chunk, vectors)
+                print(f"Saved the embeddings of {len(chunk)} images", flush=True)
+    session.wait_for_all()
+    return total
+
+
+def _vectors(
+    session: Session,
+    loader: Loader,
+    chunks: list[np.ndarray],
+    rules: Preprocessing,
+    features: Callable[[torch.Tensor], torch.Tensor],
+    advance: Callable[[int], None],
+) -> Iterator[np.ndarray]:
+    requests = [list(loader.centred(rows, rules.crop_fraction, rules.fit)) for rows in chunks]
+    batches = loader.read(request for chunk in requests for request in chunk)
+    for chunk in requests:
+        parts = []
+        for _ in chunk:
+            images, _labels = next(batches)
+            parts.append(features(session.accelerator.put(images)).float().cpu().half())
+            if not parts[-1].isfinite().all():
+                raise InputError(
+                    f"embedding_model={session.settings.embedding_model} gives numbers that are not finite. "
+                    "Set precision=fp32, or name another."
+                )
+            session.worked()
+            advance(len(images))
+        yield torch.cat(parts).numpy()
+
+
+def _name(image_ids: np.ndarray) -> str:
+    return f"{hashlib.sha256(image_ids.tobytes()).hexdigest()[:24]}.npz"
+
+
+def _save(location: str, image_ids: np.ndarray, vectors: np.ndarray) -> None:
+    file = io.BytesIO()
+    np.savez(
+        file, header=np.frombuffer(ChunkHeader().to_bytes(), np.uint8), image_ids=image_ids, vectors=vectors
+    )
+    storage.write_bytes(location, file.getvalue())
+
+
+def _load(location: str) -> tuple[np.ndarray, np.ndarray] | None:
+    """None for a damaged file, which the zip's own checksums show: its images are embedded again."""
+    try:
+        with np.load(io.BytesIO(storage.read_bytes(location)), allow_pickle=False) as chunk:
+            ChunkHeader.from_bytes(chunk["header"].tobytes(), location)
+            return chunk["image_ids"], chunk["vectors"]
+    except (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile, CorruptDataError):
+        return None
+
+
+def _gather(session: Session, folder: str, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A row for each id, and the ids whose row is blank."""
+    files = sorted(entry.path for entry in storage.list_files(folder) if entry.path.endswith(".npz"))
+    order, found = np.argsort(ids), np.zeros(len(ids), bool)
+    vectors = np.zeros((len(ids), 0), np.float16)
+    for chunk in bounded_map(_load, (storage.join(folder, file) for file in files), threads=16):
+        session.heartbeat()
+        if chunk is None:
+            continue
+        chunk_ids, chunk_vectors = chunk
+        if not vectors.size:
+            vectors = np.zeros((len(ids), chunk_vectors.shape[1]), np.float16)
+        rows = order[np.searchsorted(ids, chunk_ids, sorter=order).clip(max=len(ids) - 1)]
+        used = ids[rows] == chunk_ids
+        vectors[rows[used]], found[rows[used]] = chunk_vectors[used], True
+    return vectors, ids[~found]

@@ -1,0 +1,203 @@
+"""Logistic regression on embeddings, with its penalty chosen on held-out images. The ranks share the rows."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from trainer.data.order import share
+from trainer.session import Session
+from trainer.workspace.model_folder import CurvePoint
+
+# On the sum of the losses and standardised features, as the inverse of scikit-learn's C. The strongest first.
+PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1)
+SMALL_VALIDATION, FOLDS = 500, 5
+MOST_FOR_TUNING = 20_000
+ITERATIONS = 60
+SCORES_AT_ONCE = 1 << 24
+CURVE_SHARES = (0.125, 0.25, 0.5)
+
+
+class Head(NamedTuple):
+    weight: torch.Tensor  # classes x features, for the embeddings as they are
+    bias: torch.Tensor
+    loss: float
+    validation_accuracy: float | None
+    validation_loss: float | None
+    cross_validated_accuracy: float | None
+    learning_curve: list[CurvePoint]
+
+
+class _Trial(NamedTuple):
+    """Rows to fit on, and rows to score."""
+
+    fitted: np.ndarray
+    held: np.ndarray
+
+
+def fit_head(
+    session: Session, vectors: np.ndarray, labels: np.ndarray, train_count: int, class_weights: np.ndarray
+) -> Head:
+    """The first `train_count` rows are the train split, and the rest the validation split.
+
+    Rows lie in the order of their images' hashes, so any run of them is a random sample.
+    """
+    rows = np.arange(len(labels))
+    train, validation = rows[:train_count], rows[train_count:]
+    problem = _Problem(session, vectors, labels, train, class_weights)
+    is_small = len(validation) < SMALL_VALIDATION
+    trials = (
+        _folds(rows[-MOST_FOR_TUNING:], labels) if is_small else [_Trial(train[:MOST_FOR_TUNING], validation)]
+    )
+
+    best, penalty = (-1.0, 0.0), PENALTIES[0]
+    solutions = [problem.blank() for _ in trials]
+    for tried in PENALTIES:
+        solutions = [
+            problem.solve(trial.fitted, tried, start) for trial, start in zip(trials, solutions, strict=True)
+        ]
+        accuracy, loss = problem.score(
+            [(solution, trial.held) for trial, solution in zip(trials, solutions, strict=True)]
+        )
+        # Accuracy alone is too coarse on few images, and loss alone likes a penalty that is too strong.
+        if (merit := (accuracy - loss / 4, accuracy)) < best and tried != PENALTIES[0]:
+            break
+        best, penalty = merit, tried
+
+    curve = []
+    for part in CURVE_SHARES:
+        parts = [
+            _Trial(trial.fitted[: max(1, round(part * len(trial.fitted)))], trial.held) for trial in trials
+        ]
+        accuracy, _ = problem.score([(problem.solve(fitted, penalty), held) for fitted, held in parts])
+        curve.append(CurvePoint(images=len(parts[0].fitted), accuracy=accuracy))
+    curve.append(CurvePoint(images=len(trials[0].fitted), accuracy=best[1]))
+
+    solution = problem.solve(train, penalty)
+    accuracy_there, loss_there = problem.score([(solution, validation)]) if len(validation) else (None, None)
+    loss = problem.score([(solution, train)])[1]
+    is_credible = is_small and not _flatters(best[1], accuracy_there, len(validation))
+    weight, bias = problem.unscaled(solution)
+    return Head(weight, bias, loss, accuracy_there, loss_there, best[1] if is_credible else None, curve)
+
+
+def _flatters(cross_validated: float, validated: float | None, count: int) -> bool:
+    """The folds know nothing of groups. Near copies across them show as a lead over the validation split."""
+    return validated is not None and cross_validated - validated > 2 * math.sqrt(
+        validated * (1 - validated) / count
+    )
+
+
+def _folds(rows: np.ndarray, labels: np.ndarray) -> list[_Trial]:
+    """Each class is dealt round the folds."""
+    count = min(FOLDS, len(rows))
+    folds = np.empty(len(rows), int)
+    folds[np.argsort(labels[rows], kind="stable")] = np.arange(len(rows)) % count
+    return [_Trial(rows[folds != fold], rows[folds == fold]) for fold in range(count)]
+
+
+class _Problem:
+    """A solution is classes x (features + 1), with the bias last. Every rank holds the same one."""
+
+    def __init__(
+        self,
+        session: Session,
+        vectors: np.ndarray,
+        labels: np.ndarray,
+        train: np.ndarray,
+        class_weights: np.ndarray,
+    ) -> None:
+        self._session = session
+        self._device = session.device if session.job.accelerator == "gpu" else torch.device("cpu")
+        sample = torch.from_numpy(vectors[train[:MOST_FOR_TUNING]]).float()
+        self._mean = sample.mean(dim=0).to(self._device)
+        spread = sample.std(dim=0, correction=0)
+        # A floor, so that a feature which never varies is not blown up.
+        self._scale = spread.clamp(min=float(spread.mean()) / 10 + 1e-6).to(self._device)
+        self._vectors = torch.from_numpy(vectors).to(self._device)
+        self._labels = torch.from_numpy(labels.astype(np.int64)).to(self._device)
+        self._class_weights = torch.tensor(class_weights, dtype=torch.float32, device=self._device)
+        self._untrained = torch.tensor(
+            np.bincount(labels[train], minlength=len(class_weights)) == 0, device=self._device
+        )
+
+    def blank(self) -> torch.Tensor:
+        return torch.zeros(len(self._class_weights), len(self._mean) + 1, device=self._device)
+
+    def solve(self, rows: np.ndarray, penalty: float, start: torch.Tensor | None = None) -> torch.Tensor:
+        """Rank 0 alone decides what to evaluate and when to stop, since two CPUs may round differently."""
+        solution = (self.blank() if start is None else start.clone()).requires_grad_()
+        parts = self._parts(rows)
+
+        def objective() -> torch.Tensor:
+            self._follow(solution, goes_on=True)
+            totals = self._summed(solution, parts)
+            decayed = F.pad(solution.detach()[:, :-1], (0, 1))
+            solution.grad = (totals[:-1].view_as(solution) + penalty * decayed) / len(rows)
+            return (totals[-1] + penalty / 2 * decayed.square().sum()) / len(rows)
+
+        if self._session.rank == 0:
+            torch.optim.LBFGS(
+                [solution],
+                max_iter=ITERATIONS,
+                history_size=10,
+                tolerance_grad=1e-4,
+                line_search_fn="strong_wolfe",
+            ).step(objective)
+            self._follow(solution, goes_on=False)
+        else:
+            while self._follow(solution):
+                self._summed(solution, parts)
+        return solution.detach()
+
+    @torch.no_grad()
+    def _follow(self, solution: torch.Tensor, goes_on: bool = False) -> bool:
+        """Gives every rank the solution of rank 0, and its word on whether to evaluate it."""
+        message = F.pad(solution.flatten(), (0, 1), value=float(goes_on))
+        message = self._session.add_up(message if self._session.rank == 0 else torch.zeros_like(message))
+        solution.copy_(message[:-1].view_as(solution))
+        return bool(message[-1])
+
+    def _summed(self, solution: torch.Tensor, parts: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
+        """The gradient and then the loss, over the rows of all ranks."""
+        solution.grad = torch.zeros_like(solution)
+        loss = torch.zeros(1, device=self._device)
+        for features, labels in parts:
+            part = F.cross_entropy(_scores(solution, features), labels, self._class_weights, reduction="sum")
+            part.backward()
+            loss += part.detach()
+        self._session.worked()
+        return self._session.add_up(torch.cat([solution.grad.flatten(), loss]))
+
+    def score(self, solved: list[tuple[torch.Tensor, np.ndarray]]) -> tuple[float, float]:
+        """Accuracy and mean loss over all the rows, each by its own solution."""
+        right = loss = 0.0
+        for solution, rows in solved:
+            for features, labels in self._parts(rows):
+                scores = _scores(solution, features)
+                right += float(
+                    (scores.masked_fill(self._untrained, -torch.inf).argmax(dim=1) == labels).sum()
+                )
+                loss += float(F.cross_entropy(scores, labels, reduction="sum"))
+        count = sum(len(rows) for _, rows in solved)
+        right, loss = self._session.sum(right, loss)
+        return right / count, loss / count
+
+    def unscaled(self, solution: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        weight = solution[:, :-1] / self._scale
+        return weight.cpu(), (solution[:, -1] - weight @ self._mean).cpu()
+
+    def _parts(self, rows: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """This rank's rows, in parts whose scores fit in memory."""
+        mine = torch.from_numpy(share(rows, self._session.rank, self._session.world_size)).to(self._device)
+        return [
+            ((self._vectors[part].float() - self._mean) / self._scale, self._labels[part])
+            for part in mine.split(max(1, SCORES_AT_ONCE // len(self._class_weights)))
+            if len(part)
+        ]
+
+
+def _scores(solution: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+    return F.linear(features, solution[:, :-1], solution[:, -1])
