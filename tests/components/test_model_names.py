@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from components.jobs.auto_job import PRESUMED
 from components.jobs.model_names import check_model
 from tests.support import CHECKOUT
 from trainer.errors import InputError
@@ -23,7 +24,7 @@ assert "torch" not in sys.modules
 def test_timm_judges_the_other_names_and_knows_the_default():
     from trainer.networks import models
 
-    models.check_name(Settings().model)
+    models.check_name(PRESUMED)
     check_model("resnet18")
     with pytest.raises(InputError, match="Did you mean 'resnet18"):
         check_model("resnett18")

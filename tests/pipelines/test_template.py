@@ -221,7 +221,7 @@ def test_any_change_to_one_image_is_a_change(template, tmp_path):
 
 
 def test_plan_shows_the_limit_and_money_only_from_a_price(shapes):
-    result = shardline("plan", shapes, hardware="v100x4", replicas=4, max_hours=2)
+    result = shardline("plan", shapes, model="resnet50", hardware="v100x4", replicas=4, max_hours=2)
     assert (result["gpus"], result["max_gpu_hours"], result["max_cost"], result["steps"]) == (
         16,
         32,
