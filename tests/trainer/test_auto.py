@@ -116,7 +116,8 @@ def test_kills_at_any_point_leave_the_same_choices_and_weights(auto, dataset, ca
     assert_same_weights(resumed, unbroken.model)
 
 
-def test_the_test_split_takes_no_part_and_a_damaged_embedding_is_made_again(auto, dataset):
+def test_the_test_split_takes_no_part_and_a_damaged_embedding_is_made_again(auto, shapes, tmp_path):
+    dataset = prepared(shapes, tmp_path / "own").dataset
     for shard in dataset.shard_locations("test"):
         Path(shard).unlink()
     first = run(job_for(dataset, **auto | {"max_hours": 1e-6, "epochs": 10}))
