@@ -240,3 +240,21 @@ def test_a_listing_leaves_out_what_is_skipped(root):
     for name in ("a/.git/config", "a/.hidden", "a/kept"):
         storage.write_bytes(f"{root}/{name}", b"x")
     assert [entry.path for entry in storage.list_files(root, skip=lambda path: "/." in path)] == ["a/kept"]
+
+
+@pytest.mark.parametrize("read", [storage.read_bytes, lambda location: storage.download(location, "file")])
+def test_a_not_found_reply_that_is_cut_short_is_asked_for_again(bucket, monkeypatch, read):
+    from google.cloud.storage import blob
+    from requests.exceptions import ChunkedEncodingError
+
+    report, cuts = blob._raise_from_invalid_response, [ChunkedEncodingError()]
+
+    def cut_once(error):
+        if cuts:
+            raise cuts.pop()
+        report(error)
+
+    monkeypatch.setattr(blob, "_raise_from_invalid_response", cut_once)
+    with pytest.raises(FileNotFoundError):
+        read(f"{bucket}/missing")
+    assert not cuts

@@ -39,6 +39,8 @@ def is_sign_in_outage(error: BaseException) -> bool:
 RETRY = DEFAULT_RETRY.with_delay(initial=0.25, maximum=20.0).with_predicate(
     lambda error: DEFAULT_RETRY._predicate(error) or is_sign_in_outage(error)
 )
+# A download reads the body of an error reply after its own retry has ended, and that body may be cut short.
+WHOLE_REPLY = RETRY.with_predicate(lambda error: isinstance(error, requests.exceptions.ChunkedEncodingError))
 
 
 class MissingBucketError(InputError):
@@ -66,13 +68,15 @@ def open_read(location: str) -> BinaryIO:
 
 def read_bytes(location: str) -> bytes:
     with translated(location):
-        return _blob(location).download_as_bytes(retry=RETRY)
+        return WHOLE_REPLY(_blob(location).download_as_bytes)(retry=RETRY)
 
 
 def read_start(location: str, size: int) -> bytes:
     with translated(location):
         try:
-            return _blob(location).download_as_bytes(start=0, end=size - 1, checksum=None, retry=RETRY)
+            return WHOLE_REPLY(_blob(location).download_as_bytes)(
+                start=0, end=size - 1, checksum=None, retry=RETRY
+            )
         except exceptions.RequestRangeNotSatisfiable:  # an empty object has no range
             return b""
 
@@ -82,7 +86,9 @@ def read_versioned(location: str) -> tuple[bytes, int]:
         with translated(location), contextlib.suppress(exceptions.PreconditionFailed):
             current = _blob(location)
             current.reload(retry=RETRY)
-            data = _blob(location).download_as_bytes(if_generation_match=current.generation, retry=RETRY)
+            data = WHOLE_REPLY(_blob(location).download_as_bytes)(
+                if_generation_match=current.generation, retry=RETRY
+            )
             return data, int(current.generation)
 
 
@@ -107,7 +113,7 @@ def write_bytes(location: str, data: bytes, if_generation: int | None) -> None:
 def download(location: str, file: str) -> None:
     with partial_beside(Path(file)) as partial:
         with translated(location):
-            _blob(location).download_to_filename(str(partial), retry=RETRY)
+            WHOLE_REPLY(_blob(location).download_to_filename)(str(partial), retry=RETRY)
         partial.replace(file)
 
 
