@@ -105,6 +105,21 @@ def test_workers_and_the_cache_change_no_pixel(dataset):
         assert torch.equal(load(dataset, epochs=2, **options)[0], images)
 
 
+@pytest.mark.parametrize("workers, cached", [(0, False), (1, True)])
+def test_a_request_may_ask_for_smaller_images(dataset, workers, cached):
+    def read(image_size, sizes, *options):
+        with Loader(dataset, ["train"], 6, image_size, *options) as loader:
+            request = loader.augmented(next(SampleOrder(dataset.count("train"), 6, 0).steps(0, 1)), 0.3, True)
+            return [images for images, _ in loader.read(request._replace(size=size) for size in sizes)]
+
+    sizes = [8, 0, 17, 24, 8]
+    for size, images in zip(sizes, read(24, sizes, workers, cached), strict=True):
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        assert torch.equal(images, read(size or 24, [0], 0, False)[0])
+    with pytest.raises(ValueError, match="cannot give 25 px"):
+        read(24, [25], workers, cached)
+
+
 def test_a_shared_cache_serves_what_fits_without_the_shards(shapes):
     dataset = prepared(shapes).dataset
     Path("cache").write_bytes(bytes(cache.needed_bytes(dataset.index("test")) - 1))  # all but the last image

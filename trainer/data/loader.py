@@ -18,7 +18,7 @@ import torch
 from trainer.data.dataset import Dataset, local_copies
 from trainer.data.decoding import cache as decoded_cache
 from trainer.data.decoding import transforms
-from trainer.data.decoding.filler import Filler, Setup
+from trainer.data.decoding.filler import Filler, Setup, squares
 from trainer.data.order import SampleOrder, Samples
 from trainer.errors import InputError
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
@@ -33,6 +33,7 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 class Request(NamedTuple):
     rows: np.ndarray  # of Loader.index
     crops: np.ndarray
+    size: int = 0  # of the images, up to the loader's image_size, which 0 stands for
 
 
 def batches(
@@ -82,7 +83,7 @@ class Loader(contextlib.ExitStack):
         cache: bool | str,
     ) -> None:
         super().__init__()
-        self._batch_size = batch_size
+        self._batch_size, self._image_size = batch_size, image_size
         self._spans: dict[str, range] = {}
         locations: list[str] = []
         self.index = np.concatenate([dataset.index(split) for split in splits])
@@ -140,7 +141,7 @@ class Loader(contextlib.ExitStack):
     def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """One batch for each request, in order. A loader serves one such stream."""
         free = deque(range(len(self._slots)))
-        pending: deque[tuple[_Process | _Inline, int, np.ndarray]] = deque()
+        pending: deque[tuple[_Process | _Inline, int, int, np.ndarray]] = deque()
         lent: set[int] = set()
         assignments = zip(requests, itertools.cycle(self._workers), strict=False)
 
@@ -150,14 +151,16 @@ class Loader(contextlib.ExitStack):
 
         def send_more() -> None:
             for request, worker in itertools.islice(assignments, self._depth - len(pending)):
-                slot = free.popleft()
-                worker.send((slot, self._samples(request)))
-                pending.append((worker, slot, request.rows))
+                if not 0 <= request.size <= self._image_size:
+                    raise ValueError(f"A loader of {self._image_size} px cannot give {request.size} px.")
+                slot, size = free.popleft(), request.size or self._image_size
+                worker.send((slot, size, self._samples(request)))
+                pending.append((worker, slot, size, request.rows))
 
         def receive() -> Batch:
-            worker, slot, rows = pending.popleft()
+            worker, slot, size, rows = pending.popleft()
             worker.wait()
-            pixels = self._slots[slot, : len(rows)]
+            pixels = squares(self._slots[slot], len(rows), size)
             if len(lent) < LENT_SLOTS:
                 lent.add(slot)
                 weakref.finalize(pixels, give_back, slot)
@@ -217,7 +220,7 @@ class _Inline:
     def start(self, setup: Setup) -> None:
         self._filler = Filler(setup)
 
-    def send(self, message: tuple[int, np.ndarray]) -> None:
+    def send(self, message: tuple[int, int, np.ndarray]) -> None:
         self._message = message
 
     def wait(self) -> None:

@@ -28,6 +28,11 @@ class Setup:
         return np.frombuffer(mmap.mmap(self.slots_descriptor, 0), np.uint8).reshape(self.slots_shape)
 
 
+def squares(slot: np.ndarray, count: int, size: int) -> np.ndarray:
+    """The start of a slot, as contiguous images of this size."""
+    return slot.reshape(-1)[: count * size * size * 3].reshape(count, size, size, 3)
+
+
 class Filler:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -36,9 +41,11 @@ class Filler:
         if setup.cache_descriptor is not None:
             self._cache = np.frombuffer(mmap.mmap(setup.cache_descriptor, 0), np.uint8)
 
-    def fill(self, slot: int, samples: np.ndarray) -> None:
+    def fill(self, slot: int, side: int, samples: np.ndarray) -> None:
         """A row of `samples`: file, offset, length, height, width, cache flag, cache offset, then the crop."""
-        for square, sample in zip(self._slots[slot], samples.tolist(), strict=False):
+        for square, sample in zip(
+            squares(self._slots[slot], len(samples), side), samples.tolist(), strict=True
+        ):
             file, offset, length, height, width, flag, start, *crop = sample
             size = height * width * 3
             if start == UNCACHED:
