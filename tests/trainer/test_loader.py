@@ -5,6 +5,7 @@ import cv2
 import numpy as np
 import psutil
 import pytest
+import simplejpeg
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from torchvision.transforms import RandomResizedCrop
 from tests.support.image_sets import prepared
 from trainer.data import records
 from trainer.data.decoding import cache, transforms
+from trainer.data.decoding.regions import RegionDecoder
 from trainer.data.images import to_stored_jpeg
 from trainer.data.loader import Loader, batches
 from trainer.data.order import SampleOrder, share
@@ -72,21 +74,56 @@ def test_crops_follow_torchvision():
     assert 0.47 < ours[:, 4].mean() < 0.53
 
 
-@given(st.integers(1, 70), st.integers(1, 70), st.data())
-def test_decoding_the_top_gives_the_same_pixels(height, width, data):
-    rows = data.draw(st.integers(1, height))
+def window(height, width, data):
+    top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
+    return [top, left, data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left))]
+
+
+@pytest.mark.parametrize("restart_markers", [False, True])
+@given(st.integers(1, 100), st.integers(1, 100), st.data())
+def test_decoding_a_region_gives_the_same_pixels(restart_markers, height, width, data):
     noise = np.random.default_rng(height).integers(0, 256, (height, width, 3), np.uint8)
-    jpeg = to_stored_jpeg(cv2.imencode(".png", noise)[1].tobytes(), 256, "#ffffff").jpeg
-    top = transforms.decode_top(jpeg, rows, np.empty(noise.size, np.uint8))
-    assert np.array_equal(top, transforms.decode(jpeg)[:rows])
+    jpeg = to_stored_jpeg(cv2.imencode(".png", noise)[1].tobytes(), 256, "#ffffff", restart_markers).jpeg
+    decoder, whole = RegionDecoder(), transforms.decode(jpeg)
+    for top, left, rows, columns in (window(height, width, data) for _ in range(2)):
+        region = decoder.decode(jpeg, top, left, rows, columns)
+        assert np.array_equal(region[..., :3], whole[top : top + rows, left : left + columns])
 
 
+def test_restart_markers_spare_the_decoder_all_but_the_crops_blocks(monkeypatch):
+    noise = np.random.default_rng(0).integers(0, 256, (160, 160, 3), np.uint8)
+    jpeg = to_stored_jpeg(cv2.imencode(".png", noise)[1].tobytes(), 256, "#ffffff", True).jpeg
+    decode, given_sizes = simplejpeg.decode_jpeg, []
+
+    def strictly(data, *arguments, **options):
+        given_sizes.append(simplejpeg.decode_jpeg_header(data)[:2])
+        return decode(data, *arguments, **options | {"strict": True})
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", strictly)
+    RegionDecoder().decode(jpeg, 66, 83, 40, 50)
+    assert given_sizes == [(42, 53)]
+
+
+@given(st.integers(20, 120), st.integers(20, 120), st.integers(8, 64), st.integers(0, 15), st.data())
+def test_training_crops_differ_from_exact_ones_only_by_rounding(height, width, size, bits, data):
+    down, across = np.mgrid[:height, :width]
+    image = np.dstack([2 * down, 2 * across, down + across, 0 * down]).astype(np.uint8)
+    crop = window(height, width, data)
+    squares = np.empty((2, 2, size, size, 3), np.uint8)
+    for pair, training in zip(squares, (0, transforms.TRAINING), strict=True):
+        for square, channels in zip(pair, (3, 4), strict=True):
+            transforms.crop_into(square, image[..., :channels].copy(), [*crop, bits | training])
+        assert np.array_equal(*pair)  # the cache holds three channels, and a fresh decode four
+    assert np.abs(squares[0].astype(int) - squares[1]).max() <= 2
+
+
+@pytest.mark.parametrize("bits", [0, transforms.TRAINING])
 @pytest.mark.parametrize("size", [40, 64, 100, 150])
-def test_a_large_shrink_does_not_alias(size):
+def test_a_large_shrink_does_not_alias(size, bits):
     lines = np.zeros((256, 256, 3), np.uint8)
     lines[::2] = 255
     square = np.empty((size, size, 3), np.uint8)
-    transforms.crop_into(square, lines, [0, 0, 256, 256, 0])
+    transforms.crop_into(square, lines, [0, 0, 256, 256, bits])
     assert abs(square.mean() - np.asarray(Image.fromarray(lines).resize((size, size))).mean()) < 2
     assert square.std() < 20
 

@@ -55,10 +55,25 @@ def size_fault(size: int) -> str:
     return "" if size else "empty file"
 
 
-def to_stored_jpeg(data: bytes, shorter_side: int, background: str) -> StoredImage:
-    """Upright, sRGB, opaque and no larger than needed."""
+def to_stored_jpeg(
+    data: bytes, shorter_side: int, background: str, restart_markers: bool = False
+) -> StoredImage:
+    """Upright, sRGB, opaque and no larger than needed.
+
+    Restart markers let the loader decode a crop alone. They take another encoder, which rounds differently,
+    so a dataset and its models say which they have.
+    """
     pixels = to_pixels(data, shorter_side, background)
-    jpeg = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorsubsampling="420")
+    if restart_markers:
+        options = [
+            cv2.IMWRITE_JPEG_QUALITY,
+            JPEG_QUALITY,
+            cv2.IMWRITE_JPEG_RST_INTERVAL,
+            1,
+        ]  # 4:2:0 by default
+        jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)[1].tobytes()
+    else:
+        jpeg = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorsubsampling="420")
     return StoredImage(jpeg, pixels.shape[0], pixels.shape[1])
 
 

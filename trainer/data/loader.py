@@ -123,12 +123,11 @@ class Loader(contextlib.ExitStack):
     ) -> Request:
         rows = samples.indices + self._spans["train"].start
         images = self.index[rows]
-        return Request(
-            rows,
-            transforms.random_crops(
-                images["height"], images["width"], samples.keys, min_area, flip, fit, turn
-            ),
+        crops = transforms.random_crops(
+            images["height"], images["width"], samples.keys, min_area, flip, fit, turn
         )
+        crops[:, -1] |= transforms.TRAINING
+        return Request(rows, crops)
 
     def centred(
         self, rows: np.ndarray, fraction: float = CENTRE_CROP_FRACTION, fit: str = "crop"

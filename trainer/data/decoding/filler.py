@@ -13,6 +13,7 @@ import numpy as np
 from trainer.data.dataset import jpeg_of
 from trainer.data.decoding import transforms
 from trainer.data.decoding.cache import UNCACHED
+from trainer.data.decoding.regions import RegionDecoder
 from trainer.errors import CorruptDataError, PermanentError
 
 
@@ -37,7 +38,7 @@ class Filler:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._slots = setup.map_slots()
-        self._pixels = np.empty(0, np.uint8)
+        self._regions = RegionDecoder()
         if setup.cache_descriptor is not None:
             self._cache = np.frombuffer(mmap.mmap(setup.cache_descriptor, 0), np.uint8)
 
@@ -47,14 +48,11 @@ class Filler:
             squares(self._slots[slot], len(samples), side), samples.tolist(), strict=True
         ):
             file, offset, length, height, width, flag, start, *crop = sample
-            size = height * width * 3
             if start == UNCACHED:
-                if len(self._pixels) < size:
-                    self._pixels = np.empty(size, np.uint8)
-                jpeg = self._jpeg(file, offset, length)
-                image = transforms.decode_top(jpeg, rows=crop[0] + crop[2], buffer=self._pixels)
+                image = self._regions.decode(self._jpeg(file, offset, length), *crop[:4])
+                crop[:2] = 0, 0
             else:
-                image = self._cache[start : start + size].reshape(height, width, 3)
+                image = self._cache[start : start + height * width * 3].reshape(height, width, 3)
                 if not self._cache[flag]:
                     # Copied in, since a decoder's half-written rows could be seen by another process.
                     image[...] = transforms.decode(self._jpeg(file, offset, length))

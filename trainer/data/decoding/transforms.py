@@ -11,23 +11,16 @@ ASPECT_RANGE = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
 # Past this factor, linear interpolation skips source pixels and aliases.
 LINEAR_SHRINK_LIMIT = 1.5
-BASELINE_FRAME = b"\xff\xc0"
+# From version 5, OpenCV warps four channels sooner than it resizes three.
+QUICK_WARP = int(cv2.__version__.partition(".")[0]) >= 5
 # The bits of a crop's last number.
 MIRRORED, UPSIDE_DOWN, TRANSPOSED, PADDED = 1, 2, 4, 8
+TRAINING = 16  # no prediction has to match these pixels, so they may be rounded in a quicker way
 PADDING = (124, 116, 104)  # ImageNet's mean colour
 
 
 def decode(jpeg: bytes) -> np.ndarray:
     return simplejpeg.decode_jpeg(jpeg, fastdct=True, fastupsample=True)
-
-
-def decode_top(jpeg: bytes, rows: int, buffer: np.ndarray) -> np.ndarray:
-    """The first rows of `decode`, for a JPEG of our own making: the decoder is told that it has no more."""
-    shortened = bytearray(jpeg)
-    height_at = jpeg.index(BASELINE_FRAME) + 5
-    shortened[height_at : height_at + 2] = rows.to_bytes(2, "big")
-    # Not strict, since the rows left over draw a warning. The record's checksum vouches for the bytes.
-    return simplejpeg.decode_jpeg(shortened, fastdct=True, fastupsample=True, buffer=buffer, strict=False)
 
 
 def centre_crops(
@@ -80,8 +73,16 @@ def random_crops(
 
 
 def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
+    """A fourth channel of `image` is ignored."""
     top, left, height, width, bits = crop
     region = image[top : top + height, left : left + width]
+    # Four samples are too few along a strip.
+    squarish = max(height, width) <= LINEAR_SHRINK_LIMIT * min(height, width)
+    if bits & TRAINING and QUICK_WARP and squarish and not bits & PADDED:
+        _warp_into(square, region, bits)
+        return
+    if region.shape[2] == 4:
+        region = cv2.cvtColor(region, cv2.COLOR_RGBA2RGB)
     if bits & PADDED:
         # Shrunk first, since the padding of a long strip could take gigabytes.
         rows, columns = (max(1, round(side * len(square) / max(height, width))) for side in (height, width))
@@ -99,12 +100,40 @@ def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
             cv2.flip(square, axis, dst=square)
 
 
-def _resize_into(square: np.ndarray, region: np.ndarray) -> None:
-    size = len(square)
+def _warp_into(square: np.ndarray, region: np.ndarray, bits: int) -> None:
+    """Resizes, mirrors and turns in one pass."""
+    if region.shape[2] == 3:
+        region = cv2.cvtColor(region, cv2.COLOR_RGB2RGBA)
+    region = _within_twice(region, len(square))
+    height, width = region.shape[:2]
+    # Where linear sampling would alias, four samples are averaged.
+    side = len(square) * (2 if max(height, width) > LINEAR_SHRINK_LIMIT * len(square) else 1)
+    across, down = (-1 if bits & bit else 1 for bit in (MIRRORED, UPSIDE_DOWN))
+    x_step, y_step, middle = width / side, height / side, (side - 1) / 2
+    if bits & TRANSPOSED:
+        steps = (0, down * x_step), (across * y_step, 0)
+    else:
+        steps = (across * x_step, 0), (0, down * y_step)
+    # From the square to the region, centre on centre.
+    matrix = [
+        (a, b, (n - 1) / 2 - (a + b) * middle) for (a, b), n in zip(steps, (width, height), strict=True)
+    ]
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    warped = cv2.warpAffine(region, np.array(matrix), (side, side), None, flags, cv2.BORDER_REPLICATE)
+    cv2.cvtColor(_within_twice(warped, len(square)), cv2.COLOR_RGBA2RGB, square)
+
+
+def _within_twice(region: np.ndarray, size: int) -> np.ndarray:
     # Halving averages four pixels on OpenCV's fast path, far quicker than INTER_AREA at an odd ratio.
-    while max(region.shape[:2]) > LINEAR_SHRINK_LIMIT * size and min(region.shape[:2]) >= 2 * size:
+    while min(region.shape[:2]) >= 2 * size:
         half_height, half_width = region.shape[0] // 2, region.shape[1] // 2
         region = cv2.resize(region[: 2 * half_height, : 2 * half_width], (half_width, half_height))
+    return region
+
+
+def _resize_into(square: np.ndarray, region: np.ndarray) -> None:
+    size = len(square)
+    region = _within_twice(region, size)
     aliases = max(region.shape[:2]) > LINEAR_SHRINK_LIMIT * size
     cv2.resize(
         region, (size, size), dst=square, interpolation=cv2.INTER_AREA if aliases else cv2.INTER_LINEAR
