@@ -15,6 +15,7 @@ from torchvision.transforms import RandomResizedCrop
 from tests.support.image_sets import prepared
 from trainer.data import records
 from trainer.data.decoding import cache, transforms
+from trainer.data.decoding.budget import LENT_SLOTS, budget_for
 from trainer.data.decoding.regions import RegionDecoder
 from trainer.data.images import to_stored_jpeg
 from trainer.data.loader import Loader, batches
@@ -214,3 +215,57 @@ def test_the_containers_limits_count(tmp_path, files, cpus):
         (tmp_path / name).write_text(text)
     assert machine.cpu_count(tmp_path) == (cpus or len(os.sched_getaffinity(0)))
     assert machine.available_memory(tmp_path) == 1_000_000
+
+
+@pytest.mark.parametrize(
+    "folder, limit, usage, prefix",
+    [
+        (".", "memory.max", "memory.current", ""),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ],
+)
+def test_what_the_container_holds_is_not_available_but_its_cached_files_are(
+    tmp_path, folder, limit, usage, prefix
+):
+    group = tmp_path / folder
+    group.mkdir(exist_ok=True)
+    (group / limit).write_text("1000\n")
+    (group / usage).write_text("900\n")
+    counters = {"file": 700, "shmem": 200, "active_file": 100, "inactive_file": 400}
+    (group / "memory.stat").write_text("".join(f"{prefix}{name} {size}\n" for name, size in counters.items()))
+    assert machine.available_memory(tmp_path) == 600
+    (group / usage).write_text("1600\n")
+    assert machine.available_memory(tmp_path) == 0
+
+
+@given(
+    st.integers(0, 10**12), st.integers(1, 10**10), st.integers(0, 16), st.integers(1, 8), st.integers(1, 3)
+)
+def test_slots_and_caches_of_all_ranks_fit_together(memory, slot, workers, ranks, replicas):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "available_memory", lambda: memory)
+        patch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+        patch.setenv(machine.REPLICAS_VARIABLE, str(replicas))
+        budget, shared = budget_for(slot, workers), cache.affordable_bytes() // replicas
+    assert bool(workers) <= budget.workers <= min(workers, budget.depth)
+    slots, fewest = (replicas * ranks * slot * (depth + LENT_SLOTS) for depth in (budget.depth, 1))
+    for caches in (ranks * budget.own_cache, max(0, shared - budget.overdraft)):
+        assert slots + replicas * caches <= max(fewest, 0.75 * memory + 100)
+
+
+@pytest.mark.parametrize("slots_that_fit, workers, cached", [(100, 3, True), (4, 2, True), (0, 1, False)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_loader_short_of_memory_gives_the_same_batches(
+    dataset, monkeypatch, slots_that_fit, workers, cached, shared
+):
+    def read(*options):
+        with Loader(dataset, ["test"], 2, 200, *options) as loader:
+            images = [images.clone() for images, _ in loader.read(loader.centred(loader.rows("test")))]
+            return torch.cat(images), len(psutil.Process().children()), loader._cache_offsets
+
+    expected, others, _ = read(0, False)
+    Path("cache").write_bytes(bytes(cache.needed_bytes(dataset.index("test"))))
+    monkeypatch.setattr(machine, "available_memory", lambda: slots_that_fit * 2 * 200 * 200 * 3 * 7)
+    images, children, offsets = read(3, "cache" if shared else True)
+    assert torch.equal(images, expected) and children - others == workers
+    assert (offsets != cache.UNCACHED).any() == cached

@@ -18,14 +18,12 @@ import torch
 from trainer.data.dataset import Dataset, local_copies
 from trainer.data.decoding import cache as decoded_cache
 from trainer.data.decoding import transforms
+from trainer.data.decoding.budget import LENT_SLOTS, Budget, budget_for
 from trainer.data.decoding.filler import Filler, Setup, squares
 from trainer.data.order import SampleOrder, Samples
 from trainer.errors import InputError
+from trainer.host import progress
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
-
-PREFETCH_PER_WORKER = 2
-# A for loop holds the last batch while it asks for the next. Whoever holds more gets copies.
-LENT_SLOTS = 2
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -96,12 +94,18 @@ class Loader(contextlib.ExitStack):
 
         with contextlib.ExitStack() as cleanup:
             files = cleanup.enter_context(local_copies(locations, folder=dataset.downloads))
-            self._depth = max(1, workers * PREFETCH_PER_WORKER)
+            budget = budget_for(batch_size * image_size * image_size * 3, workers)
+            if budget.workers < workers:
+                progress.warn(
+                    f"Memory allows {budget.workers} of {workers} loader workers for batches of {batch_size} "
+                    f"images of {image_size} px. If training waits for data, use a machine with more memory."
+                )
+            self._depth = budget.depth
             shape = (self._depth + LENT_SLOTS, batch_size, image_size, image_size, 3)
             descriptors = [decoded_cache.shared_memory(math.prod(shape))]
             self._cache_offsets: np.ndarray | None = None
             if cache and len(self.index):
-                descriptors.append(self._open_cache(cache))
+                descriptors.append(self._open_cache(cache, budget))
             for descriptor in descriptors:
                 cleanup.callback(os.close, descriptor)
             setup = Setup(
@@ -109,7 +113,7 @@ class Loader(contextlib.ExitStack):
             )
             self._slots = setup.map_slots()
             self._workers: Sequence[_Process | _Inline] = [
-                cleanup.enter_context(_started(descriptors)) for _ in range(workers)
+                cleanup.enter_context(_started(descriptors)) for _ in range(budget.workers)
             ] or [_Inline()]
             for worker in self._workers:
                 worker.start(setup)
@@ -183,13 +187,15 @@ class Loader(contextlib.ExitStack):
             starts = self._cache_offsets[request.rows]
         return np.column_stack([*columns, request.rows, starts, request.crops])
 
-    def _open_cache(self, cache: bool | str) -> int:
+    def _open_cache(self, cache: bool | str, budget: Budget) -> int:
         if isinstance(cache, str):
             descriptor = os.open(cache, os.O_RDWR)
+            # Pages that no rank touches cost nothing, and an image has the same place whatever the capacity.
+            capacity = os.fstat(descriptor).st_size - budget.overdraft
         else:
-            size = min(decoded_cache.needed_bytes(self.index), decoded_cache.affordable_bytes())
-            descriptor = decoded_cache.shared_memory(size)
-        self._cache_offsets = decoded_cache.pixel_offsets(self.index, os.fstat(descriptor).st_size)
+            capacity = min(decoded_cache.needed_bytes(self.index), budget.own_cache)
+            descriptor = decoded_cache.shared_memory(max(1, capacity))  # an empty file cannot be mapped
+        self._cache_offsets = decoded_cache.pixel_offsets(self.index, capacity)
         return descriptor
 
 

@@ -21,8 +21,22 @@ def cpu_count(cgroup: Path = CGROUP) -> int:
 
 
 def available_memory(cgroup: Path = CGROUP) -> int:
-    limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *limits])
+    """Bytes that can still be taken."""
+    left = _left_in(cgroup, "memory.max", "memory.current", "") + _left_in(
+        cgroup / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+    )
+    return min([psutil.virtual_memory().available, *left])
+
+
+def _left_in(folder: Path, limit: str, usage: str, prefix: str) -> list[int]:
+    """Usage counts cached files, which the kernel gives up when asked. Shared memory is on neither of their lists."""
+    try:
+        counters = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except OSError:
+        counters = {}
+    files = sum(int(counters.get(prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    held = max(0, sum(_numbers(folder / usage)) - files)
+    return [max(0, most - held) for most in _numbers(folder / limit)]
 
 
 def visible_gpus() -> list[str]:

@@ -5,9 +5,9 @@ import tempfile
 
 import numpy as np
 
+from trainer.data.decoding.budget import CACHE_SHARE
 from trainer.host import machine
 
-MEMORY_SHARE = 0.6
 UNCACHED = -1
 
 
@@ -30,7 +30,7 @@ def needed_bytes(index: np.ndarray) -> int:
 
 
 def affordable_bytes() -> int:
-    return int(machine.available_memory() * MEMORY_SHARE)
+    return int(machine.available_memory() * CACHE_SHARE)
 
 
 def pixel_offsets(index: np.ndarray, capacity: int) -> np.ndarray:
