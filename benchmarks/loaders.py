@@ -13,7 +13,9 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -22,7 +24,9 @@ from benchmarks.loader_peers import BATCH, MIN_AREA
 from benchmarks.timed_prepare import photos_in, write_copies
 from tests.support.image_sets import prepared
 from trainer.data import records
+from trainer.data.dataset import Manifest
 from trainer.data.decoding import transforms
+from trainer.data.images import to_stored_jpeg
 from trainer.host import processes
 
 ENVIRONMENTS = Path(".envs").absolute()
@@ -47,28 +51,39 @@ TARGETS = {
 }
 
 
+def without_markers(shard: str, originals: Path, manifest: Manifest) -> Iterator[dict[str, list[Any]]]:
+    """A shard's records with plain JPEGs. No peer can use restart markers, which would only slow it."""
+    with open(shard, "rb") as stream:
+        for example in map(records.parse_example, records.read_records(stream, shard)):
+            original = (originals / example["image/filename"][0].decode()).read_bytes()
+            stored = to_stored_jpeg(original, manifest.shorter_side, manifest.background)
+            yield example | {"image/encoded": [stored.jpeg]}
+
+
 def lay_out(photos: Path, folder: Path, images: int) -> None:
-    """The same stored JPEGs in each peer's own container, and the originals for ImageFolder."""
+    """The same stored images in each peer's own container, and the originals for ImageFolder."""
     write_copies(photos_in(photos), folder / "originals", range(images), classes=10)
     dataset = prepared(folder / "originals", folder / "out").dataset
     index, shards = dataset.index("train"), dataset.shard_locations("train")
     work = {
         "dataset": dataset.location,
         "images": len(index),
-        "shards": shards,
+        "shards": [f"{folder}/{number}.tfrecord" for number in range(len(shards))],
         "originals": f"{folder}/originals",
         "crops": f"{folder}/crops.npz",
     }
     work["dali_indexes"] = [f"{folder}/{number}.idx" for number in range(len(shards))]
     work["tars"] = [f"{folder}/{number}.tar" for number in range(len(shards))]
     for number, shard in enumerate(shards):
-        rows = np.sort(index[index["shard"] == number], order="offset")
-        Path(work["dali_indexes"][number]).write_text(
-            "".join(f"{row['offset']} {row['length']}\n" for row in rows)
-        )
-        with open(shard, "rb") as stream, tarfile.open(work["tars"][number], "w") as tar:
-            for key, payload in enumerate(records.read_records(stream, shard)):
-                example = records.parse_example(payload)
+        with (
+            open(work["shards"][number], "wb") as plain,
+            open(work["dali_indexes"][number], "w") as offsets,
+            tarfile.open(work["tars"][number], "w") as tar,
+        ):
+            for key, example in enumerate(without_markers(shard, folder / "originals", dataset.manifest)):
+                record = records.frame(records.encode_example(example))
+                offsets.write(f"{plain.tell()} {len(record)}\n")
+                plain.write(record)
                 for suffix, data in (
                     ("jpg", example["image/encoded"][0]),
                     ("cls", b"%d" % example["image/class/label"][0]),
