@@ -8,6 +8,8 @@ from hypothesis import settings
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["CLOUDSDK_CONFIG"] = os.path.join(os.devnull, "gcloud")
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
+# So that CPUs with and without bf16 compute alike. The tests of bf16 ask for it themselves.
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 # A background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

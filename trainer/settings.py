@@ -27,7 +27,7 @@ _MAY_BE_NONE = (
     *("label_pattern", "exclude", "class_names", *SPLIT_LISTS),
 )
 # At their defaults these are in no signature, so that a run from before they existed is still unchanged.
-_SIGNED_ONLY_IF_SET = ("sheet", "label_pattern", "exclude", "class_names", *SPLIT_LISTS)
+_SIGNED_ONLY_IF_SET = ("sheet", "label_pattern", "exclude", "class_names", "progressive", *SPLIT_LISTS)
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -129,6 +129,9 @@ class Settings(BaseModel):
         "How an image becomes a square: crop, pad or squash. auto: squash where a crop would lose half.",
     )
     epochs: int = _setting("training", 10, "Passes over the training images, 1 to 100,000.", ge=1, le=100_000)
+    progressive: bool = _setting(
+        "training", True, "Train on smaller images for the first two thirds of the epochs, which is faster."
+    )
     patience: int = _setting(
         "training", 0, "Stop after this many epochs without a better validation result; 0 is off.", ge=0
     )
@@ -171,7 +174,7 @@ class Settings(BaseModel):
         "balanced makes every class count equally in the loss. auto: half-way, if some are rare. Or none.",
     )
     precision: Literal["auto", "fp32"] = _setting(
-        "training", "auto", "auto: bf16 from Ampere and on TPUs, fp16 on older GPUs, fp32 on CPUs. Or fp32."
+        "training", "auto", "auto: bf16 where the GPU, TPU or CPU has it, and fp16 on older GPUs. Or fp32."
     )
     seed: int = _setting(
         "training", 0, "Seeds sample order, augmentation and new weights; 0 to 2^31 - 1.", ge=0, lt=2**31
@@ -234,7 +237,7 @@ class Settings(BaseModel):
         "machines", "auto", "Keep decoded images in memory: true, false, or auto for when they fit."
     )
     compile: bool | Auto = _setting(
-        "machines", "auto", "Use torch.compile: true, false, or auto for long runs on GPUs."
+        "machines", "auto", "Use torch.compile: true, false, or auto for when it repays its time on a GPU."
     )
     checkpoint_every_seconds: float = _setting(
         "machines", 120.0, "Seconds between checkpoints; above 0.", gt=0

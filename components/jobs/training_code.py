@@ -22,6 +22,8 @@ SHAPING = (
     "networks/weights.py",
     "session/__init__.py",
     "session/devices.py",
+    "session/gradients.py",
+    "training/batch_norm.py",
     "training/history.py",
     "training/learner.py",
     "training/loop.py",

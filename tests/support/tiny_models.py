@@ -73,6 +73,59 @@ def fits_four(classes):
     return _with_hook(classes, check)
 
 
+def _fits_four_or(classes, message):
+    def check(images):
+        if len(images) > 4:
+            raise RuntimeError(message)
+
+    return _with_hook(classes, check)
+
+
+def cudnn_fits_four(classes):
+    return _fits_four_or(classes, "FIND was unable to find an engine to execute this computation")
+
+
+def cublas_fits_four(classes):
+    return _fits_four_or(
+        classes, "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"
+    )
+
+
+def has_no_kernel(classes):
+    return _fits_four_or(classes, "CUDA error: no kernel image is available for execution on the device")
+
+
+def _overflowing(classes, when):
+    network, calls = stateful(classes), iter(range(10**6))
+    network.register_forward_pre_hook(
+        lambda module, inputs: inputs[0] * 1e9 if module.training and when(next(calls)) else None
+    )
+    return network
+
+
+def overflows_once(classes):
+    return _overflowing(classes, lambda call: call == 8)
+
+
+def keeps_overflowing(classes):
+    return _overflowing(classes, lambda call: call >= 8)
+
+
+def normalised(classes):
+    """BatchNorm of both shapes, one with timm's activation inside, and no dropout."""
+    from timm.layers import BatchNormAct2d
+
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, 2, bias=False),
+        BatchNormAct2d(8, act_layer=nn.Tanh),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(32, 16, bias=False),
+        nn.BatchNorm1d(16),
+        nn.Linear(16, classes),
+    )
+
+
 def fits_none(classes):
     def refuse(images):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory")

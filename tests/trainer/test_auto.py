@@ -233,6 +233,17 @@ def test_a_tie_goes_to_the_cheaper_candidate():
     assert choice.leader_of([tried(0.90, 0.96), tried(0.93)], 100).name == "0.9"
 
 
+def test_nothing_more_is_tried_when_validation_could_not_show_a_better_model():
+    cases = [(0.97, 100), (0.95, 100), (0.97, 1000), (0.999, 10_000), (0.8, 10)]
+    assert [choice.is_unbeatable(tried(accuracy), count) for accuracy, count in cases] == [
+        True,
+        False,
+        False,
+        True,
+        False,
+    ]
+
+
 def test_a_weak_candidate_gets_a_third_of_its_epochs():
     def is_hopeless(*accuracies):
         epochs = [Epoch(epoch=0, loss=1, validation_accuracy=accuracy) for accuracy in accuracies]

@@ -28,8 +28,9 @@ def train(session: Session) -> None:
     finished: dict[str, ModelFolder] = {}
     leader = None
     for candidate in job.lineup:
-        if leader and choice.to_beat(leader, count) >= 1:
-            tried.append(_skipped(candidate, f"Not tried: it could not beat {leader.name} on validation."))
+        if leader and choice.is_unbeatable(leader, count):
+            note = f"Not tried: {leader.name} makes too few mistakes for validation to show a better model."
+            tried.append(_skipped(candidate, note))
             continue
         own = job_of(job, candidate)
         # Rank 0 decides, so that no rank trains alone.

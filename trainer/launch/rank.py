@@ -13,6 +13,7 @@ import torch
 
 from trainer import storage
 from trainer.errors import InputError, OutOfMemoryError, PermanentError
+from trainer.host import gpu_faults
 from trainer.host.scratch import Scratch
 from trainer.launch.supervisor import TERMINATED
 from trainer.networks import user_code
@@ -37,11 +38,15 @@ def train(
                 _loop(job)(session)
                 if not session.exported:
                     raise InputError(f"{job.settings.entry_point} returned without calling session.export().")
-        except (torch.cuda.OutOfMemoryError, MemoryError) as error:
-            raise OutOfMemoryError(
-                f"Out of memory: {str(error).partition('. GPU')[0].rstrip('.')}. Lower device_batch_size or "
-                f"image_size, or use larger hardware. {_last_checkpoint(job)}"
-            ) from None
+        except (RuntimeError, MemoryError) as error:
+            if gpu_faults.is_out_of_memory(error):
+                raise OutOfMemoryError(
+                    f"Out of memory: {str(error).partition('. GPU')[0].rstrip('.')}. Lower device_batch_size or "
+                    f"image_size, or use larger hardware. {_last_checkpoint(job)}"
+                ) from None
+            if permanent := gpu_faults.as_permanent(error):
+                raise permanent from None
+            raise
         except PermanentError as error:
             raise type(error)(f"{error} {_last_checkpoint(job)}".rstrip()) from None
 
@@ -91,6 +96,8 @@ def _last_checkpoint(job: Job) -> str:
 
 def _is_lost_peer(error: BaseException) -> bool:
     """Such an error is the echo of another rank's, and would hide it."""
+    if gpu_faults.is_nccls_own(error):
+        return False
     return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
 
 

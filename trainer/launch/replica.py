@@ -1,11 +1,13 @@
 """Readies one machine, then runs its workers under torch's elastic launcher."""
 
+import importlib
 import multiprocessing.forkserver
 import os
 import shutil
 import signal
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
 import numpy as np
@@ -34,10 +36,13 @@ def run_workers(job: Job, cluster: Cluster, watchdog: Watchdog, downloads: str) 
         return
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # a shared store makes restarts unreliable
     avoid_small_shm(shutil.disk_usage("/dev/shm").total if os.path.isdir("/dev/shm") else SMALL_SHM_BYTES)
-    scratch = _ready_data(job, downloads)
+    # The download goes on while this process and the fork server import torch.
+    data = ThreadPoolExecutor(1).submit(_ready_data, job, downloads)
     address = own_address(cluster.hosts, job.settings.join_seconds)
     use_interface_of(address, alone=len(cluster.addresses) == 1)
     _start_fork_server(job)
+    importlib.import_module("trainer.launch.rank")
+    scratch = data.result()
     watchdog.expects_workers = True
     _run_elastic(job, cluster, watchdog, address, scratch)
 

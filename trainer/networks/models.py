@@ -14,6 +14,7 @@ from torch import nn
 
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError, did_you_mean
+from trainer.host import gpu_faults
 from trainer.networks import user_code
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
 from trainer.workspace.model_folder import ModelConfig, Preprocessing
@@ -136,6 +137,11 @@ def build(config: ModelConfig, code: bytes | None = None) -> nn.Module:
     return network
 
 
+def takes_any_size(config: ModelConfig) -> bool:
+    """As far as its description says. Of a user's own network nothing is known."""
+    return not is_custom(config.architecture) and "img_size" not in config.model_args
+
+
 def layout_for(config: ModelConfig, fastest: torch.memory_format) -> torch.memory_format:
     """A user's own network gets the plain layout: the common `x.view(len(x), -1)` fails on channels-last."""
     return torch.contiguous_format if is_custom(config.architecture) else fastest
@@ -147,8 +153,8 @@ def blaming_the_model(config: ModelConfig, images: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, AssertionError, AttributeError, TypeError) as error:
-        if isinstance(error, torch.cuda.OutOfMemoryError) or re.search(
-            "CUDA|cuDNN|allocate memory", str(error)
+        if gpu_faults.is_out_of_memory(error) or re.search(
+            "CUDA|cuDNN|CUBLAS|NCCL|gloo/transport", str(error)
         ):
             raise
         raise InputError(

@@ -10,6 +10,7 @@ import torch
 
 from trainer.networks import models
 from trainer.prediction.own_modules import OwnModules
+from trainer.session import devices
 from trainer.workspace import model_folder
 
 PIXELS_IN_A_BATCH = 32 * 224 * 224  # bounds the activations' memory, whatever the image size
@@ -19,7 +20,8 @@ _building = threading.Lock()
 
 
 class Classifier:
-    def __init__(self, location: "str | os.PathLike[str]") -> None:
+    def __init__(self, location: "str | os.PathLike[str]", mixed_precision: bool = False) -> None:
+        """`mixed_precision` doubles the rate on a CPU that has bf16, and may turn an answer that was a near tie."""
         self.folder = model_folder.ModelFolder.open(location)
         self.config = self.folder.config()
         has_code = model_folder.CODE in self.folder.completion.sha256
@@ -33,6 +35,8 @@ class Classifier:
         layout = models.layout_for(self.config, torch.channels_last)
         self._network = torch.nn.Sequential(models.Normalise(self.config.preprocessing, layout), network)
         self._network.to(self._device).eval()
+        is_timms_on_a_cpu = self._device.type == "cpu" and not models.is_custom(self.config.architecture)
+        self._in_bf16 = mixed_precision and is_timms_on_a_cpu and devices.cpu_has_bf16()
 
     @property
     def batch_size(self) -> int:
@@ -41,7 +45,7 @@ class Classifier:
     @torch.inference_mode()
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""
-        with self._imports:
+        with self._imports, torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16):
             return models.main_and_auxiliary(self._network(images.to(self._device)))[0].float().cpu()
 
     @torch.inference_mode()

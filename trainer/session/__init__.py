@@ -22,15 +22,13 @@ from trainer.data.record_set import RecordSet, fingerprint, record_files
 from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.host.scratch import Scratch
+from trainer.session import gradients
 from trainer.session.checkpoint_file import Snapshot
 from trainer.session.checkpoints import Checkpoints
 from trainer.session.devices import open_device
 from trainer.watch.watchdog import Stage
 from trainer.workspace import model_folder, usage
 from trainer.workspace.job import Job
-
-# Fewer, larger all-reduces than DDP's 25 MB; also what Google suggests between Vertex machines.
-BUCKET_MEGABYTES = 64
 
 
 class Stateful(Protocol):
@@ -63,7 +61,7 @@ class Session(contextlib.ExitStack):
         )
         torch.set_num_threads(self.cpus if job.accelerator == "cpu" else 1)
 
-        self.accelerator = open_device(job.accelerator, mixed_precision=job.settings.precision == "auto")
+        self.accelerator = open_device(job.accelerator, mixed_precision=_may_mix_precision(job))
         self.device = self.accelerator.torch
         timeout = datetime.timedelta(seconds=job.settings.stall_seconds + 60)  # the watchdog comes first
         on_stage("joining")
@@ -85,6 +83,15 @@ class Session(contextlib.ExitStack):
         self.callback(self._checkpoints.wait)
         self._usage = usage.record_start(job.run) if self.rank == 0 else usage.Usage()
         self._seed(job.settings.seed)
+
+    @property
+    def shares_gradients(self) -> bool:
+        return self.world_size > 1
+
+    @property
+    def spans_machines(self) -> bool:
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size)) * machine.replicas_here()
+        return self.world_size > ranks_here
 
     def part(self, job: Job, logs: str) -> "Session":
         """A session for one of several trainings that these ranks do in turn, with checkpoints of its own."""
@@ -112,10 +119,9 @@ class Session(contextlib.ExitStack):
         DDP regroups its gradients after its first backward pass, which changes the order of additions. With
         that pass thrown away, a resumed run adds in the same order as an unbroken one.
         """
-        if self.world_size == 1:
+        if not self.shares_gradients:
             return module
-        options = {"bucket_cap_mb": BUCKET_MEGABYTES, "gradient_as_bucket_view": True} | options
-        wrapped = nn.parallel.DistributedDataParallel(module, **options)
+        wrapped = gradients.wrap(module, options, self.accelerator.half_type if self.spans_machines else None)
         with unchanged(module):
             rehearse(wrapped).backward()
         self.accelerator.end_step()
@@ -280,6 +286,12 @@ class Session(contextlib.ExitStack):
         self.accelerator.seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
+
+
+def _may_mix_precision(job: Job) -> bool:
+    """A user's own code on a CPU may count on fp32, as `.numpy()` does."""
+    is_own_code = job.settings.entry_point != "none" or ":" in job.settings.model
+    return job.settings.precision == "auto" and not (job.accelerator == "cpu" and is_own_code)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import contextlib
 import datetime
 import importlib
 import os
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer.workspace.job import Accelerator
+
+SPARE_SHARE, LEAST_SPARE_BYTES = 0.08, 512 << 20
 
 
 class Device:
@@ -20,11 +24,14 @@ class Device:
     fused_optimizer = True
     # Reading a value back makes the host wait for an accelerator, so there it is done seldom.
     steps_between_reads = 1
+    gains_by_compiling = False
+    # Kept free while the largest pass is sought: for NCCL's buffers, compiled kernels and fragmentation.
+    spare_bytes = 0
 
-    def __init__(self) -> None:
+    def __init__(self, mixed_precision: bool = False) -> None:
         self.torch = torch.device("cpu")
         self.name = "cpu"
-        self.half_type: torch.dtype | None = None
+        self.half_type: torch.dtype | None = torch.bfloat16 if mixed_precision and cpu_has_bf16() else None
 
     def join_group(self, timeout: datetime.timedelta) -> None:
         if "TORCHELASTIC_RUN_ID" in os.environ:
@@ -63,6 +70,9 @@ class Device:
     def peak_memory(self) -> int | None:
         return None
 
+    def forget_trials(self) -> None:
+        """Frees what trial passes left cached, and takes them out of the peak."""
+
 
 class Gpu(Device):
     backend = "nccl"
@@ -74,6 +84,8 @@ class Gpu(Device):
         card = torch.cuda.get_device_properties(self.torch)
         self.name = card.name
         self.half_type = half_type_for(card.major) if mixed_precision else None
+        self.gains_by_compiling = card.major >= 8  # Triton has dropped the older ones
+        self.spare_bytes = max(LEAST_SPARE_BYTES, int(SPARE_SHARE * card.total_memory))
         self._copies = torch.cuda.Stream()
         torch.backends.cudnn.benchmark = True
 
@@ -110,6 +122,10 @@ class Gpu(Device):
 
     def peak_memory(self) -> int | None:
         return torch.cuda.max_memory_allocated()
+
+    def forget_trials(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
 
 
 class Tpu(Device):
@@ -157,7 +173,17 @@ def half_type_for(major: int) -> torch.dtype:
     return torch.bfloat16 if major >= 8 else torch.float16
 
 
+def cpu_has_bf16(description: Path = Path("/proc/cpuinfo")) -> bool:
+    """oneDNN alone also says yes where it would emulate bf16, which is slower than fp32."""
+    return (
+        description.exists()
+        and bool(re.search(r"\b(avx512|amx)_bf16\b", description.read_text()))
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
 def open_device(accelerator: Accelerator, mixed_precision: bool) -> Device:
     if accelerator == "cpu":
-        return Device()
+        return Device(mixed_precision)
     return Gpu(mixed_precision) if accelerator == "gpu" else Tpu(mixed_precision)

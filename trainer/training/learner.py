@@ -2,24 +2,26 @@
 
 import contextlib
 import math
+from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from trainer.host import progress
+from trainer.data.order import share
+from trainer.errors import InputError
+from trainer.host import gpu_faults, progress
 from trainer.networks import layers, models
 from trainer.session import Session, unchanged
-from trainer.training.recipe import LAYER_DECAY, Recipe, class_weights_for, rate_factor
+from trainer.training import batch_norm, compiling
+from trainer.training.recipe import LAYER_DECAY, Recipe, class_weights_for, early_size_for, rate_factor
 from trainer.workspace.model_folder import ModelConfig
 
 # A new head starts from nothing, and has further to go than the pretrained layers under it.
 HEAD_RATE_FACTOR = 10
 AUXILIARY_WEIGHT = 0.4
-# torch.compile takes a minute or two, and repays that over about this many steps.
-STEPS_TO_REPAY_COMPILING = 5000
 
 
 class Learner:
@@ -49,18 +51,49 @@ class Learner:
         self._frozen = layers.freeze(network, settings.freeze, set(self._head))
         self.train()
 
-        self.pass_size = self._largest_pass(math.ceil(recipe.batch_size / session.world_size))
+        self.statistics: batch_norm.Statistics = "own"
+        self._largest_share = math.ceil(recipe.batch_size / session.world_size)
+        self.pass_size = self._largest_pass(self._largest_share)
+        self._choose_statistics()
         self._try_a_lone_image()
+        self._early_size, self._early_steps = self._early_stage()
         self._distributed = session.distribute(
-            network, self._rehearse, find_unused_parameters=self._has_unused
+            network,
+            self._rehearse,
+            find_unused_parameters=self._has_unused,
+            # timm's buffers take no part in a training pass, and rank 0's are handed out before each validation.
+            broadcast_buffers=models.is_custom(config.architecture),
         )
-        self._forward = self._compiled() if self._should_compile() else self._distributed
+        self._compiled: dict[int, nn.Module] = {}
         self.optimizer = torch.optim.AdamW(
             self._parameter_groups(), fused=accelerator.fused_optimizer or None
         )
         self.scaler = torch.amp.GradScaler(
             session.device.type, enabled=accelerator.half_type == torch.float16
         )
+        self._guard = (
+            batch_norm.OverflowGuard(network) if self.scaler.is_enabled() else contextlib.nullcontext()
+        )
+
+    def image_size_at(self, step: int) -> int:
+        return self._early_size if step < self._early_steps else self._config.preprocessing.image_size
+
+    def get_ready(self, start: int) -> None:
+        """Compiles for the image sizes at which the steps from `start` on will repay it."""
+        session = self._session
+        steps_left = Counter(map(self.image_size_at, range(start, self._total_steps)))
+        passes_left = {size: steps * self._passes(self._largest_share) for size, steps in steps_left.items()}
+        # Shared statistics stop at every layer for the other ranks, which leaves nothing to fuse.
+        if self.statistics != "shared":
+            sizes = compiling.sizes_to_compile(session, self.network, passes_left, self._rehearse_both_ways)
+            if sizes and (
+                faster := compiling.compiled(session, self._distributed, sizes, self._rehearse_both_ways)
+            ):
+                self._compiled = dict.fromkeys(sizes, faster)
+            if isinstance(self._distributed, nn.parallel.DistributedDataParallel):
+                # A rehearsal that fails on one rank alone leaves the ranks at odds over this.
+                self._distributed.require_forward_param_sync = True
+        self._accelerator.forget_trials()
 
     def train(self) -> None:
         self.network.train()
@@ -68,27 +101,27 @@ class Learner:
             layer.eval()
 
     def learn(self, step: int, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """One optimizer step on this rank's share. Returns the global batch's mean loss, still on the device."""
+        """One optimizer step. Returns this rank's part of the global batch's mean loss, still on the device."""
         session = self._session
         images, labels = self._accelerator.put(images), self._accelerator.put(labels)
-        passes = math.ceil(len(images) / self.pass_size)
+        forward, passes = self._compiled.get(images.shape[-1], self._distributed), self._passes(len(images))
         total = torch.zeros((), device=session.device)
-        for number, part in enumerate(
-            zip(images.tensor_split(passes), labels.tensor_split(passes), strict=True)
-        ):
-            accumulating = number < passes - 1 and session.world_size > 1
-            with self._distributed.no_sync() if accumulating else contextlib.nullcontext():  # type: ignore[operator]
-                # DDP averages over ranks, whose shares may differ by one image.
-                loss = self._summed_loss(self._forward, *part) / self._recipe.batch_size
-                self.scaler.scale(loss * session.world_size).backward()
-            total += loss.detach()
+        parts = zip(images.tensor_split(passes), labels.tensor_split(passes), strict=True)
+        with self._guard:
+            for number, part in enumerate(parts, 1):
+                with self._keeping_gradients(number < passes):
+                    # DDP averages over ranks, whose shares may differ by one image.
+                    loss = self._summed_loss(forward, *part) / self._recipe.batch_size
+                    self.scaler.scale(loss * session.world_size).backward()
+                total += loss.detach()
+        factor = rate_factor(step, self._total_steps)
+        if self.statistics == "frozen" and session.settings.learning_rate == "auto":
+            factor *= batch_norm.FROZEN_RATE_FACTOR
         for group in self.optimizer.param_groups:
-            group["lr"] = group["peak"] * rate_factor(step, self._total_steps)
+            group["lr"] = group["peak"] * factor
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        if session.world_size > 1:
-            dist.all_reduce(total)
         return total
 
     @torch.no_grad()
@@ -113,7 +146,8 @@ class Learner:
             kept = float(np.random.beta(settings.mixup, settings.mixup))
             inputs = inputs.flip(0).lerp_(inputs, kept)
             targets = [(kept, labels), (1 - kept, labels.flip(0))]
-        with self._accelerator.autocast():
+        sharing = batch_norm.SharedStatistics() if self.statistics == "shared" else contextlib.nullcontext()
+        with self._accelerator.autocast(), sharing:
             main, *auxiliary = models.main_and_auxiliary(network(inputs))
         losses = [
             share
@@ -127,30 +161,83 @@ class Learner:
         ]
         return torch.stack(losses).sum()
 
-    def _rehearse(self, network: nn.Module, count: int = 0) -> torch.Tensor:
+    def _passes(self, images: int) -> int:
+        """Ranks that share statistics must take the same number."""
+        return math.ceil((self._largest_share if self.statistics == "shared" else images) / self.pass_size)
+
+    def _keeping_gradients(self, keeps: bool = True) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, a backward pass tells no other rank."""
+        if keeps and self._session.shares_gradients:
+            return self._distributed.no_sync()  # type: ignore[operator]
+        return contextlib.nullcontext()
+
+    def _rehearse_both_ways(self, network: nn.Module, size: int) -> None:
+        """Forward and backward, for each number of images that a pass of this rank has."""
+        session = self._session
+        own = len(share(np.arange(self._recipe.batch_size), session.rank, session.world_size))
+        for count in sorted({own // self._passes(own), math.ceil(own / self._passes(own))}):
+            with unchanged(self.network), self._keeping_gradients():
+                self._rehearse(network, count, size).backward()
+
+    def _rehearse(self, network: nn.Module, count: int = 0, size: int = 0) -> torch.Tensor:
         """The loss on blank images: by default, a whole pass of them."""
-        count, size = count or self.pass_size, self._config.preprocessing.image_size
+        count, size = count or self.pass_size, size or self._config.preprocessing.image_size
         images = torch.zeros(count, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
         labels = torch.zeros(count, dtype=torch.int64)
         return self._summed_loss(network, self._accelerator.put(images), self._accelerator.put(labels))
 
-    def _largest_pass(self, share: int) -> int:
+    def _largest_pass(self, images: int) -> int:
         """The most images that fit in one pass on every rank, found by trying."""
         limit = self._session.settings.device_batch_size
-        self.pass_size = share if limit == "auto" else min(share, limit)
+        self.pass_size = images if limit == "auto" else min(images, limit)
         while not self._fits():
             self.pass_size = math.ceil(self.pass_size / 2)
-            torch.cuda.empty_cache()
+            self._accelerator.forget_trials()
         smallest = int(min(self._session.gather(self.pass_size)))
-        if smallest < share:
+        if smallest < images:
             self._session.say(f"Accumulating gradients over passes of up to {smallest} images")
         return smallest
+
+    def _choose_statistics(self) -> None:
+        session, job = self._session, self._session.job
+        learning = [layer for layer in batch_norm.layers_of(self.network) if layer.training]
+        if not learning:
+            return
+        # XLA computes no float64 on a TPU.
+        ranks = 1 if job.accelerator == "tpu" else session.world_size
+        images = self._recipe.batch_size * ranks // session.world_size
+        self.statistics = batch_norm.statistics_for(
+            images, self.pass_size, ranks, bool(job.weights or job.champion)
+        )
+        if self.statistics == "shared":
+            session.say("Each device has few images, so BatchNorm takes its statistics over all devices")
+        elif self.statistics == "frozen":
+            session.say("A pass has few images, so BatchNorm keeps the statistics that it came with")
+            self._frozen = [*self._frozen, *learning]
+            self.train()
+        elif self.pass_size < batch_norm.TOO_FEW_IMAGES and session.rank == 0:
+            progress.warn(
+                f"BatchNorm sees only {self.pass_size} images at a time, which costs accuracy. "
+                "Raise batch_size or device_batch_size, or start from pretrained weights."
+            )
+
+    def _early_stage(self) -> tuple[int, int]:
+        """The smaller image size of the first steps, and their number."""
+        size, epochs = early_size_for(self._session.settings)
+        if not epochs or not models.takes_any_size(self._config):
+            return size, 0
+        try:
+            with unchanged(self.network), models.blaming_the_model(self._config, images=2), torch.no_grad():
+                self._rehearse(self.network, 2, size)
+        except InputError:
+            return size, 0
+        return size, epochs * self._total_steps // self._session.settings.epochs
 
     def _try_a_lone_image(self) -> None:
         """A batch that divides unevenly may leave a pass of one, which BatchNorm can refuse."""
         batch_size, ranks = self._recipe.batch_size, self._session.world_size
         shares = batch_size // ranks, math.ceil(batch_size / ranks)
-        if any(share // math.ceil(share / self.pass_size) == 1 for share in shares):
+        if any(images // self._passes(images) == 1 for images in shares):
             with unchanged(self.network), models.blaming_the_model(self._config, images=1):
                 self._rehearse(self.network, count=1)
 
@@ -158,32 +245,22 @@ class Learner:
         trained = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
         try:
             with unchanged(self.network), models.blaming_the_model(self._config, self.pass_size):
-                # For AdamW's two moments and DDP's buckets.
-                room = [torch.empty_like(parameter) for parameter in trained * 3]
+                # For AdamW's two moments, DDP's buckets, and the gradients of an earlier pass.
+                room = [torch.empty_like(parameter) for parameter in trained * 4]
+                room.append(
+                    torch.empty(self._accelerator.spare_bytes, dtype=torch.uint8, device=self._session.device)
+                )
                 self._rehearse(self.network).backward()
                 self._has_unused = any(parameter.grad is None for parameter in trained)
                 del room
-        except torch.cuda.OutOfMemoryError:
-            if self.pass_size <= 2:
+        except RuntimeError as error:
+            if self.pass_size <= 2 or not gpu_faults.is_out_of_memory(error):
                 raise
             return False
         finally:
             self._session.heartbeat()
         self._accelerator.end_step()
         return True
-
-    def _should_compile(self) -> bool:
-        wanted = self._session.settings.compile
-        if wanted == "auto":
-            return self._session.job.accelerator == "gpu" and self._total_steps >= STEPS_TO_REPAY_COMPILING
-        return wanted and self._session.job.accelerator != "tpu"
-
-    def _compiled(self) -> nn.Module:
-        # An image with no C compiler, or a GPU that Triton has dropped, then trains uncompiled.
-        torch._dynamo.config.suppress_errors = True
-        if self._session.rank == 0:
-            progress.say("Compiling the model, so the first step takes a while")
-        return torch.compile(self._distributed)  # type: ignore[return-value]
 
     def _parameter_groups(self) -> list[dict[str, object]]:
         job = self._session.job

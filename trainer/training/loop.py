@@ -59,7 +59,7 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     validation = list(loader.centred(rows, rules.crop_fraction, rules.fit))
 
     learner = Learner(session, network, config, recipe, class_counts, total)
-    history = History(session.device)
+    history = History(session.device, skips_overflows=learner.scaler.is_enabled())
     start = session.restore(
         network=network, optimizer=learner.optimizer, scaler=learner.scaler, history=history
     )
@@ -68,7 +68,13 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
         f"at a peak rate of {recipe.learning_rate:.2g}, on {session.world_size} x {session.accelerator.name}"
     )
 
-    batches = loader.read(_requests(session, loader, order, validation, range(start, total), rules.fit))
+    if (early_size := learner.image_size_at(start)) != rules.image_size:
+        session.say(f"Starting at {early_size} px, and ending at {rules.image_size} px")
+    learner.get_ready(start)
+    requests = _requests(
+        session, loader, order, validation, range(start, total), rules.fit, learner.image_size_at
+    )
+    batches = loader.read(requests)
     meter = Meter(session, recipe.batch_size)
     curves = Curves(session.logs if session.rank == 0 else None, start)
     session.callback(curves.close)
@@ -83,24 +89,22 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     with progress.bar("Training", total, start, shown=session.rank == 0) as advance:
         note = ""
         for step in session.steps(total, until=is_over):
-            loss = learner.learn(step, *meter.next_batch(batches))
-            history.loss_sum += loss
+            history.add(learner.learn(step, *meter.next_batch(batches)))
             epochs_done, steps_into_epoch = divmod(step + 1, order.steps_per_epoch)
 
             if steps_into_epoch % session.accelerator.steps_between_reads == 0:
                 session.accelerator.end_step()
-                if not math.isfinite(history.loss_sum.item()):
+                loss = history.mean_loss(steps_into_epoch or order.steps_per_epoch)
+                if not math.isfinite(loss):
                     raise LossDiverged(str(diverged(step + 1)))
                 meter.sample_utilisation()
-                curves.add(
-                    step + 1, {"train/loss": loss.item(), "train/images_per_second": meter.images_per_second}
-                )
-                note = f"loss {loss.item():.3f}, {meter.images_per_second:,.0f} images/s"
+                curves.add(step + 1, {"train/loss": loss, "train/images_per_second": meter.images_per_second})
+                note = f"loss {loss:.3f}, {meter.images_per_second:,.0f} images/s"
             advance(note=note)
 
             if steps_into_epoch == 0:
                 with meter.paused():
-                    epoch = Epoch(epoch=epochs_done, loss=history.loss_sum.item() / order.steps_per_epoch)
+                    epoch = Epoch(epoch=epochs_done, loss=loss)
                     _validate(session, learner, itertools.islice(batches, len(validation)), epoch)
                     history.end_epoch(epoch, network if session.rank == 0 else None)
                     _report(session, curves, step + 1, epoch)
@@ -158,13 +162,19 @@ def _loader_workers(session: Session) -> int:
 
 
 def _requests(
-    session: Session, loader: Loader, order: SampleOrder, validation: list[Request], steps: range, fit: str
+    session: Session,
+    loader: Loader,
+    order: SampleOrder,
+    validation: list[Request],
+    steps: range,
+    fit: str,
+    size_at: Callable[[int], int],
 ) -> Iterator[Request]:
     """Training and validation as one stream, so that the loader works ahead across each boundary."""
     shares = order.steps(steps.start, steps.stop, session.rank, session.world_size)
     min_crop_area, flip, turn = augmentation_for(session.settings)
     for step, samples in zip(steps, shares, strict=True):
-        yield loader.augmented(samples, min_crop_area, flip, fit, turn)
+        yield loader.augmented(samples, min_crop_area, flip, fit, turn)._replace(size=size_at(step))
         if (step + 1) % order.steps_per_epoch == 0:
             yield from validation
 

@@ -19,6 +19,8 @@ IMBALANCE = 5
 # A backbone with a fitted head has little to learn, and its lower layers least.
 GENTLE_RATE, LAYER_DECAY = 5e-5, 0.8
 TEXT_CROP_AREA = 0.9
+# Two sizes in all, since each is compiled anew on a GPU or TPU.
+EARLY_SIDE, SMALLEST_EARLY_SIZE, STRIDE = 0.7, 96, 32
 
 
 class Augmentation(NamedTuple):
@@ -71,6 +73,18 @@ def augmentation_for(settings: Settings) -> Augmentation:
     if settings.augment == "text":
         return Augmentation(max(TEXT_CROP_AREA, settings.min_crop_area), flip=False, turn=False)
     return Augmentation(settings.min_crop_area, settings.flip, turn=settings.augment == "any_way_up")
+
+
+def early_size_for(settings: Settings) -> tuple[int, int]:
+    """A smaller image size, and how many of the first epochs take it: none where it could do harm.
+
+    Patience might stop a training before it has seen the full size, and text needs its pixels.
+    """
+    size = round(EARLY_SIDE * settings.image_size / STRIDE) * STRIDE
+    is_wanted = settings.progressive and not settings.patience and settings.augment in ("photo", "any_way_up")
+    if not is_wanted or size < SMALLEST_EARLY_SIZE:
+        return settings.image_size, 0
+    return size, settings.epochs * 2 // 3
 
 
 def class_weights_for(settings: Settings, class_counts: np.ndarray) -> np.ndarray:
