@@ -12,7 +12,8 @@ from components.deployment import UNPUBLISHED_IMAGE
 from components.platforms.vertex import placeholders
 from trainer.settings import Settings
 
-step = dsl.component(base_image=UNPUBLISHED_IMAGE, install_kfp_package=False)
+# For a preview, KFP would import torch in every step that gives a Model.
+step = dsl.component(base_image=UNPUBLISHED_IMAGE, install_kfp_package=False, artifact_previews=False)
 
 
 # The local runner can test only an output that is named Output.

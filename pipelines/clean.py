@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from components.data.versions.deletion import delete_datasets
+from components.evaluation.answers import answers_folder
 from components.history.run_record import RunRecord, last_finished
 from components.registry import Registry, Version
 from trainer import storage
@@ -93,8 +94,12 @@ def clean_workspace(
             "a `shardline prepare` may be under way, so recent datasets stay. "
             "If it is no longer running, add --abandoned-after 0."
         )
+    answered = set(storage.list_folders(answers_folder(workspace)))
     for location, size in delete_datasets(workspace, locations, dry_run, cutoff if preparing else started):
         removals.append(Removal("dataset", location, size))
+        answers = storage.join(answers_folder(workspace), storage.name(location))
+        if storage.name(location) in answered:
+            removals.append(_remove("answers", answers, dry_run))
     return [removal for removal in removals if removal.bytes]
 
 

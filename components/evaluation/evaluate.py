@@ -33,7 +33,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
         dataset = Dataset.open(job.data, downloads)
         if plan.settings.trial:
             split, champion = trials.SPLIT, None
-            scores, verdict, best_version = judge_trial(folder, dataset)
+            scores, verdict, best_version = judge_trial(plan, folder, dataset)
         else:
             registry = open_registry(plan.workspace, plan.project, plan.region)
             split, champion = SPLIT, standing_champion(registry)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from components.data.versions.state import State
-from components.evaluation.scoring import SPLIT, score, stored_differently
+from components.evaluation.answers import scores_of
+from components.evaluation.scoring import SPLIT, stored_differently
 from components.history import champion as champions
 from components.history import trials
 from components.history.run_plan import RunPlan
@@ -16,7 +17,6 @@ from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.host import progress
-from trainer.prediction.classifier import Classifier
 from trainer.workspace.model_folder import VALIDATED_ON, ModelFolder, damage
 
 
@@ -49,7 +49,7 @@ def judge(
     plan: RunPlan, registry: Registry, champion: Version | None, folder: ModelFolder, dataset: Dataset
 ) -> Judgement:
     """Networks are loaded one at a time, since each may bring its own version of a user's package."""
-    scores = score(Classifier(folder.location), dataset)
+    scores = scores_of(plan, folder, dataset, SPLIT)
     if champion is None:
         return Judgement(scores, gate.decide(scores, None, np.zeros(0, bool), plan.settings))
     alone = gate.judge_alone(scores, plan.settings)
@@ -66,10 +66,10 @@ def judge(
     past = gate.Past(
         champions.shrunk_since(champion, dataset.class_counts()),
         _only_data_changed(plan, champion, dataset),
-        _best(registry, champion, dataset, exposure, seen) if plan.settings.refresh_margin else None,
+        _best(plan, registry, champion, dataset, exposure, seen) if plan.settings.refresh_margin else None,
         champions.tested_counts(champion),
     )
-    rival_scores = _score_version(champion, dataset)
+    rival_scores = _score_version(plan, champion, dataset)
     verdict = gate.decide(scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past)
     if bar := champions.bar_on_return(registry, folder):
         verdict.checks.insert(0, gate.Check(passed=False, reason=bar))
@@ -79,9 +79,9 @@ def judge(
     return Judgement(scores, verdict, None if verdict.is_best else best_version)
 
 
-def judge_trial(folder: ModelFolder, dataset: Dataset) -> Judgement:
+def judge_trial(plan: RunPlan, folder: ModelFolder, dataset: Dataset) -> Judgement:
     """No gate, no champion and no test image."""
-    return Judgement(score(Classifier(folder.location), dataset, split=trials.SPLIT), gate.Verdict(checks=[]))
+    return Judgement(scores_of(plan, folder, dataset, trials.SPLIT), gate.Verdict(checks=[]))
 
 
 def _only_data_changed(plan: RunPlan, champion: Version, dataset: Dataset) -> bool:
@@ -92,7 +92,12 @@ def _only_data_changed(plan: RunPlan, champion: Version, dataset: Dataset) -> bo
 
 
 def _best(
-    registry: Registry, champion: Version, dataset: Dataset, exposure: Exposure, seen: np.ndarray
+    plan: RunPlan,
+    registry: Registry,
+    champion: Version,
+    dataset: Dataset,
+    exposure: Exposure,
+    seen: np.ndarray,
 ) -> gate.Best | None:
     number = champion.lineage.best_version if champion.lineage else None
     if number is None:
@@ -100,11 +105,13 @@ def _best(
     try:
         best = registry.get(number)
         seen = seen | exposure.of(ModelFolder.open(best.model), best)
-        return gate.Best(number, _score_version(best, dataset), seen)
+        return gate.Best(number, _score_version(plan, best, dataset), seen)
     except InputError as error:
         progress.warn(f"The champion stands in for version {number} as the best so far. {error}")
         return None
 
 
-def _score_version(version: Version, dataset: Dataset) -> Scores:
-    return score(Classifier(version.model), dataset, title=f"Evaluating version {version.version}")
+def _score_version(plan: RunPlan, version: Version, dataset: Dataset) -> Scores:
+    return scores_of(
+        plan, ModelFolder.open(version.model), dataset, SPLIT, f"Evaluating version {version.version}"
+    )

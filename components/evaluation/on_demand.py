@@ -8,6 +8,8 @@ from components.data.listing import scan_for_scoring
 from components.data.managed import scan_any
 from components.data.sources.rows import Reject
 from components.data.whole import is_prepared, write_as_test_split
+from components.evaluation.judging import Exposure
+from components.evaluation.scoring import score, stored_differently
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.verdict.metrics import Metrics, measure
 from trainer.data.dataset import Dataset
@@ -59,8 +61,6 @@ def _assess_test_split(model: str, dataset: Dataset, rejected: list[Reject], sai
         raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
     _refuse_other_classes(ModelFolder.open(model).config(), dataset.classes)
     # Only now, so that whatever can be refused does not wait for torch.
-    from components.evaluation.judging import Exposure
-    from components.evaluation.scoring import score, stored_differently
     from trainer.prediction.classifier import Classifier
 
     classifier = Classifier(model)

@@ -1,13 +1,16 @@
 """Runs a model over one split of a dataset, keeping a few numbers for each image."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from components.verdict.metrics import NO_ANSWER, TOP, Scores
-from trainer.data import loader
 from trainer.data.dataset import Dataset
 from trainer.host import machine, progress
-from trainer.prediction.classifier import Classifier
 from trainer.workspace.model_folder import ModelConfig
+
+if TYPE_CHECKING:
+    from trainer.prediction.classifier import Classifier
 
 SPLIT = "test"
 CORES_FOR_EACH_WORKER = 8  # the network costs far more than decoding does
@@ -29,17 +32,31 @@ def stored_differently(config: ModelConfig, dataset: Dataset) -> str:
 
 
 def score(
-    classifier: Classifier, dataset: Dataset, *, title: str = "Evaluating", split: str = SPLIT
+    classifier: "Classifier",
+    dataset: Dataset,
+    rival: ModelConfig | None = None,
+    title: str = "Evaluating",
+    *,
+    split: str = SPLIT,
 ) -> Scores:
-    """Classes are matched by name, since a model's ids may be those of another dataset."""
+    """Classes are matched by name, since a model's ids may be those of another dataset.
+
+    `predicted_among_shared` is the answer among the classes that `rival` knows too.
+    """
+    from trainer.data import loader  # it imports torch
+
     config = classifier.config
     classes = list(dict.fromkeys([*dataset.classes, *config.classes]))
     ids = {name: id_ for id_, name in enumerate(classes)}
     id_of_output = np.array([ids[name] for name in config.classes])
     output_of_id = np.full(len(classes), -1)
     output_of_id[id_of_output] = np.arange(len(id_of_output))
+    known = known_classes(config)
+    shared = known & known_classes(rival) if rival else known
+    is_shared = np.array([name in shared for name in config.classes])
 
     labels = dataset.index(split)["label"].astype(np.int64)
+    among_shared = np.full(len(labels), NO_ANSWER)
     scores = Scores(
         classes=classes,
         labels=labels,
@@ -47,7 +64,8 @@ def score(
         confidence=np.zeros(len(labels)),
         label_probability=np.zeros(len(labels)),
         label_in_top=np.zeros(len(labels), bool),
-        known=known_classes(config),
+        known=known,
+        predicted_among_shared=among_shared,
     )
     if not len(labels):
         return scores
@@ -69,6 +87,7 @@ def score(
             label_output = output_of_id[labels[rows]]
             of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
             scores.predicted[rows] = id_of_output[outputs.argmax(axis=1)]
+            among_shared[rows] = id_of_output[np.where(is_shared, outputs, -np.inf).argmax(axis=1)]
             scores.confidence[rows] = np.exp(outputs.max(axis=1))
             scores.label_probability[rows] = np.exp(of_label)
             # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.

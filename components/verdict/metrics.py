@@ -26,6 +26,7 @@ class Scores:
     label_probability: np.ndarray
     label_in_top: np.ndarray
     known: frozenset[str]  # the classes that the model can predict
+    predicted_among_shared: np.ndarray | None = None  # see `score`; the gate does not read it
 
     @property
     def correct(self) -> np.ndarray:

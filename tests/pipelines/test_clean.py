@@ -67,6 +67,8 @@ def test_it_removes_what_the_dry_run_listed_and_nothing_that_is_needed(runs):
     assert not files(f"{runs.workspace.location}/checkpoints")
     assert all(map(still_works, (first, second, last)))
     assert os.path.exists(rejected.report)
+    answered = set(os.listdir(f"{runs.workspace.location}/answers"))
+    assert answered == {storage.name(record.dataset) for record in (first, second, last)}
     assert clean(runs) == set()
 
 
