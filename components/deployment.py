@@ -39,6 +39,7 @@ class Deployment(BaseModel):
     cpu_image: str = UNPUBLISHED_IMAGE  # the steps, serving, and training on CPUs
     gpu_image: str = UNPUBLISHED_IMAGE
     tpu_image: str = UNPUBLISHED_IMAGE
+    default_gpu_build: bool = False  # the GPU image is known to have the Dockerfile's own CUDA build
     # With a package, the job runs it on a pre-built container and not in the images above.
     package_uri: str = ""
     package_code: str = ""  # names the training code in a package that Shardline built

@@ -73,6 +73,7 @@ class Config(BaseModel):
         """With the command line's image options on top."""
         fields = self.model_dump(include=set(Deployment.model_fields)) | {"root": self.root}
         fields |= {name: value for name, value in (given | {"emails": list(email)}).items() if value}
+        fields["default_gpu_build"] = not fields["gpu_image"] and "GPU_TORCH_INDEX" not in self.build
         return Deployment(**{name: value for name, value in fields.items() if value})
 
     def registry(self, model_name: str) -> "Registry":

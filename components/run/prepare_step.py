@@ -21,6 +21,9 @@ from trainer.settings import Settings, digest
 from trainer.workspace import JOB, LISTING, PREPARATION, model_folder
 from trainer.workspace.job import Job
 
+# An epoch needs some 25 steps to learn in, and with under 32 images a step a device mostly waits for the others.
+IMAGES_FOR_A_DEVICE = 25 * 32
+
 
 def draft_job(plan: RunPlan, data: str) -> Job:
     """With the key of a job that has no dataset version and no starting weights, as a custom loop's."""
@@ -49,6 +52,8 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
 
     if too_small := gate.small_test_split(dataset.count("test"), settings):
         warn(too_small)
+    if spare := spare_hardware(settings, dataset.count("train")):
+        warn(spare)
 
     champion = open_registry(plan.workspace, plan.project, plan.region).champion()
     job = draft_job(plan, dataset.location)
@@ -94,6 +99,23 @@ def _prepare_custom_loop(plan: RunPlan) -> dict[str, Any]:
 def device_count(settings: Settings) -> int:
     processes = settings.processes_per_replica
     return settings.replicas * (hardware.machine_for(settings).devices if processes == "auto" else processes)
+
+
+def spare_hardware(settings: Settings, images: int) -> str:
+    """Blank unless there are over twice the accelerators that `images` training images can keep busy."""
+    machine, devices = hardware.machine_for(settings), device_count(settings)
+    enough = max(1, images // IMAGES_FOR_A_DEVICE)
+    if machine.accelerator == "cpu" or devices <= 2 * enough:
+        return ""
+    remedy = "fewer replicas" if settings.replicas > 1 else "smaller hardware"
+    if settings.replicas > 1 and devices > enough * settings.replicas:
+        remedy += " and smaller hardware"
+    if machine.is_workstation:
+        remedy = "CUDA_VISIBLE_DEVICES to name fewer"
+    return (
+        f"{devices} {machine.accelerator.upper()}s are far more than {images:,} training images can use: "
+        f"{enough} would be about as fast. Use {remedy}."
+    )
 
 
 def _settle(plan: RunPlan, job: Job, data_bytes: int, warnings: list[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import yaml
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
 from components.platforms.vertex.hardware import machine_for
-from components.platforms.vertex.job_spec import training_image
+from components.platforms.vertex.job_spec import refuse_missing_kernels, training_image
 from pipelines.cloud.calls import console_link, require_repository
 from pipelines.cloud.images import build_images, pinned, require_registrable
 from pipelines.cloud.templates import CLASSIFIER, CUSTOM_LOOP, ENTRY_POINT_RULE, check_tags, upload_template
@@ -53,6 +53,7 @@ def publish_template(
         deployment = deployment.model_copy(update=upload_trainer_package(config.root))
     if deployment.package_uri:
         training_image(machine, deployment)
+    refuse_missing_kernels(machine, deployment)
 
     given = {target: getattr(deployment, f"{target}_image") for target in ("cpu", "gpu", "tpu")}
     images = {target: pinned(image) for target, image in given.items() if image != UNPUBLISHED_IMAGE}

@@ -12,7 +12,7 @@ from components.platforms.vertex import hardware, job_spec
 from components.platforms.vertex.datasets import data_location
 from components.registry import Registry
 from components.run import plan
-from components.run.prepare_step import device_count
+from components.run.prepare_step import device_count, spare_hardware
 from components.verdict import gate
 from pipelines.local.settings import for_this_machine
 from trainer import storage
@@ -59,6 +59,7 @@ def dry_run(
         steps = settings.epochs * (training // batch_size)
         warnings = inspect_champion(registry, found.class_counts(), settings) if registry else []
         warnings.append(gate.small_test_split(found.expected_test_count(settings.test_fraction), settings))
+        warnings.append(spare_hardware(settings, training))
         result |= {
             "warnings": [*found.warnings, *filter(None, warnings)],
             "source": found.source,

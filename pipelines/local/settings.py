@@ -11,8 +11,6 @@ from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.settings import parse_settings
 
-ANY_GPUS = "a100x16"  # the launcher uses the GPUs that it finds; this preset rules out no count
-
 
 def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
     """Hardware becomes what is here, and files get absolute paths, since the steps run in another folder."""
@@ -20,7 +18,8 @@ def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
     local = {name: getattr(settings, name) for name in settings.model_fields_set - {"strategy"}}
     asked = hardware.machine_for(settings).accelerator if "hardware" in local else None
     if asked != "cpu" and not (asked == "tpu" and importlib.util.find_spec("torch_xla")):
-        gpus = _usable_gpus()
+        cards = _usable_gpus()
+        gpus = len(cards)
         if 0 < gpus < settings.replicas:
             raise InputError(
                 f"replicas={settings.replicas} needs a GPU for each, and this machine has {gpus}. "
@@ -28,8 +27,9 @@ def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
             )
         if asked and not gpus:
             progress.say(f"This machine has no {asked.upper()}, so hardware={settings.hardware} becomes cpu.")
-        if asked != "gpu" or not gpus:
-            local["hardware"] = ANY_GPUS if gpus else "cpu"
+        # Replicas divide the GPUs, and each uses all of its share, whatever preset was asked for.
+        card = cards[0] if len(set(cards)) == 1 else "mixed"
+        local["hardware"] = hardware.workstation(card, gpus // settings.replicas) if gpus else "cpu"
     if settings.initial_weights != "none":
         local["initial_weights"] = storage.absolute(settings.initial_weights)
     if os.path.isdir(settings.embedding_model):
@@ -43,15 +43,16 @@ def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
     return local
 
 
-def _usable_gpus() -> int:
+def _usable_gpus() -> list[str]:
+    """The name of each."""
     if not machine.visible_gpus():
-        return 0
+        return []
     import torch
 
     if not torch.cuda.is_available():
         progress.warn("This machine has a GPU that this build of PyTorch cannot use. Training on the CPU.")
-        return 0
-    return torch.cuda.device_count()
+        return []
+    return [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
 
 
 def _package_in_working_folder(reference: str) -> str | None:

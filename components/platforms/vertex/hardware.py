@@ -7,6 +7,8 @@ from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings
 from trainer.workspace.job import Accelerator
 
+WORKSTATION = "local"
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -19,6 +21,10 @@ class Machine:
     accelerator_type: str = ""  # the API's name; blank where the machine type says it all
     tpu_topology: str = ""
     hosts: int = 1  # above one only for a TPU pod
+
+    @property
+    def is_workstation(self) -> bool:
+        return self.machine_type == WORKSTATION
 
 
 # For each GPU: the API's name, and the machine that its preset takes for each count.
@@ -36,6 +42,8 @@ GPUS: dict[str, tuple[str, dict[int, str]]] = {
     "rtx6000": ("NVIDIA_RTX_PRO_6000", {n: f"g4-standard-{48 * n}" for n in (1, 2, 4, 8)}),
 }
 FLEX_START_GPUS = ("l4", "a100", "a100-80gb", "h100", "h100-mega", "h200", "b200")
+# CUDA 12.6 builds stop at sm_90.
+NEEDS_NEWER_TORCH = {"b200": "sm_100", "rtx6000": "sm_120"}
 
 CPU_SIZES = {
     "n1-standard": (4, 8, 16, 32, 64, 96),
@@ -124,6 +132,14 @@ def machine_for(settings: Settings) -> Machine:
     return machine
 
 
+def workstation(card: str, gpus: int) -> str:
+    """The `hardware` of a replica with GPUs of this machine, such as local-rtx-4090x2."""
+    words = [
+        word for word in re.findall(r"[a-z0-9]+", card.lower()) if word not in ("nvidia", "geforce", "tesla")
+    ]
+    return f"{WORKSTATION}-{'-'.join(words) or 'gpu'}x{gpus}"
+
+
 def caution(settings: Settings) -> str:
     """What Vertex may refuse although its documents do not say so; blank for most settings."""
     machine = machine_for(settings)
@@ -148,6 +164,8 @@ def _named(typed: str) -> Machine:
     name += "x1" if name.rpartition("+")[2] in GPUS else ""
     if name in MACHINES:
         return MACHINES[name]
+    if own := re.fullmatch(rf"{WORKSTATION}-([a-z0-9-]+)x([1-9]\d*)", name):
+        return Machine(WORKSTATION, "gpu", int(own[2]), accelerator_type="ACCELERATOR_TYPE_UNSPECIFIED")
     machine_type, _, gpus = name.rpartition("+")
     if machine_type and (hosts := [other for other in MACHINES if other.endswith(f"+{gpus}")]):
         raise InputError(

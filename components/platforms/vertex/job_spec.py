@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
-from components.platforms.vertex.hardware import Machine, machine_for
+from components.platforms.vertex.hardware import NEEDS_NEWER_TORCH, Machine, machine_for
 from trainer.errors import InputError
 from trainer.settings import Settings
 from trainer.workspace.job import STREAMED_LOGS_VARIABLE, Job
@@ -88,6 +88,11 @@ def timeout_seconds(settings: Settings) -> int:
 
 def training_image(machine: Machine, deployment: Deployment) -> str:
     kind = machine.accelerator
+    if machine.is_workstation and deployment.published:
+        raise InputError(
+            "A hardware that starts with local- names your own GPUs. For Vertex AI take a preset, such as l4x1."
+        )
+    refuse_missing_kernels(machine, deployment)
     if deployment.package_uri:
         if image := deployment.prebuilt_image or PREBUILT_IMAGES.get(kind):
             return image
@@ -104,6 +109,23 @@ def training_image(machine: Machine, deployment: Deployment) -> str:
             f"with {remedy} or with --{kind}-image."
         )
     return image
+
+
+def refuse_missing_kernels(machine: Machine, deployment: Deployment) -> None:
+    """An image of the user's own is taken on trust."""
+    if not (kernels := NEEDS_NEWER_TORCH.get(machine.chip)):
+        return
+    if deployment.package_uri and not deployment.prebuilt_image:
+        raise InputError(
+            f"Google's pre-built image has no {kernels} kernels for {machine.chip}. Choose other hardware, "
+            "or publish with a --prebuilt-image whose PyTorch is built for CUDA 12.8 or later."
+        )
+    if deployment.default_gpu_build and not deployment.package_uri:
+        raise InputError(
+            f"The default GPU image has no {kernels} kernels for {machine.chip}. Choose other hardware, or "
+            f'publish another image: under [build] set gpu_architecture = "{kernels}" and a gpu_torch_index '
+            "for CUDA 12.8 or later, or name your own as gpu_image in shardline.toml."
+        )
 
 
 def label_value(text: str) -> str:

@@ -12,7 +12,7 @@ from google.cloud.service_usage_v1 import ServiceUsageClient, State
 
 from components.deployment import UNPUBLISHED_IMAGE
 from components.platforms.vertex import clients, datasets, quota, tracking
-from components.platforms.vertex.hardware import caution, machine_for
+from components.platforms.vertex.hardware import NEEDS_NEWER_TORCH, caution, machine_for
 from components.platforms.vertex.job_spec import training_image
 from pipelines.cloud import images
 from pipelines.cloud.calls import explained, require_repository
@@ -27,7 +27,6 @@ from trainer.storage import bucket
 # A new project's training quota in us-central1, in August 2026. Other regions differ.
 DEFAULT_QUOTA = {"v100": 6, "p4": 6, "t4": 12, "a100": 8}
 V100_REGIONS = ("asia-east1", "europe-west4", "us-central1", "us-east1", "us-west1")
-NEEDS_NEWER_TORCH = {"b200": "sm_100", "rtx6000": "sm_120"}
 PROJECT_PERMISSIONS = {
     "aiplatform.pipelineJobs.create": "roles/aiplatform.user",
     "aiplatform.schedules.create": "roles/aiplatform.user",
@@ -262,7 +261,11 @@ class Doctor:
             training_image(machine, self.template.deployment)
         if machine.chip == "v100" and region not in V100_REGIONS:
             yield Finding("problem", f"{region} has no V100s. They are in {', '.join(V100_REGIONS)}.")
-        if machine.chip in NEEDS_NEWER_TORCH and "GPU_TORCH_INDEX" not in self.config.build:
+        if (
+            machine.chip in NEEDS_NEWER_TORCH
+            and not self.template
+            and self.config.deployment().default_gpu_build
+        ):
             yield Finding(
                 "warning",
                 f"The default GPU image has no {NEEDS_NEWER_TORCH[machine.chip]} kernels for {machine.chip}. "
