@@ -96,11 +96,11 @@ def test_restart_markers_spare_the_decoder_all_but_the_crops_blocks(monkeypatch)
     jpeg = to_stored_jpeg(cv2.imencode(".png", noise)[1].tobytes(), 256, "#ffffff", True).jpeg
     decode, given_sizes = simplejpeg.decode_jpeg, []
 
-    def strictly(data, *arguments, **options):
+    def noting_sizes(data, *arguments, **options):
         given_sizes.append(simplejpeg.decode_jpeg_header(data)[:2])
-        return decode(data, *arguments, **options | {"strict": True})
+        return decode(data, *arguments, **options)
 
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", strictly)
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", noting_sizes)
     RegionDecoder().decode(jpeg, 66, 83, 40, 50)
     assert given_sizes == [(42, 53)]
 

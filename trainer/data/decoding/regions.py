@@ -5,9 +5,11 @@ import struct
 import numpy as np
 import simplejpeg
 
+from trainer.data.decoding.transforms import BASELINE_FRAME, decode_top
+
 BLOCK = 16  # the side of what 4:2:0 codes as one unit
-CHANNELS = 4  # a spare one costs the decoder nothing, and suits the resize
-FRAME, SCAN, END = b"\xff\xc0", b"\xff\xda", 0xD9
+CHANNELS = "RGBX"  # a spare one costs the decoder nothing, and suits the resize
+SCAN, END = b"\xff\xda", 0xD9
 SCAN_HEADER_BYTES = 14
 RESTART_AT_EVERY_BLOCK = b"\xff\xdd\x00\x04\x00\x01"
 RESTART_MARKERS = np.arange(0xD0, 0xD8, dtype=np.uint8)
@@ -22,25 +24,20 @@ class RegionDecoder:
 
     def decode(self, jpeg: bytes, top: int, left: int, height: int, width: int) -> np.ndarray:
         """Those very pixels of `transforms.decode`, with a spare channel. The next call overwrites them."""
-        size_at = jpeg.index(FRAME) + 5
+        size_at = jpeg.index(BASELINE_FRAME) + 5
         scan_at = jpeg.index(SCAN, size_at + 4)
-        (full_width,) = struct.unpack_from(">H", jpeg, size_at + 2)
-        data = bytearray(jpeg)
-        if jpeg.endswith(RESTART_AT_EVERY_BLOCK, 0, scan_at):
-            rows, columns = _blocks(top, height), _blocks(left, width)
-            data = self._only(data, scan_at + SCAN_HEADER_BYTES, _blocks(0, full_width).stop, rows, columns)
-            top, left = top % BLOCK, left % BLOCK
-            size = top + height, left + width
-        else:  # each block depends on the one before, so only the rows below can be left out
-            size = top + height, full_width
-        struct.pack_into(">HH", data, size_at, *size)
-        if len(self._pixels) < size[0] * size[1] * CHANNELS:
-            self._pixels = np.empty(size[0] * size[1] * CHANNELS, np.uint8)
-        # Not strict, since rows that are left over draw a warning.
-        pixels = simplejpeg.decode_jpeg(
-            data, "RGBX", fastdct=True, fastupsample=True, buffer=self._pixels, strict=False
-        )
-        return pixels[top:, left : left + width]
+        full_height, full_width = struct.unpack_from(">HH", jpeg, size_at)
+        if len(self._pixels) < full_height * full_width * len(CHANNELS):
+            self._pixels = np.empty(full_height * full_width * len(CHANNELS), np.uint8)
+        if not jpeg.endswith(RESTART_AT_EVERY_BLOCK, 0, scan_at):
+            # Each block depends on the one before, so only the rows below can be left out.
+            return decode_top(jpeg, top + height, self._pixels, CHANNELS)[top:, left : left + width]
+        across, rows, columns = _blocks(0, full_width).stop, _blocks(top, height), _blocks(left, width)
+        part = self._only(bytearray(jpeg), scan_at + SCAN_HEADER_BYTES, across, rows, columns)
+        top, left = top % BLOCK, left % BLOCK
+        struct.pack_into(">HH", part, size_at, top + height, left + width)
+        pixels = simplejpeg.decode_jpeg(part, CHANNELS, fastdct=True, fastupsample=True, buffer=self._pixels)
+        return pixels[top:, left:]
 
     def _only(self, jpeg: bytearray, start: int, across: int, rows: slice, columns: slice) -> bytearray:
         """The header and these blocks. A block after a restart marker decodes the same in any place."""

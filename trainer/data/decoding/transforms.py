@@ -13,6 +13,7 @@ CROP_ATTEMPTS = 10
 LINEAR_SHRINK_LIMIT = 1.5
 # From version 5, OpenCV warps four channels sooner than it resizes three.
 QUICK_WARP = int(cv2.__version__.partition(".")[0]) >= 5
+BASELINE_FRAME = b"\xff\xc0"
 # The bits of a crop's last number.
 MIRRORED, UPSIDE_DOWN, TRANSPOSED, PADDED = 1, 2, 4, 8
 TRAINING = 16  # no prediction has to match these pixels, so they may be rounded in a quicker way
@@ -21,6 +22,17 @@ PADDING = (124, 116, 104)  # ImageNet's mean colour
 
 def decode(jpeg: bytes) -> np.ndarray:
     return simplejpeg.decode_jpeg(jpeg, fastdct=True, fastupsample=True)
+
+
+def decode_top(jpeg: bytes, rows: int, buffer: np.ndarray, channels: str = "RGB") -> np.ndarray:
+    """The first rows of `decode`, for a JPEG of our own making: the decoder is told that it has no more."""
+    shortened = bytearray(jpeg)
+    height_at = jpeg.index(BASELINE_FRAME) + 5
+    shortened[height_at : height_at + 2] = rows.to_bytes(2, "big")
+    # Not strict, since the rows left over draw a warning. The record's checksum vouches for the bytes.
+    return simplejpeg.decode_jpeg(
+        shortened, channels, fastdct=True, fastupsample=True, buffer=buffer, strict=False
+    )
 
 
 def centre_crops(
