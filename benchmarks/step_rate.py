@@ -6,12 +6,14 @@ On a GPU: ResNet-50 at 224 px. On a CPU: ResNet-18 at 64 px. Needs no network, a
 import argparse
 import io
 import itertools
+import signal
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import timm
 import torch
 from PIL import Image
@@ -23,16 +25,18 @@ from benchmarks.timed_prepare import photos_in, write_copies
 from tests.support.image_sets import prepared
 from tests.support.training import job_for, train
 from trainer.data.dataset import Dataset
-from trainer.host import machine
+from trainer.host import machine, processes
 from trainer.launch import rank
 from trainer.session.devices import open_device
 
 ON_GPU = torch.cuda.is_available()
 MODEL, SIZE, BATCH, IMAGES = ("resnet50", 224, 128, 16_000) if ON_GPU else ("resnet18", 64, 32, 2400)
 CLASSES = 10
-TURN_STEPS = 20 if ON_GPU else 2
+# On a GPU, enough steps to use up what the loader made ready at the start.
+TURN_STEPS, EPOCHS = (20, 4) if ON_GPU else (2, 1)
 SETTINGS = {"model": MODEL, "code": "none", "pretrained": False, "image_size": SIZE, "batch_size": BATCH}
 SETTINGS |= {"epochs": 1, "workers": "auto", "hardware": "t4x1" if ON_GPU else "cpu"}
+SETTINGS |= {"progressive": False, "compile": False}  # the peers have neither
 
 
 def drawn_photos() -> list[bytes]:
@@ -67,7 +71,10 @@ class PlainLoop:
 
 
 def against_a_bare_loop(dataset: Dataset, out: Path) -> None:
-    """The two take turns, from the trainer's heartbeat, so that a noisy neighbour slows both alike."""
+    """The two take turns, from the trainer's heartbeat, so that a noisy neighbour slows both alike.
+
+    Our loader is frozen during the other's turn: if it filled its queue then, it could never be seen to starve.
+    """
     bare, steps = PlainLoop(torch.channels_last), dataset.count("train") // BATCH
     images = torch.randn(BATCH, 3, SIZE, SIZE).to(bare.device.torch, memory_format=torch.channels_last)
     batch = images, torch.zeros(BATCH, dtype=torch.int64, device=bare.device.torch)
@@ -76,13 +83,19 @@ def against_a_bare_loop(dataset: Dataset, out: Path) -> None:
     def take_turns() -> None:
         nonlocal resumed
         beat = next(beats)
-        if beat % TURN_STEPS == 0 and 0 < beat <= steps:
+        if beat % TURN_STEPS == 0 and 0 < beat <= EPOCHS * steps:
             bare.device.finish_work()
             ours = time.perf_counter() - resumed
+            loaders = [
+                child for child in psutil.Process().children() if "filler" in " ".join(child.cmdline())
+            ]
+            assert loaders, "the loader's processes were not found"
+            processes.send(loaders, signal.SIGSTOP)
             ratios.append(bare.seconds_for([batch] * TURN_STEPS) / ours)
+            processes.send(loaders, signal.SIGCONT)
             resumed = time.perf_counter()
 
-    rank.train(job_for(dataset, out, **SETTINGS), take_turns)
+    rank.train(job_for(dataset, out, **SETTINGS | {"epochs": EPOCHS}), take_turns)
     lower, median, upper = statistics.quantiles(ratios[1:])  # the first turn starts everything up
     print(f"Against a bare loop: {median:.3f} (quartiles {lower:.3f}, {upper:.3f}; target 0.95)")
 

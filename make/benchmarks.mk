@@ -1,6 +1,7 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
-BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate
-.PHONY: bench faults gpu $(BENCHMARKS:%=benchmark-%)
+BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
+	time-to-accuracy small-batches fixed-cost
+.PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
 
@@ -34,6 +35,16 @@ benchmark-serve: install
 benchmark-accuracy: install
 	$(BIN)/python -m benchmarks.accuracy $(NEED_PHOTOS) $(OPTIONS)
 
+# DATA is class folders or a table of file names and classes, or several of these.
+benchmark-time-to-accuracy: install
+	$(BIN)/python -m benchmarks.time_to_accuracy $(or $(DATA),$(error Set DATA to labelled images)) $(OPTIONS)
+
+benchmark-small-batches: install
+	$(BIN)/python -m benchmarks.small_batches $(NEED_PHOTOS) $(OPTIONS)
+
+benchmark-fixed-cost: install
+	$(BIN)/python -m benchmarks.fixed_cost $(OPTIONS)
+
 benchmark-full-size: install
 	$(BIN)/python -m benchmarks.full_size $(NEED_PHOTOS)
 
@@ -48,7 +59,12 @@ faults: install
 	$(BIN)/python -m benchmarks.faults_auto
 
 # Installs nothing, so that it runs with no network. BIN may name another environment's folder of programs.
+GPU_TESTS = PYTHONPATH="$(CURDIR)" $(BIN)/python -m pytest -q --confcutdir tests/gpu --durations 3 tests/gpu
+
 gpu:
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
-	$(BIN)/python -m pytest -q tests/trainer/test_gpu.py
-	$(BIN)/python -m benchmarks.step_rate $(if $(PHOTOS),"$(PHOTOS)")
+	SHARDLINE_REHEARSE_GPU= $(GPU_TESTS); status=$$?; \
+	$(BIN)/python -m benchmarks.step_rate $(if $(PHOTOS),"$(PHOTOS)") && exit $$status
+
+check-gpu-tests: install
+	SHARDLINE_REHEARSE_GPU=1 $(GPU_TESTS)

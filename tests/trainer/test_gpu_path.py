@@ -170,6 +170,7 @@ def compiled_passes(monkeypatch):
 
 def test_compiling_goes_by_the_seconds_that_remain(dataset, device, monkeypatch, compiled_passes):
     device.gains_by_compiling = True
+    monkeypatch.setattr(Session, "shares_gradients", True)
     monkeypatch.setattr(compiling, "pass_seconds", lambda *_: compiling.SECONDS_TO_REPAY / 10)
     job = interrupt(job_for(dataset, epochs=2, checkpoint_every_steps=1), 10)
     assert len(compiled_passes) > 3

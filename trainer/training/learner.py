@@ -86,10 +86,12 @@ class Learner:
         # Shared statistics stop at every layer for the other ranks, which leaves nothing to fuse.
         if self.statistics != "shared":
             sizes = compiling.sizes_to_compile(session, self.network, passes_left, self._rehearse_both_ways)
-            if sizes and (
-                faster := compiling.compiled(session, self._distributed, sizes, self._rehearse_both_ways)
-            ):
-                self._compiled = dict.fromkeys(sizes, faster)
+            faster = (
+                compiling.compiled(session, self._distributed, sizes, self._rehearse_both_ways)
+                if sizes
+                else None
+            )
+            self._compiled = {} if faster is None else dict.fromkeys(sizes, faster)
             if isinstance(self._distributed, nn.parallel.DistributedDataParallel):
                 # A rehearsal that fails on one rank alone leaves the ranks at odds over this.
                 self._distributed.require_forward_param_sync = True
