@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
-from tests.support.image_sets import prepared
+from tests.support.image_sets import picture, prepared, put
 from trainer.data import records
 from trainer.data.decoding import cache, transforms
 from trainer.data.decoding.budget import LENT_SLOTS, budget_for
@@ -105,11 +105,11 @@ def test_restart_markers_spare_the_decoder_all_but_the_crops_blocks(monkeypatch)
     assert given_sizes == [(42, 53)]
 
 
-@given(st.integers(20, 120), st.integers(20, 120), st.integers(8, 64), st.integers(0, 15), st.data())
-def test_training_crops_differ_from_exact_ones_only_by_rounding(height, width, size, bits, data):
-    down, across = np.mgrid[:height, :width]
+@given(st.integers(65, 110), st.integers(65, 110), st.integers(8, 128), st.integers(0, 15))
+def test_training_crops_differ_from_exact_ones_only_by_rounding(height, width, size, bits):
+    down, across = np.mgrid[:120, :120]
     image = np.dstack([2 * down, 2 * across, down + across, 0 * down]).astype(np.uint8)
-    crop = window(height, width, data)
+    crop = [3, 7, height, width]
     squares = np.empty((2, 2, size, size, 3), np.uint8)
     for pair, training in zip(squares, (0, transforms.TRAINING), strict=True):
         for square, channels in zip(pair, (3, 4), strict=True):
@@ -156,6 +156,14 @@ def test_a_request_may_ask_for_smaller_images(dataset, workers, cached):
         assert torch.equal(images, read(size or 24, [0], 0, False)[0])
     with pytest.raises(ValueError, match="cannot give 25 px"):
         read(24, [25], workers, cached)
+
+
+def test_the_cache_changes_no_pixel_of_larger_images(tmp_path):
+    for number in range(12):
+        put(tmp_path, f"images/{number % 2}/{number}.jpg", picture(number, size=(150 + number, 130)))
+    dataset = prepared(tmp_path / "images").dataset
+    plain, cached = (load(dataset, workers=0, epochs=4, cache=wanted)[0] for wanted in (False, True))
+    assert torch.equal(plain, cached)
 
 
 def test_a_shared_cache_serves_what_fits_without_the_shards(shapes):

@@ -13,6 +13,7 @@ CROP_ATTEMPTS = 10
 LINEAR_SHRINK_LIMIT = 1.5
 # From version 5, OpenCV warps four channels sooner than it resizes three.
 QUICK_WARP = int(cv2.__version__.partition(".")[0]) >= 5
+SMALL_CROP = 64  # up to this side, setting a warp up costs what it saves
 BASELINE_FRAME = b"\xff\xc0"
 # The bits of a crop's last number.
 MIRRORED, UPSIDE_DOWN, TRANSPOSED, PADDED = 1, 2, 4, 8
@@ -88,9 +89,9 @@ def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
     """A fourth channel of `image` is ignored."""
     top, left, height, width, bits = crop
     region = image[top : top + height, left : left + width]
-    # Four samples are too few along a strip.
-    squarish = max(height, width) <= LINEAR_SHRINK_LIMIT * min(height, width)
-    if bits & TRAINING and QUICK_WARP and squarish and not bits & PADDED:
+    # The second limit is for strips, along which four samples are too few.
+    suits_warp = QUICK_WARP and SMALL_CROP < max(height, width) <= LINEAR_SHRINK_LIMIT * min(height, width)
+    if bits & TRAINING and suits_warp and not bits & PADDED:
         _warp_into(square, region, bits)
         return
     if region.shape[2] == 4:
