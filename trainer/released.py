@@ -1,9 +1,11 @@
-"""Keeps every module of a release importable by its old path. The old and the new name give one module."""
+"""Keeps every module and constant of a release importable by its old path. The old and the new name give one module."""
 
+import functools
 import importlib
 import sys
+from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 MOVED = {
@@ -81,6 +83,92 @@ MOVED = {
     "trainer.worker": "trainer.launch.rank",
 }
 
+_SHARED_FIELDS = (
+    "model_name",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "hardware",
+    "replicas",
+    "strategy",
+    "max_hours",
+    "force",
+)
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
+# Constants that have left their module, by that module's present name: where each is now.
+MOVED_CONSTANTS = {
+    "components.data.sources": {"MOST_TABLES": "components.data.sources.beside.neighbours"},
+    "pipelines.compiler": dict.fromkeys(
+        ("DESCRIPTIONS", "CUSTOM_LOOP_DATA", "UNPUBLISHED_NOTE"), "pipelines.graph"
+    ),
+    "pipelines.graph": {"STEP_RETRIES": "pipelines.tasks"},
+    "pipelines.local.job.stand_in": {"TRAINING_RETRIES": "components.platforms.vertex.job_spec"},
+    "trainer.data.loader": {"PREFETCH_PER_WORKER": "trainer.data.decoding.budget"},
+}
+
+
+def _decode_top(jpeg: bytes, rows: int, buffer: object) -> object:
+    return importlib.import_module("trainer.data.decoding.transforms").decode(jpeg)[:rows]
+
+
+# Names that nothing reads any more, with their released values.
+RETIRED_CONSTANTS: dict[str, dict[str, object]] = {
+    "components.verdict.gate": {"NAMES_IN_A_REASON": 5},
+    "pipelines.cloud.scheduling.cron": {
+        "MONTHS": _MONTHS,
+        "DAYS": _DAYS,
+        "FIELDS": (
+            ("minute", 0, 59, ()),
+            ("hour", 0, 23, ()),
+            ("day of the month", 1, 31, ()),
+            ("month", 1, 12, _MONTHS),
+            ("day of the week", 0, 7, _DAYS),
+        ),
+    },
+    "pipelines.compiler": {
+        "SHARED_FIELDS": _SHARED_FIELDS,
+        "IMAGE_FIELDS": (*_SHARED_FIELDS, "model", "image_size", "min_accuracy"),
+        "CUSTOM_LOOP_FIELDS": (*_SHARED_FIELDS, "entry_point", "code"),
+        "TEXT_FIELDS": ("batch_size", "learning_rate"),
+    },
+    "pipelines.local.settings": {"ANY_GPUS": "a100x16"},
+    "trainer.data.dataset": {"DOWNLOADS_VARIABLE": "SHARDLINE_DOWNLOADS"},
+    "trainer.data.decoding.cache": {"CACHE_VARIABLE": "SHARDLINE_CACHE", "MEMORY_SHARE": 0.6},
+    "trainer.data.decoding.transforms": {"BASELINE_FRAME": b"\xff\xc0", "decode_top": _decode_top},
+    "trainer.session": {"BUCKET_MEGABYTES": 64},
+    "trainer.training.learner": {"STEPS_TO_REPAY_COMPILING": 5000},
+}
+
+
+def _constant(module: str, name: str) -> object:
+    if home := MOVED_CONSTANTS.get(module, {}).get(name):
+        return getattr(importlib.import_module(home), name)
+    if name in RETIRED_CONSTANTS.get(module, {}):
+        return RETIRED_CONSTANTS[module][name]
+    raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+class _OldConstants(MetaPathFinder):
+    """Gives the modules above a `__getattr__`, so that none of them needs to know its past."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if name not in MOVED_CONSTANTS and name not in RETIRED_CONSTANTS:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None or type(spec.loader) is not SourceFileLoader:
+            return None
+        spec.loader = _WithOldConstants(name, spec.loader.path)
+        return spec
+
+
+class _WithOldConstants(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = functools.partial(_constant, module.__name__)
+        super().exec_module(module)
+
 
 class _OldPaths(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -91,5 +179,6 @@ class _OldPaths(MetaPathFinder, Loader):
 
 
 def install() -> None:
-    """The finder is asked last, and answers only for the names above."""
+    """The finders answer only for the names above."""
+    sys.meta_path.insert(0, _OldConstants())
     sys.meta_path.append(_OldPaths())
