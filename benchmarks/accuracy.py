@@ -16,9 +16,9 @@ ANTIALIASED = """
 def crop_into(square, image, crop):
     from PIL import Image
 
-    top, left, height, width, mirrored = crop
-    resized = Image.fromarray(image[top : top + height, left : left + width]).resize(square.shape[:2], Image.BILINEAR)
-    square[...] = np.asarray(resized)[:, :: -1 if mirrored else 1]
+    top, left, height, width, bits = crop
+    resized = Image.fromarray(image[top : top + height, left : left + width, :3]).resize(square.shape[:2], Image.BILINEAR)
+    square[...] = np.asarray(resized)[:, :: -1 if bits & MIRRORED else 1]
 """
 
 

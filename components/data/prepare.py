@@ -46,19 +46,19 @@ def prepare(listing: Listing, settings: Settings, workspace: Workspace) -> Prepa
 class _Preparation:
     def __init__(self, listing: Listing, settings: Settings, datasets: str) -> None:
         self.listing, self.settings, self.datasets = listing, settings, datasets
-        self.conversion = conversion_key(settings)
         self.converted = 0
 
     def attempt(self, last: State, generation: int) -> Prepared:
         listing, keys = self.listing, self.listing.rows["key"]
-        catalogue = Catalogue(self.datasets, last, self.conversion)
+        conversion = conversion_key(self.settings, last.header.restart_markers)
+        catalogue = Catalogue(self.datasets, last, conversion)
         wanted = np.flatnonzero((catalogue.image_ids(keys) == 0) & ~catalogue.faulty(keys))
         while True:  # twice, when a file that was read before has lost its pixels
             self.converted += convert(listing, wanted, catalogue, self.settings)
             image_ids = catalogue.image_ids(keys)
             rejects = self._checked_rejects(catalogue, image_ids)
             selection = select(listing, image_ids, last, self.settings)
-            fingerprint = selection.fingerprint(self.conversion)
+            fingerprint = selection.fingerprint(conversion)
             location = storage.join(self.datasets, fingerprint)
             existing = shards.existing_layout(location, selection, catalogue)
             wanted = selection.rows[catalogue.find_pixels(selection.records["image_id"]) < 0]
@@ -69,12 +69,13 @@ class _Preparation:
         header = StateHeader(
             fingerprint=fingerprint,
             classes=selection.classes,
-            conversion=self.conversion,
+            conversion=conversion,
+            restart_markers=last.header.restart_markers,
             shards=layout.shards,
             faults={
                 key: catalogue.faults[key] for key in keys[image_ids == 0].tolist() if key in catalogue.faults
             },
-            changes=_changes(last, selection, fingerprint, self.conversion),
+            changes=_changes(last, selection, fingerprint, conversion),
         )
         files = catalogue.files[columns.positions(np.sort(keys), catalogue.files["key"]) >= 0]
         state = State(header, layout.records, files, selection.history, selection.names, selection.edits)

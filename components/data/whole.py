@@ -23,12 +23,14 @@ def is_prepared(location: str) -> bool:
     return any(storage.exists(storage.join(folder, f"{split}.index")) for split in SPLITS)
 
 
-def write_as_test_split(listing: Listing, settings: Settings, datasets: str) -> tuple[Dataset, list[Reject]]:
+def write_as_test_split(
+    listing: Listing, settings: Settings, datasets: str, restart_markers: bool = False
+) -> tuple[Dataset, list[Reject]]:
     """The dataset, in the empty local folder `datasets`, and the files that it lacks."""
     folder, shard = Path(datasets, "whole"), Path(datasets, "shards", SHARD)
     folder.mkdir()
     shard.parent.mkdir()
-    index, rejects = _write_shard(listing, settings, shard)
+    index, rejects = _write_shard(listing, settings, shard, restart_markers)
     refuse_many_rejects(rejects, len(index), settings.max_reject_fraction)
     refuse_no_images(listing.data, len(index), rejects)
     splits = {}
@@ -42,17 +44,20 @@ def write_as_test_split(listing: Listing, settings: Settings, datasets: str) -> 
         classes=listing.header.classes,
         shorter_side=settings.shorter_side,
         background=settings.background,
+        restart_markers=restart_markers,
         splits=splits,
     ).save(str(folder / MANIFEST))
     return Dataset.open(folder), rejects
 
 
-def _write_shard(listing: Listing, settings: Settings, shard: Path) -> tuple[np.ndarray, list[Reject]]:
+def _write_shard(
+    listing: Listing, settings: Settings, shard: Path, restart_markers: bool
+) -> tuple[np.ndarray, list[Reject]]:
     index, count, rejects = np.zeros(len(listing.rows), INDEX_ROW), 0, list(listing.rejects)
     with (
         shard.open("wb") as file,
         progress.bar("Reading images", len(index)) as advance,
-        contextlib.closing(converted(listing, settings)) as outcomes,
+        contextlib.closing(converted(listing, settings, restart_markers)) as outcomes,
     ):
         for row, outcome in outcomes:
             advance()

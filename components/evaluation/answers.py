@@ -41,7 +41,8 @@ def scores_of(
 ) -> Scores:
     name = f"{model.weights_sha256[:16]}-{split}.json"
     location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
-    made_by = digest(model.completion.sha256, plan.code_version, plan.training_code)
+    precision = plan.settings.precision
+    made_by = digest(model.completion.sha256, plan.code_version, plan.training_code, precision)
     with contextlib.suppress(CorruptDataError):  # they can be made again
         if (stored := Answers.find(location)) and stored.made_by == made_by:
             return Scores(
@@ -54,7 +55,9 @@ def scores_of(
     from components.evaluation.scoring import score
     from trainer.prediction.classifier import Classifier
 
-    scores = score(Classifier(model.location), dataset, title=title, split=split)
+    scores = score(
+        Classifier(model.location, mixed_precision=precision == "auto"), dataset, title=title, split=split
+    )
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
     Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores

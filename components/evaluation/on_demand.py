@@ -42,7 +42,7 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
         update={"stored_size": rules.shorter_side, "background": rules.background}
     )
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
-        dataset, rejected = write_as_test_split(listing, as_trained, scratch)
+        dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers)
         return _assess_test_split(model, dataset, rejected, listing.warnings)._replace(source=listing.source)
 
 

@@ -23,9 +23,9 @@ SHAPING = (
     "session/__init__.py",
     "session/devices.py",
     "session/gradients.py",
-    "training/batch_norm.py",
+    "training/learner/batch_norm.py",
     "training/history.py",
-    "training/learner.py",
+    "training/learner/__init__.py",
     "training/loop.py",
     "training/recipe.py",
 )

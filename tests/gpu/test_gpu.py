@@ -21,7 +21,7 @@ from trainer.data.loader import batches
 from trainer.errors import OutOfMemoryError
 from trainer.prediction.classifier import Classifier
 from trainer.session import Session, devices
-from trainer.training import batch_norm
+from trainer.training.learner import batch_norm
 from trainer.workspace.model_folder import ModelFolder
 
 IS_REHEARSAL = bool(os.environ.get("SHARDLINE_REHEARSE_GPU"))

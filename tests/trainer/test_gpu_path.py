@@ -15,7 +15,7 @@ from trainer.launch import rank, replica
 from trainer.launch.cluster import Cluster
 from trainer.prediction.classifier import Classifier
 from trainer.session import Session, devices
-from trainer.training import batch_norm, compiling
+from trainer.training.learner import batch_norm, compiling
 from trainer.workspace.failure import find_failure
 
 TIMM = {"model": "test_resnet", "pretrained": False, "code": "none"}
@@ -55,9 +55,10 @@ def test_ranks_with_few_images_take_the_steps_of_one_process(dataset):
     "batch, pass_size, ranks, pretrained, expected",
     [
         (32, 16, 2, True, "own"),
-        (32, 2, 16, True, "shared"),
+        (32, 2, 16, True, "frozen"),
+        (32, 2, 16, False, "shared"),
         (31, 16, 2, True, "shared"),
-        (1024, 2, 8, True, "shared"),
+        (32, 8, 4, True, "shared"),
         (32, 2, 1, True, "frozen"),
         (32, 2, 2, True, "frozen"),
         (32, 2, 2, False, "shared"),

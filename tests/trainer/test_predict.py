@@ -26,7 +26,7 @@ def write_timm_model(location, architecture, classes, image_size=32, shorter_sid
     from trainer.networks import models
 
     torch.manual_seed(0)
-    config = models.describe(architecture, classes, image_size, shorter_side, "#204060")
+    config = models.describe(architecture, classes, image_size, shorter_side, "#204060", restart_markers=True)
     network = models.build(config)
     with torch.no_grad():  # timm starts many weights at zero, which would hide differences in the input
         for parameter in network.parameters():

@@ -63,6 +63,7 @@ class Manifest(Document):
     classes: list[str]  # in id order; a class keeps its place after its last image has gone
     shorter_side: int
     background: str
+    restart_markers: bool = False
     splits: dict[str, Split]
 
 

@@ -46,6 +46,7 @@ def describe(
     shorter_side: int,
     background: str,
     fit: Any = "crop",
+    restart_markers: bool = False,
 ) -> ModelConfig:
     published: dict[str, Any] = {}
     model_args: dict[str, Any] = {}
@@ -58,6 +59,7 @@ def describe(
     preprocessing = Preprocessing(
         shorter_side=shorter_side,
         background=background,
+        restart_markers=restart_markers,
         image_size=image_size,
         crop_fraction=CENTRE_CROP_FRACTION if fit == "crop" else 1.0,
         fit=fit,
@@ -88,7 +90,13 @@ def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
     manifest = dataset.manifest
     fit = _usual_fit(dataset) if settings.fit == "auto" else settings.fit
     return describe(
-        settings.model, manifest.classes, settings.image_size, manifest.shorter_side, manifest.background, fit
+        settings.model,
+        manifest.classes,
+        settings.image_size,
+        manifest.shorter_side,
+        manifest.background,
+        fit,
+        manifest.restart_markers,
     )
 
 

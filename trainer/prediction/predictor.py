@@ -56,7 +56,7 @@ class Predictor:
         """What the model sees of a file. Raises UnreadableImage."""
         rules = self._classifier.config.preprocessing
         with self._decoders:
-            stored = images.to_stored_jpeg(data, rules.shorter_side, rules.background)
+            stored = images.to_stored_jpeg(data, rules.shorter_side, rules.background, rules.restart_markers)
             return transforms.centre_square(stored.jpeg, rules.image_size, rules.crop_fraction, rules.fit)
 
     def rank(self, squares: Sequence[np.ndarray], top: int = 1) -> list[Ranking]:

@@ -24,6 +24,7 @@ MARKER = "complete.json"
 class Preprocessing(BaseModel):
     shorter_side: int
     background: str
+    restart_markers: bool = False  # which encoder stored its images
     image_size: int
     crop_fraction: float
     fit: Literal["crop", "pad", "squash"] = "crop"  # the last two keep the whole image

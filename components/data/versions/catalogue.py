@@ -68,6 +68,7 @@ def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
 class Catalogue:
     def __init__(self, datasets: str, state: State, conversion: str) -> None:
         self.datasets, self.conversion = datasets, conversion
+        self.restart_markers = state.header.restart_markers
         shards = storage.join(datasets, "shards")
         self.shard_sizes = {file.path: file.size for file in storage.list_files(shards)}
         current = state.header.conversion == conversion

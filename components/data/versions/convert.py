@@ -44,8 +44,9 @@ class Source(NamedTuple):
     fault: str = ""  # why there is no data
 
 
-def conversion_key(settings: Settings) -> str:
-    return digest(CONVERTER_VERSION, settings.shorter_side, settings.background.lower())
+def conversion_key(settings: Settings, restart_markers: bool = False) -> str:
+    encoder = ["restart markers"] if restart_markers else []
+    return digest(CONVERTER_VERSION, settings.shorter_side, settings.background.lower(), *encoder)
 
 
 def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings: Settings) -> int:
@@ -58,7 +59,9 @@ def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings
     processes = (
         1 if typical_size > LARGE_FILE else min(machine.cpu_count(), len(wanted) // IMAGES_PER_PROCESS) or 1
     )
-    converter = _Converter(listing, wanted, settings, processes, catalogue.pixels["image_id"])
+    converter = _Converter(
+        listing, wanted, settings, processes, catalogue.pixels["image_id"], catalogue.restart_markers
+    )
     run = functools.partial(converter.run, functools.partial(stage, catalogue.datasets, catalogue.conversion))
     sources = _sources(listing, wanted)
     with progress.bar("Converting images", len(wanted)) as advance:
@@ -69,10 +72,12 @@ def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings
     return len(catalogue.pixels) - before
 
 
-def converted(listing: Listing, settings: Settings) -> Generator[tuple[int, Outcome], None, None]:
+def converted(
+    listing: Listing, settings: Settings, restart_markers: bool = False
+) -> Generator[tuple[int, Outcome], None, None]:
     """Every row of the listing with what became of it, in no set order. Nothing is stored."""
     every = np.arange(len(listing.rows))
-    converter = _Converter(listing, every, settings, 1, known_ids=np.empty(0, np.uint64))
+    converter = _Converter(listing, every, settings, 1, np.empty(0, np.uint64), restart_markers)
     return converter.outcomes(_sources(listing, every))
 
 
@@ -174,9 +179,16 @@ class _Converter:
     """The work of one of `processes`. Images with one of the sorted `known_ids` are not decoded."""
 
     def __init__(
-        self, listing: Listing, wanted: np.ndarray, settings: Settings, processes: int, known_ids: np.ndarray
+        self,
+        listing: Listing,
+        wanted: np.ndarray,
+        settings: Settings,
+        processes: int,
+        known_ids: np.ndarray,
+        restart_markers: bool,
     ) -> None:
-        self._settings, self._converted = settings, np.ascontiguousarray(known_ids)
+        self._stored_as = settings.shorter_side, settings.background, restart_markers
+        self._converted = np.ascontiguousarray(known_ids)
         self._decoders = machine.cpu_count() // processes + 1
         remote = storage.is_bucket(listing.location(wanted[0])) and not listing.header.record_image
         fitting = READ_BYTES // int(listing.rows["size"][wanted].mean())
@@ -238,7 +250,7 @@ class _Converter:
             return Outcome(source.key, image_id)
         try:
             with decoders:
-                image = to_stored_jpeg(data, self._settings.shorter_side, self._settings.background)
+                image = to_stored_jpeg(data, *self._stored_as)
         except UnreadableImage as error:
             return Outcome(source.key, fault=error.reason)
         return Outcome(source.key, image_id, image)

@@ -114,6 +114,7 @@ def publish(location: str, state: State, settings: Settings) -> None:
         classes=state.header.classes,
         shorter_side=settings.shorter_side,
         background=settings.background.lower(),
+        restart_markers=state.header.restart_markers,
         splits=splits,
     ).save(storage.join(location, MANIFEST))
 

@@ -38,6 +38,8 @@ class StateHeader(Document):
     fingerprint: str = ""
     classes: list[str] = []
     conversion: str = ""  # names all that decides the stored pixels
+    # Settled as a workspace begins, so that all its models and versions have one encoder's pixels.
+    restart_markers: bool = False
     shards: list[Shard] = []
     faults: dict[int, str] = {}
     changes: Changes | None = None
@@ -101,9 +103,10 @@ def past_splits(keys: np.ndarray, splits: np.ndarray | int) -> np.ndarray:
 
 def _recovered(datasets: str) -> State:
     """Class ids and splits survive the loss of the state, for as long as the versions do."""
-    state = State()
+    state = State(StateHeader(restart_markers=True))
     for dataset, _ in versions(datasets):
         splits = (past_splits(dataset.index(name)["image_id"], split) for split, name in enumerate(SPLITS))
         classes = max(state.header.classes, dataset.classes, key=len)
-        state = State(StateHeader(classes=classes), history=columns.merged("key", *splits, state.history))
+        header = StateHeader(classes=classes, restart_markers=dataset.manifest.restart_markers)
+        state = State(header, history=columns.merged("key", *splits, state.history))
     return state

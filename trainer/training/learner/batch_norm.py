@@ -23,11 +23,12 @@ def layers_of(network: nn.Module) -> list[_BatchNorm]:
 
 
 def statistics_for(batch_size: int, pass_size: int, ranks: int, pretrained: bool) -> Statistics:
-    """Shared ones are those of one process with the whole batch. Frozen ones serve where even they are too few."""
+    """Frozen ones train as well as shared ones, and no rank waits for them; but only pretrained weights have any."""
     passes = math.ceil(math.ceil(batch_size / ranks) / pass_size)
-    if batch_size // ranks // passes >= ENOUGH_IMAGES:
+    images = batch_size // ranks // passes
+    if images >= ENOUGH_IMAGES:
         return "own"
-    if pretrained and batch_size // passes < TOO_FEW_IMAGES:
+    if pretrained and images < TOO_FEW_IMAGES:
         return "frozen"
     # Every rank must have an image for every pass.
     return "shared" if ranks > 1 and batch_size // ranks >= passes else "own"

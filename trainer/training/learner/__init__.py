@@ -15,7 +15,7 @@ from trainer.errors import InputError
 from trainer.host import gpu_faults, progress
 from trainer.networks import layers, models
 from trainer.session import Session, unchanged
-from trainer.training import batch_norm, compiling
+from trainer.training.learner import batch_norm, compiling
 from trainer.training.recipe import LAYER_DECAY, Recipe, class_weights_for, early_size_for, rate_factor
 from trainer.workspace.model_folder import ModelConfig
 
