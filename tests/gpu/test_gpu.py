@@ -149,7 +149,7 @@ def test_ddp_over_nccl_with_shared_statistics_and_half_precision_gradients(
 
 
 def test_a_graph_is_really_compiled_both_ways_under_ddp(dataset, start, with_ddp):
-    settings = {"model": "tiny_models:normalised", "precision": "fp32", "batch_size": 32, **HERE}
+    settings = {"model": "tiny_models:traced", "precision": "fp32", "batch_size": 32, **HERE}
     first, eager = start(model=settings["model"]), train(dataset, "eager", **settings)
     with_ddp()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -126,6 +126,21 @@ def normalised(classes):
     )
 
 
+class _Traced(nn.Module):
+    """Inside DDP, torch.compile passes over a bare nn.Sequential, as over all of torch's own code."""
+
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, images):
+        return self.layers(images)
+
+
+def traced(classes):
+    return _Traced(normalised(classes))
+
+
 def fits_none(classes):
     def refuse(images):
         raise torch.cuda.OutOfMemoryError("CUDA out of memory")

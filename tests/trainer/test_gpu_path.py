@@ -173,12 +173,12 @@ def test_compiling_goes_by_the_seconds_that_remain(dataset, device, monkeypatch,
     device.gains_by_compiling = True
     monkeypatch.setattr(Session, "shares_gradients", True)
     monkeypatch.setattr(compiling, "pass_seconds", lambda *_: compiling.SECONDS_TO_REPAY / 10)
-    job = interrupt(job_for(dataset, epochs=2, checkpoint_every_steps=1), 10)
+    job = interrupt(job_for(dataset, model="tiny_models:traced", checkpoint_every_steps=1), 12)
     assert len(compiled_passes) > 3
     compiled_passes.clear()
     assert run(job).completion.training.resumed_from_step > 2 and not compiled_passes
     device.gains_by_compiling = False
-    train(dataset, "older", epochs=2)
+    train(dataset, "older", model="tiny_models:traced")
     assert not compiled_passes
 
 
