@@ -1,9 +1,10 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
-	time-to-accuracy small-batches fixed-cost
+	time-to-accuracy small-batches fixed-cost labels copies audit-scale
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
+NEED_DATA = $(or $(DATA),$(error Set DATA to labelled images))
 
 bench: benchmark-loaders benchmark-prepare benchmark-bucket benchmark-steps benchmark-checkpoint
 
@@ -37,13 +38,23 @@ benchmark-accuracy: install
 
 # DATA is class folders or a table of file names and classes, or several of these.
 benchmark-time-to-accuracy: install
-	$(BIN)/python -m benchmarks.time_to_accuracy $(or $(DATA),$(error Set DATA to labelled images)) $(OPTIONS)
+	$(BIN)/python -m benchmarks.time_to_accuracy $(NEED_DATA) $(OPTIONS)
 
 benchmark-small-batches: install
 	$(BIN)/python -m benchmarks.small_batches $(NEED_PHOTOS) $(OPTIONS)
 
 benchmark-fixed-cost: install
 	$(BIN)/python -m benchmarks.fixed_cost $(OPTIONS)
+
+benchmark-labels: install .envs/cleanlab/installed
+	$(BIN)/python -m benchmarks.audit.labels $(NEED_DATA) --cleanlab-python .envs/cleanlab/bin/python $(OPTIONS)
+
+benchmark-copies: install
+	$(BIN)/python -m benchmarks.audit.copies $(NEED_PHOTOS) $(OPTIONS)
+	$(BIN)/python -m benchmarks.audit.hash_cost $(NEED_PHOTOS)
+
+benchmark-audit-scale: install
+	$(BIN)/python -m benchmarks.audit.scale
 
 benchmark-full-size: install
 	$(BIN)/python -m benchmarks.full_size $(NEED_PHOTOS)

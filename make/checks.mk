@@ -1,4 +1,4 @@
-.PHONY: check-install check-tensorflow check-xla check-cluster check-package check-images
+.PHONY: check-review check-install check-tensorflow check-xla check-cluster check-package check-images
 
 # The demo and the Python API from the built wheel, then from a git URL, in a new environment outside the checkout.
 check-install: install
@@ -9,6 +9,10 @@ check-install: install
 	env/bin/pip uninstall --quiet --yes shardline; \
 	env/bin/pip install --quiet "git+file://$(CURDIR)"; env/bin/shardline demo --out git; \
 	env/bin/python installed_api.py git
+
+# Needs Chromium or Chrome on PATH. `make test` runs the same, and skips them without a browser.
+check-review: install
+	SHARDLINE_NEEDS_BROWSER=1 $(BIN)/pytest -q tests/pipelines/test_review.py
 
 check-tensorflow: install .envs/tensorflow/installed
 	$(BIN)/python -m tests.slow.tensorflow_reads .envs/tensorflow/bin/python

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from components.registry import Registry
 
 DEFAULT_FILE = "shardline.toml"
-PATH_SETTINGS = ("code", "initial_weights")
+PATH_SETTINGS = ("code", "initial_weights", "corrections")
 
 _REPOSITORY = (r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", "the repository's name alone, such as shardline-images")
 _FORMS = {

@@ -24,10 +24,18 @@ CENTRE_CROP_FRACTION = 0.875
 SPLIT_LISTS = ("train_list", "validation_list", "test_list")
 _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
-    *("label_pattern", "exclude", "class_names", *SPLIT_LISTS),
+    *("label_pattern", "exclude", "class_names", "corrections", *SPLIT_LISTS),
 )
 # At their defaults these are in no signature, so that a run from before they existed is still unchanged.
-_SIGNED_ONLY_IF_SET = ("sheet", "label_pattern", "exclude", "class_names", "progressive", *SPLIT_LISTS)
+_SIGNED_ONLY_IF_SET = (
+    "sheet",
+    "label_pattern",
+    "exclude",
+    "class_names",
+    "corrections",
+    "progressive",
+    *SPLIT_LISTS,
+)
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -92,6 +100,7 @@ class Settings(BaseModel):
     train_list: str = _setting("data", "auto", "The file that lists the images to train on, or none.")
     validation_list: str = _setting("data", "auto", "The file that lists the validation images, or none.")
     test_list: str = _setting("data", "auto", "The file that lists the test images, or none.")
+    corrections: str = _setting("data", "none", "The review page's CSV of images to keep, relabel or drop.")
     image_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the image.")
     label_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the class.")
 

@@ -1,10 +1,12 @@
 """The prepare step: from a frozen listing to a dataset version, converting only what is new."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from components.data import columns, data_report
+from components.data.corrections import Corrections, corrections_for
+from components.data.data_report.browsing import write_sources
 from components.data.listing import Listing
 from components.data.sources.rows import Reject, is_companion, refuse_few_classes, refuse_many_rejects
 from components.data.versions import shards
@@ -31,8 +33,12 @@ class Prepared:
     warnings: list[str]
 
 
-def prepare(listing: Listing, settings: Settings, workspace: Workspace) -> Prepared:
-    preparation = _Preparation(listing, settings, workspace.datasets)
+def prepare(
+    listing: Listing, settings: Settings, workspace: Workspace, corrections: Corrections | None = None
+) -> Prepared:
+    """Without `corrections`, they are read from the file that the settings name."""
+    corrections = corrections or corrections_for(settings, listing)
+    preparation = _Preparation(listing, settings, workspace.datasets, corrections)
     for _ in range(ATTEMPTS - 1):
         state, generation = State.read(workspace.datasets)
         try:
@@ -44,7 +50,8 @@ def prepare(listing: Listing, settings: Settings, workspace: Workspace) -> Prepa
 
 
 class _Preparation:
-    def __init__(self, listing: Listing, settings: Settings, datasets: str) -> None:
+    def __init__(self, listing: Listing, settings: Settings, datasets: str, corrections: Corrections) -> None:
+        self.corrections = corrections
         self.listing, self.settings, self.datasets = listing, settings, datasets
         self.converted = 0
 
@@ -57,7 +64,10 @@ class _Preparation:
             self.converted += convert(listing, wanted, catalogue, self.settings)
             image_ids = catalogue.image_ids(keys)
             rejects = self._checked_rejects(catalogue, image_ids)
-            selection = select(listing, image_ids, last, self.settings)
+            catalogue.complete_likenesses()
+            corrected = self.corrections.apply(listing, image_ids)
+            known = replace(last, likenesses=catalogue.likenesses)
+            selection = select(corrected.listing, corrected.image_ids, known, self.settings)
             fingerprint = selection.fingerprint(conversion)
             location = storage.join(self.datasets, fingerprint)
             existing = shards.existing_layout(location, selection, catalogue)
@@ -78,15 +88,26 @@ class _Preparation:
             changes=_changes(last, selection, fingerprint, conversion),
         )
         files = catalogue.files[columns.positions(np.sort(keys), catalogue.files["key"]) >= 0]
-        state = State(header, layout.records, files, selection.history, selection.names, selection.edits)
+        state = State(
+            header,
+            layout.records,
+            files,
+            selection.history,
+            selection.names,
+            selection.edits,
+            catalogue.likenesses,
+        )
         state.commit(self.datasets, generation)
         if not existing:
             shards.publish(location, state, self.settings)
         catalogue.clear_staging()
 
-        rejects = sorted(rejects + selection.conflicts)
+        rejects = sorted(rejects + selection.conflicts + corrected.dropped)
         dataset = Dataset.open(location)
-        page, warnings = data_report.write_report(dataset, listing, selection, state, rejects)
+        page, warnings = data_report.write_report(
+            dataset, listing, selection, state, rejects, corrected.warnings
+        )
+        write_sources(dataset, listing, selection)
         for warning in warnings:
             progress.warn(warning)
         return Prepared(dataset, self.converted, rejects, page, warnings)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from components.data.corrections import Corrections, corrections_for
 from components.data.listing import Listing, refuse_no_images
 from components.data.sources.rows import Reject, is_companion, refuse_many_rejects
 from components.data.versions.convert import converted
@@ -30,7 +31,9 @@ def write_as_test_split(
     folder, shard = Path(datasets, "whole"), Path(datasets, "shards", SHARD)
     folder.mkdir()
     shard.parent.mkdir()
-    index, rejects = _write_shard(listing, settings, shard, restart_markers)
+    corrections = corrections_for(settings, listing)
+    index, listed, rejects = _write_shard(listing, settings, shard, restart_markers)
+    index = _corrected(index, listed, listing, corrections)
     refuse_many_rejects(rejects, len(index), settings.max_reject_fraction)
     refuse_no_images(listing.data, len(index), rejects)
     splits = {}
@@ -52,8 +55,10 @@ def write_as_test_split(
 
 def _write_shard(
     listing: Listing, settings: Settings, shard: Path, restart_markers: bool
-) -> tuple[np.ndarray, list[Reject]]:
+) -> tuple[np.ndarray, np.ndarray, list[Reject]]:
+    """The index, each of its images' row of the listing, and what could not be read."""
     index, count, rejects = np.zeros(len(listing.rows), INDEX_ROW), 0, list(listing.rejects)
+    rows = np.zeros(len(index), np.int64)
     with (
         shard.open("wb") as file,
         progress.bar("Reading images", len(index)) as advance,
@@ -69,5 +74,14 @@ def _write_shard(
             record = image_record(jpeg, height, width, label, listing.header.classes[label], "")
             index[count] = (outcome.image_id, file.tell(), len(record), 0, label, height, width)
             file.write(record)
+            rows[count] = row
             count += 1
-    return index[:count], sorted(rejects)
+    return index[:count], rows[:count], sorted(rejects)
+
+
+def _corrected(index: np.ndarray, rows: np.ndarray, listing: Listing, corrections: Corrections) -> np.ndarray:
+    image_ids = np.zeros(len(listing.rows), np.uint64)
+    image_ids[rows] = index["image_id"]
+    corrected = corrections.apply(listing, image_ids)
+    index["label"] = corrected.listing.rows["label"][rows]
+    return index[corrected.image_ids[rows] > 0]

@@ -5,19 +5,27 @@ from typing import Any
 
 import numpy as np
 
+from components.audit.auditing import Audit, audit
+from components.audit.findings import same_pixels, with_copy_in_train
+from components.audit.vectors import vectors_of
+from components.data import data_report
+from components.data.data_report.browsing import Images
 from components.evaluation import run_report
+from components.evaluation.answers import scores_of
+from components.evaluation.answers.table import write_predictions
 from components.evaluation.judging import judge, judge_trial
 from components.evaluation.on_demand import evaluate_model as evaluate_model  # where the first release had it
 from components.evaluation.scoring import SPLIT
 from components.history import trials
 from components.history.champion import standing_champion
 from components.history.run_plan import RunPlan
-from components.history.run_record import Evaluation
+from components.history.run_record import Evaluation, Leaks
 from components.registry import open_registry
-from components.verdict.metrics import measure, small_confusion
+from components.verdict.metrics import Scores, measure, small_confusion
 from trainer import storage
 from trainer.data.dataset import Dataset
-from trainer.workspace import EVALUATION, REPORT
+from trainer.workspace import EVALUATION, PREDICTIONS, REPORT
+from trainer.workspace.embeddings import Space
 from trainer.workspace.model_folder import ModelFolder
 
 # Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
@@ -31,13 +39,22 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     # Every model and the thumbnails read the test shards, which are fetched once.
     with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
         dataset = Dataset.open(job.data, downloads)
+        images, split = Images(dataset), trials.SPLIT if plan.settings.trial else SPLIT
+        # Before the audit, which then finds a linear head's embeddings of the test images made.
+        answers = {
+            name: scores_of(plan, folder, dataset, name) for name in dict.fromkeys((trials.SPLIT, split))
+        }
+        audited = _audit(plan, folder, images)
+        leaked = audited.leaked if audited else with_copy_in_train(images, same_pixels(images))
+        write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
+        leaked = leaked[images.rows_of(split)]
         if plan.settings.trial:
-            split, champion = trials.SPLIT, None
+            champion = None
             scores, verdict, best_version = judge_trial(plan, folder, dataset)
         else:
             registry = open_registry(plan.workspace, plan.project, plan.region)
-            split, champion = SPLIT, standing_champion(registry)
-            scores, verdict, best_version = judge(plan, registry, champion, folder, dataset)
+            champion = standing_champion(registry)
+            scores, verdict, best_version = judge(plan, registry, champion, folder, dataset, leaked)
         evaluation = Evaluation(
             dataset=dataset.location,
             dataset_fingerprint=dataset.manifest.fingerprint,
@@ -53,6 +70,11 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             best_version=best_version,
             class_counts=dataset.class_counts(),
             warnings=[*plan.warnings, *plan.preparation().warnings, *verdict.warnings],
+            data_report=storage.join(dataset.location, data_report.REPORT),
+            predictions=plan.file(PREDICTIONS),
+            review=audited.review if audited else "",
+            audit=audited.findings.summary if audited else "",
+            leaks=_leaks(scores, leaked),
         )
         page = run_report.render_report(
             plan, evaluation, run_report.confident_mistakes(scores, dataset, split)
@@ -61,6 +83,19 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     evaluation.save(plan.file(EVALUATION))
     _log(evaluation, metrics, confusion)
     return evaluation.report
+
+
+def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit | None:
+    if (space := Space.of_model(model)) is None:
+        return None
+    return audit(
+        images, vectors_of(images, space, plan.workspace, plan.settings), plan.corrections(), plan.folder
+    )
+
+
+def _leaks(scores: Scores, leaked: np.ndarray) -> Leaks:
+    others = scores.correct[~leaked]
+    return Leaks(count=int(leaked.sum()), accuracy_without=float(others.mean()) if len(others) else None)
 
 
 def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:

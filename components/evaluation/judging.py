@@ -46,9 +46,17 @@ class Exposure:
 
 
 def judge(
-    plan: RunPlan, registry: Registry, champion: Version | None, folder: ModelFolder, dataset: Dataset
+    plan: RunPlan,
+    registry: Registry,
+    champion: Version | None,
+    folder: ModelFolder,
+    dataset: Dataset,
+    leaked: np.ndarray,
 ) -> Judgement:
-    """Networks are loaded one at a time, since each may bring its own version of a user's package."""
+    """`leaked` marks the test images that have a near copy in train.
+
+    Networks are loaded one at a time, since each may bring its own version of a user's package.
+    """
     scores = scores_of(plan, folder, dataset, SPLIT)
     if champion is None:
         return Judgement(scores, gate.decide(scores, None, np.zeros(0, bool), plan.settings))
@@ -62,7 +70,7 @@ def judge(
         return Judgement(scores, alone)
 
     exposure, rival = Exposure(dataset), ModelFolder.open(champion.model)
-    seen = exposure.of(folder)
+    seen = exposure.of(folder) | leaked
     past = gate.Past(
         champions.shrunk_since(champion, dataset.class_counts()),
         _only_data_changed(plan, champion, dataset),

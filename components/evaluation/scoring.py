@@ -1,5 +1,6 @@
 """Runs a model over one split of a dataset, keeping a few numbers for each image."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -43,9 +44,39 @@ def score(
 
     `predicted_among_shared` is the answer among the classes that `rival` knows too.
     """
+    with progress.bar(title, dataset.count(split)) as advance:
+        return scores_from(
+            _outputs(classifier, dataset, split, advance), classifier.config, dataset, split, rival
+        )
+
+
+def _outputs(
+    classifier: "Classifier", dataset: Dataset, split: str, advance: Callable[[int], None]
+) -> Iterator[np.ndarray]:
     from trainer.data import loader  # it imports torch
 
-    config = classifier.config
+    rules = classifier.config.preprocessing
+    for images, _ in loader.batches(
+        dataset,
+        split,
+        batch_size=classifier.batch_size,
+        image_size=rules.image_size,
+        crop_fraction=rules.crop_fraction,
+        fit=rules.fit,
+        workers=machine.cpu_count() // CORES_FOR_EACH_WORKER,
+    ):
+        yield classifier.log_probabilities(images)
+        advance(len(images))
+
+
+def scores_from(
+    batches: Iterable[np.ndarray],
+    config: ModelConfig,
+    dataset: Dataset,
+    split: str,
+    rival: ModelConfig | None = None,
+) -> Scores:
+    """From a model's log probabilities for a split's images, in order."""
     classes = list(dict.fromkeys([*dataset.classes, *config.classes]))
     ids = {name: id_ for id_, name in enumerate(classes)}
     id_of_output = np.array([ids[name] for name in config.classes])
@@ -69,32 +100,20 @@ def score(
     )
     if not len(labels):
         return scores
-    batches = loader.batches(
-        dataset,
-        split,
-        batch_size=classifier.batch_size,
-        image_size=config.preprocessing.image_size,
-        crop_fraction=config.preprocessing.crop_fraction,
-        fit=config.preprocessing.fit,
-        workers=machine.cpu_count() // CORES_FOR_EACH_WORKER,
-    )
     done = 0
-    with progress.bar(title, len(labels)) as advance:
-        for images, _ in batches:
-            outputs = classifier.log_probabilities(images)
-            answered = ~np.isnan(outputs).any(axis=1)
-            rows, outputs = done + np.flatnonzero(answered), outputs[answered]
-            label_output = output_of_id[labels[rows]]
-            of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
-            scores.predicted[rows] = id_of_output[outputs.argmax(axis=1)]
-            among_shared[rows] = id_of_output[np.where(is_shared, outputs, -np.inf).argmax(axis=1)]
-            scores.confidence[rows] = np.exp(outputs.max(axis=1))
-            scores.label_probability[rows] = np.exp(of_label)
-            # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.
-            earlier = np.arange(outputs.shape[1]) < label_output[:, None]
-            ahead = (outputs > of_label[:, None]) | ((outputs == of_label[:, None]) & earlier)
-            scores.label_in_top[rows] = np.isfinite(of_label) & (ahead.sum(axis=1) < TOP)
-            done += len(images)
-            advance(len(images))
+    for batch in batches:
+        answered = ~np.isnan(batch).any(axis=1)
+        rows, outputs = done + np.flatnonzero(answered), batch[answered]
+        label_output = output_of_id[labels[rows]]
+        of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
+        scores.predicted[rows] = id_of_output[outputs.argmax(axis=1)]
+        among_shared[rows] = id_of_output[np.where(is_shared, outputs, -np.inf).argmax(axis=1)]
+        scores.confidence[rows] = np.exp(outputs.max(axis=1))
+        scores.label_probability[rows] = np.exp(of_label)
+        # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.
+        earlier = np.arange(outputs.shape[1]) < label_output[:, None]
+        ahead = (outputs > of_label[:, None]) | ((outputs == of_label[:, None]) & earlier)
+        scores.label_in_top[rows] = np.isfinite(of_label) & (ahead.sum(axis=1) < TOP)
+        done += len(batch)
     assert done == len(labels), f"the loader gave {done} of {len(labels)} {split} images"
     return scores

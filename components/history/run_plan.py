@@ -1,11 +1,16 @@
 """plan.json: what the plan step decided, for every later step of the run."""
 
+from typing import TYPE_CHECKING
+
 from components.deployment import Deployment
 from trainer import storage
 from trainer.settings import Settings
 from trainer.storage.documents import Document
-from trainer.workspace import JOB, PLAN, PREPARATION, Workspace
+from trainer.workspace import CORRECTIONS, JOB, PLAN, PREPARATION, Workspace
 from trainer.workspace.job import Job
+
+if TYPE_CHECKING:
+    from components.data.corrections import Corrections
 
 
 class Preparation(Document):
@@ -54,6 +59,11 @@ class RunPlan(Document):
     def job(self) -> Job:
         """The training job, once the prepare step has settled it."""
         return Job.load(self.file(JOB))
+
+    def corrections(self) -> "Corrections":
+        from components.data.corrections import Corrections  # not every step needs the readers of tables
+
+        return Corrections.find(self.file(CORRECTIONS)) or Corrections()
 
     def preparation(self) -> Preparation:
         return Preparation.find(self.file(PREPARATION)) or Preparation()

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any, Literal
 
+from pydantic import BaseModel
+
 from components.history.run_plan import RunPlan
 from components.registry import open_registry
 from components.verdict.gate import Verdict
@@ -18,7 +20,27 @@ from trainer.workspace.model_folder import TrainingSummary
 Outcome = Literal["promoted", "rejected", "unchanged", "trial"]
 
 
-class _Findings(Document):
+class Leaks(BaseModel):
+    """Of the split that was scored."""
+
+    count: int  # images with a near copy in train
+    accuracy_without: float | None  # None when no other image is left
+
+
+class Appendix(BaseModel):
+    """What a run found beside the verdict, and where."""
+
+    data_report: str = ""
+    predictions: str = ""
+    review: str = ""  # this and `audit` are blank when the run had no embeddings
+    audit: str = ""  # the findings, in a line
+    leaks: Leaks | None = None
+
+    def appendix(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Appendix.model_fields}
+
+
+class _Findings(Document, Appendix):
     """Only a trial needs version 2, so the first release can still share a workspace that has had none."""
 
     FORMAT_VERSION = 2
@@ -92,7 +114,16 @@ class RunRecord(_Findings):
         """The folder may have been moved or copied since."""
         moved = {
             name: location.replace(self.workspace, workspace.location, 1)
-            for name in ("dataset", "model", "champion_model", "report", "workspace")
+            for name in (
+                "dataset",
+                "model",
+                "champion_model",
+                "report",
+                "workspace",
+                "data_report",
+                "predictions",
+                "review",
+            )
             if (location := getattr(self, name))
         }
         return self.model_copy(update=moved)

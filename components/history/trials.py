@@ -72,6 +72,7 @@ def record_trial(plan: RunPlan, objection: str) -> RunRecord:
         source=plan.source,
         metrics=None,
         validation=evaluation.metrics,
+        **evaluation.appendix(),
         **{
             name: getattr(evaluation, name) for name in ("dataset", "model", "report", "training", "warnings")
         },

@@ -30,7 +30,7 @@ def candidates_for(
     machine = machine_for(settings)
     seconds = SHARE_OF_MAX_HOURS * settings.max_hours * 3600
     if machine.accelerator != "cpu" and laptop_cores:
-        rate = CHIP_RATES["t4"] * settings.replicas  # the hardware setting does not name a workstation's card
+        rate = CHIP_RATES["t4"] * machine.devices * settings.replicas  # a workstation's card may be anything
     elif machine.accelerator != "cpu":
         rate = CHIP_RATES.get(machine.chip, OTHER_CHIP_RATE) * machine.devices * settings.replicas
     elif laptop_cores:

@@ -8,6 +8,7 @@ from pathlib import Path
 import components
 import trainer
 from components.data import listing as listings
+from components.data.corrections import Corrections, corrections_for
 from components.data.managed import scan_any
 from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
@@ -27,7 +28,7 @@ from trainer.errors import InputError
 from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
-from trainer.workspace import LISTING, PLAN, Workspace, model_folder
+from trainer.workspace import CORRECTIONS, LISTING, PLAN, Workspace, model_folder
 
 
 def code_version(deployment: Deployment | None = None) -> str:
@@ -75,10 +76,17 @@ def plan_run(
     data = data_location(data)
     if project:
         files = "none" if is_managed(data) else data
-        _refuse_local_paths(data=files, code=settings.code, initial_weights=settings.initial_weights)
+        _refuse_local_paths(
+            data=files,
+            code=settings.code,
+            initial_weights=settings.initial_weights,
+            corrections=settings.corrections,
+        )
         if os.path.isabs(settings.embedding_model):
             _refuse_local_paths(embedding_model=settings.embedding_model)
     found = survey(data, settings, deployment, root, Workspace.of(root, settings.model_name).datasets)
+    corrections = Corrections() if isinstance(found, OwnRecords) else corrections_for(settings, found)
+    decided = [corrections.model_dump()] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = training_code(deployment)
     inputs = (
@@ -102,7 +110,9 @@ def plan_run(
         data_fingerprint=found.fingerprint,
         data_count=found.count,
         data_bytes=found.total_bytes,
-        signature=digest(found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs),
+        signature=digest(
+            found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs, *decided
+        ),
         recipe=digest(settings.of_groups("training"), *inputs),
     )
     if project:
@@ -117,6 +127,8 @@ def plan_run(
         changed = not model_folder.is_complete(plan.workspace.model(key_for(plan.force_token)))
     elif changed := _plan_images(plan, found):
         found.save(plan.file(LISTING))
+        if corrections.decisions:
+            corrections.save(plan.file(CORRECTIONS))
         progress.say(found.source)
     for warning in plan.warnings:
         progress.warn(warning)

@@ -41,7 +41,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         return _prepare_custom_loop(
             plan
         ), f"<p>{plan.data_count:,} TFRecord files, read as they are.".encode()
-    prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace)
+    prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace, plan.corrections())
     dataset = prepared.dataset
     trials.refuse_unscorable(dataset, settings)
     warnings = list(prepared.warnings)

@@ -107,6 +107,7 @@ def _settle(
             objection=objection,
             source=plan.source,
             warnings=evaluation.warnings,
+            **evaluation.appendix(),
             **{
                 name: getattr(evaluation, name)
                 for name in ("champion_version", "dataset", "model", "report", "metrics", "training")

@@ -24,7 +24,7 @@ class ClassChange(BaseModel):
 
 class Comparison(BaseModel):
     count: int
-    left_out: int  # test images that trained a model or chose its epoch
+    left_out: int  # test images that a model has seen, itself or as a near copy
     wins: int  # images that only the new model got right
     losses: int
     accuracy: float

@@ -73,7 +73,7 @@ class Past:
 def decide(
     model: Scores, champion: Scores | None, seen: np.ndarray, settings: Settings, past: Past | None = None
 ) -> Verdict:
-    """`seen` marks the test images that trained either model, or chose its epoch."""
+    """`seen` marks the test images that trained either model, chose its epoch, or have a near copy in train."""
     verdict = judge_alone(model, settings)
     if (model.predicted == NO_ANSWER).any():
         return verdict
@@ -283,7 +283,7 @@ def _figures(comparison: Comparison, confidence: float) -> str:
 def _left_out(comparison: Comparison) -> str:
     if not comparison.left_out:
         return ""
-    return f" Test images left out because they trained a model or chose its epoch: {comparison.left_out:,}."
+    return f" Test images left out because a model has seen them or a near copy: {comparison.left_out:,}."
 
 
 def _recall(comparison: Comparison, settings: Settings) -> Check:

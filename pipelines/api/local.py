@@ -1,13 +1,18 @@
-"""What needs no cloud: demo, run, plan, prepare, train and compile."""
+"""What needs no cloud: demo, run, plan, prepare, audit, train and compile."""
 
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pipelines.api import calls, results
 from pipelines.api.calls import Location, Pipeline, public
 from trainer.errors import InputError
+
+if TYPE_CHECKING:
+    from components.data.listing import Listing
+    from trainer.settings import Settings
+    from trainer.workspace import Workspace
 
 
 @public()
@@ -81,18 +86,13 @@ def prepare(
     data: Location, out: Location, *, config: Location | None = None, **settings: Any
 ) -> results.Prepared:
     """Converts `data` to TFRecord shards. `run` with the same `out` reuses them."""
-    from components.data.listing import scan
-    from components.data.managed import scan_any
     from components.data.prepare import prepare as prepare_dataset
     from trainer.data.dataset import SPLITS
     from trainer.settings import parse_settings
-    from trainer.workspace import Workspace
 
     project = calls.configuration(config)
     chosen = parse_settings(calls.typed(project, settings))
-    workspace = Workspace.of(calls.text(out), chosen.model_name)
-    keeping = functools.partial(scan, datasets=workspace.datasets)
-    listing = scan_any(calls.text(data), chosen, (calls.text(out), project.root), keeping)
+    listing, workspace = _listed(data, out, chosen, project.root)
     prepared = prepare_dataset(listing, chosen, workspace)
     dataset = prepared.dataset
     return results.Prepared(
@@ -107,6 +107,48 @@ def prepare(
         warnings=prepared.warnings,
         report=prepared.report,
     )
+
+
+@public()
+def audit(data: Location, out: Location, *, config: Location | None = None, **settings: Any) -> results.Audit:
+    """Finds wrong labels, near copies and strays, and trains nothing. `run` with the same `out` reuses the work."""
+    from components.audit import auditing, vectors
+    from components.data.corrections import corrections_for
+    from components.data.data_report.browsing import Images
+    from components.data.prepare import prepare as prepare_dataset
+    from pipelines.local.settings import for_this_machine
+    from trainer.settings import parse_settings
+
+    project = calls.configuration(config)
+    chosen = parse_settings(for_this_machine(calls.typed(project, settings) | {"replicas": 1}))
+    listing, workspace = _listed(data, out, chosen, project.root)
+    corrections = corrections_for(chosen, listing)
+    prepared = prepare_dataset(listing, chosen, workspace, corrections)
+    images, space = Images(prepared.dataset), vectors.space_for(chosen, prepared.dataset, workspace)
+    audited = auditing.audit(
+        images, vectors.vectors_of(images, space, workspace, chosen), corrections, workspace.audit
+    )
+    return results.Audit(
+        **audited.findings.model_dump(),
+        summary=audited.findings.summary,
+        report=audited.review,
+        data_report=prepared.report,
+        dataset=prepared.dataset.location,
+        source=listing.source,
+        warnings=prepared.warnings,
+    )
+
+
+def _listed(
+    data: Location, out: Location, settings: "Settings", cloud_root: str
+) -> "tuple[Listing, Workspace]":
+    from components.data.listing import scan
+    from components.data.managed import scan_any
+    from trainer.workspace import Workspace
+
+    workspace = Workspace.of(calls.text(out), settings.model_name)
+    keeping = functools.partial(scan, datasets=workspace.datasets)
+    return scan_any(calls.text(data), settings, (calls.text(out), cloud_root), keeping), workspace
 
 
 @public()

@@ -93,6 +93,11 @@ class Trained(Training):
     epochs: list[Epoch]
 
 
+class Leaks(Result):
+    count: int
+    accuracy_without: float | None
+
+
 class Run(Result):
     """A custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
 
@@ -113,6 +118,11 @@ class Run(Result):
     validation: Metrics | None = None
     training: Training | None = None
     candidates: list[Candidate] = []
+    data_report: str = ""
+    predictions: str = ""
+    review: str = ""
+    audit: str = ""
+    leaks: Leaks | None = None
 
 
 class Submitted(Run):
@@ -137,6 +147,37 @@ class Plan(Result):
     batch_size: int | None = None
     steps: int | None = None
     candidates: list[dict[str, Any]] = []  # what model=auto would try
+
+
+class Outlier(Result):
+    path: str
+    image_id: str
+    split: str
+    label: str
+    score: float
+
+
+class SuspectLabel(Outlier):
+    suggested: str
+
+
+class ConfusedClasses(Result):
+    classes: list[str]
+    share: float
+
+
+class Audit(Result):
+    summary: str
+    suspect_labels: list[SuspectLabel]
+    near_duplicates: list[list[str]]
+    outliers: list[Outlier]
+    confused_classes: list[ConfusedClasses]
+    leaked_test_images: list[str]
+    report: str  # the review page
+    data_report: str
+    dataset: str
+    source: str
+    warnings: list[str]
 
 
 class Prepared(Result):

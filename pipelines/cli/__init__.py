@@ -16,6 +16,7 @@ COMMANDS = {
     "run": "local",
     "plan": "local",
     "prepare": "local",
+    "audit": "local",
     "train": "local",
     "compile": "local",
     "settings": "local",

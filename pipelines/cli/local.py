@@ -21,7 +21,7 @@ from pipelines.cli.options import (
     trial_option,
 )
 
-MOST_REJECTS_SHOWN = 10
+MOST_REJECTS_SHOWN, MOST_SUSPECTS_SHOWN = 10, 5
 
 
 def settings_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -89,6 +89,22 @@ def prepare(data: str, out: str, assignments: Sequence[str], config_file: str | 
     if len(result.rejected) > len(lines):
         lines.append(f"... and {len(result.rejected) - len(lines):,} more, listed in the report.")
     lines += [result.source, *printing.places(dataset=result.dataset, report=result.report)]
+    finish(as_json, result, "\n".join(lines))
+
+
+@click.command()
+@click.argument("data")
+@out_option("The root; `shardline run` with the same one reuses the dataset and the embeddings.")
+@settings_options
+def audit(data: str, out: str, assignments: Sequence[str], config_file: str | None, as_json: bool) -> None:
+    """Find wrong labels and near copies in DATA, without training."""
+    with stdout_kept_for(as_json):
+        result = api.audit(data, out, **keywords(config_file, assignments))
+    lines = [
+        f"{suspect.path}: labelled {suspect.label}, and looks like {suspect.suggested}"
+        for suspect in result.suspect_labels[:MOST_SUSPECTS_SHOWN]
+    ]
+    lines += printing.places(data=result.source, findings=result.summary, review=result.report)
     finish(as_json, result, "\n".join(lines))
 
 

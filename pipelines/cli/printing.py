@@ -7,7 +7,10 @@ def run_summary(run: Run) -> str:
     headline = (run.outcome or "finished").capitalize()
     if run.version and run.outcome != "trial":
         headline += f": version {run.version} {'is' if run.outcome == 'promoted' else 'stays'} the default"
-    lines = [f"\n{headline}.", *run.reasons, *places(data=run.source), *accuracy(run)]
+    lines = [f"\n{headline}.", *run.reasons, *places(data=run.source)]
+    if run.data_report:
+        lines.append(f"          Its report is {run.data_report}")
+    lines += [*places(findings=run.audit, review=run.review), *accuracy(run)]
     if run.training and run.outcome != "unchanged":
         lines += [*candidates(run.training), *speed(run.training)]
     champion = run.champion_model if run.champion_model != run.model else None
@@ -19,7 +22,11 @@ def accuracy(run: Run) -> list[str]:
     if metrics is None:
         return []
     interval = "{:.3f} to {:.3f}".format(*metrics.accuracy_interval)
-    return [f"Accuracy  {metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"]
+    lines = [f"Accuracy  {metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"]
+    if run.leaks and run.leaks.count:
+        without = "unknown" if run.leaks.accuracy_without is None else f"{run.leaks.accuracy_without:.3f}"
+        lines.append(f"          {without} without the {run.leaks.count:,} that have a near copy in train")
+    return lines
 
 
 def candidates(training: Training) -> list[str]:

@@ -23,17 +23,17 @@ def upload_trainer_package(root: str) -> dict[str, str]:
 
 
 def with_files_uploaded(root: str, typed: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, with a local `code` or `initial_weights` exchanged for its copy in the bucket."""
+    """The settings, with a local `code`, `initial_weights` or `corrections` exchanged for its copy in the bucket."""
     settings = dict(typed)
     if is_local_path(code := str(typed.get("code", ""))):
         packed = user_code.pack(code)
         settings["code"] = upload_once(root, hashlib.sha256(packed).hexdigest(), "code.zip", packed)
-    if is_local_path(weights := str(typed.get("initial_weights", ""))):
-        file = storage.absolute(weights)
-        if not storage.exists(file):
-            raise InputError(f"initial_weights={file} is not a file. Name a local file or a gs:// one.")
-        name = "weights" + os.path.splitext(file)[1]
-        settings["initial_weights"] = upload_once(root, _file_hash(file), name, file)
+    for setting, stem in (("initial_weights", "weights"), ("corrections", "corrections")):
+        if is_local_path(path := str(typed.get(setting, ""))):
+            file = storage.absolute(path)
+            if not storage.exists(file):
+                raise InputError(f"{setting}={file} is not a file. Name a local file or a gs:// one.")
+            settings[setting] = upload_once(root, _file_hash(file), stem + os.path.splitext(file)[1], file)
     return settings
 
 

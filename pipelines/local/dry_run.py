@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from components.data.corrections import corrections_for
 from components.deployment import Deployment
 from components.history.champion import inspect_champion
 from components.jobs.auto_job import resolved
@@ -53,6 +54,7 @@ def dry_run(
         )
         lines = [f"Data      {found.count:,} TFRecord files", f"Training  {settings.entry_point}"]
     else:
+        corrections_for(settings, found)
         training = max(1, round(found.count * (1 - settings.validation_fraction - settings.test_fraction)))
         batch_size = recipe.batch_size_for(settings, training, devices, machine.accelerator)
         recipe.refuse_idle_devices(batch_size, devices)

@@ -30,8 +30,9 @@ def for_this_machine(typed: Mapping[str, Any]) -> dict[str, Any]:
         # Replicas divide the GPUs, and each uses all of its share, whatever preset was asked for.
         card = cards[0] if len(set(cards)) == 1 else "mixed"
         local["hardware"] = hardware.workstation(card, gpus // settings.replicas) if gpus else "cpu"
-    if settings.initial_weights != "none":
-        local["initial_weights"] = storage.absolute(settings.initial_weights)
+    for name in ("initial_weights", "corrections"):
+        if getattr(settings, name) != "none":
+            local[name] = storage.absolute(getattr(settings, name))
     if os.path.isdir(settings.embedding_model):
         local["embedding_model"] = storage.absolute(settings.embedding_model)
     if settings.code != "none":

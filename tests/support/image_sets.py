@@ -33,6 +33,18 @@ def picture(seed, kind="JPEG", size=(24, 20)):
     return file.getvalue()
 
 
+def scene(seed, size=(160, 120)):
+    """Smooth patches of colour, which survive saving and resizing as a photograph does."""
+    patches = np.random.default_rng(zlib.crc32(str(seed).encode())).integers(0, 256, (6, 8, 3), np.uint8)
+    return Image.fromarray(patches).resize(size, Image.Resampling.BICUBIC)
+
+
+def saved(image, quality=90):
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=quality)
+    return file.getvalue()
+
+
 def put(folder, path, data=None):
     data = picture(path) if data is None else data.encode() if isinstance(data, str) else data
     if storage.is_bucket(str(folder)):

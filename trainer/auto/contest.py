@@ -13,6 +13,7 @@ from trainer.data.dataset import Dataset
 from trainer.session import Session
 from trainer.training import loop
 from trainer.workspace import Workspace, model_folder
+from trainer.workspace.embeddings import SPACE
 from trainer.workspace.job import Job
 from trainer.workspace.lineup import Candidate
 from trainer.workspace.model_folder import ModelFolder, TrainingSummary, Tried
@@ -120,8 +121,13 @@ def _figures(tried: Tried) -> str:
 def _export(session: Session, finished: dict[str, ModelFolder], winner: Tried, tried: list[Tried]) -> None:
     folder = finished[winner.name]
     summary = {name: value for name, value in folder.completion.training if name not in OF_THE_JOB}
-    first = next(iter(finished.values())).completion.training
+    cheapest = next(iter(finished.values()))
+    first = cheapest.completion.training
     summary |= {"candidates": tried, "embedded": first.embedded, "learning_curve": first.learning_curve}
     files = {name: folder.read(name) for name in folder.completion.sha256} if session.rank == 0 else {}
+    if (
+        files and SPACE in cheapest.completion.sha256
+    ):  # the evaluate step audits the data with those embeddings
+        files[SPACE] = cheapest.read(SPACE)
     weights = safetensors.torch.load(files.pop(model_folder.WEIGHTS)) if files else {}
     session.export(weights, files, **summary)

@@ -1,13 +1,7 @@
-"""One vector for each image from a frozen backbone, made once and kept in datasets/embeddings/<space>/.
-
-A space is one backbone, size and way of storing the images. Its files never change.
-"""
+"""A training job's ranks make the embeddings that are missing, each its share."""
 
 import contextlib
-import hashlib
-import io
 import time
-import zipfile
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -19,19 +13,13 @@ from trainer.data.dataset import TRAINING_SPLITS, Dataset
 from trainer.data.loader import Loader
 from trainer.errors import CorruptDataError, InputError
 from trainer.host import progress
-from trainer.host.parallel import bounded_map
 from trainer.session import Session
 from trainer.storage.documents import Document
 from trainer.training.loop import loader_for
+from trainer.workspace import embeddings as store
 from trainer.workspace.model_folder import Preprocessing
 
 BATCH = {"cpu": 16, "gpu": 128, "tpu": 128}
-# A kill loses one chunk on each rank. Large sets get larger ones, so that there are not too many files.
-SMALLEST_CHUNK, LARGEST_CHUNK, CHUNKS = 128, 2048, 256
-
-
-class ChunkHeader(Document):
-    FORMAT = "shardline.embeddings"
 
 
 class Wanted(Document):
@@ -63,11 +51,11 @@ def embed(
     made = _make(session, dataset, folder, ids, wanted, rules, features)
     rate = session.sum(made)[0] / (time.monotonic() - begun)
 
-    vectors, missing = _gather(session, folder, ids)
+    vectors, missing = store.gather(folder, ids, session.heartbeat)
     # Damaged or deleted since the training began. Each rank sees the same files, once all have looked.
     if session.sum(len(missing))[0]:
         _make(session, dataset, folder, ids, missing, rules, features, again=True)
-        vectors, missing = _gather(session, folder, ids)
+        vectors, missing = store.gather(folder, ids, session.heartbeat)
     if len(missing):
         raise CorruptDataError(f"{folder} lost files during this run. Run it again.")
     return Embedded(vectors, len(wanted), rate)
@@ -76,7 +64,7 @@ def embed(
 def _wanted(session: Session, folder: str, ids: np.ndarray) -> np.ndarray:
     location = storage.join(session.job.checkpoints, "wanted.json")
     if session.rank == 0 and not storage.exists(location):
-        Wanted(image_ids=_gather(session, folder, ids)[1].tolist()).save_once(location)
+        Wanted(image_ids=store.gather(folder, ids, session.heartbeat)[1].tolist()).save_once(location)
     session.barrier()
     return np.array(Wanted.load(location).image_ids, np.uint64)
 
@@ -91,15 +79,14 @@ def _make(
     features: Callable[[torch.Tensor], torch.Tensor],
     again: bool = False,
 ) -> int:
-    size = int(
-        np.clip(len(wanted) // CHUNKS // SMALLEST_CHUNK * SMALLEST_CHUNK, SMALLEST_CHUNK, LARGEST_CHUNK)
-    )
-    chunks = [wanted[start : start + size] for start in range(0, len(wanted), size)]
+    chunks = store.in_chunks(wanted)
     stored = set() if again else {entry.path for entry in storage.list_files(folder)}
-    mine = [chunk for chunk in chunks[session.rank :: session.world_size] if _name(chunk) not in stored]
+    mine = [
+        chunk for chunk in chunks[session.rank :: session.world_size] if store.chunk_name(chunk) not in stored
+    ]
     total, order = sum(map(len, mine)), np.argsort(ids)
     limit = session.settings.device_batch_size
-    batch_size = min(BATCH[session.job.accelerator], LARGEST_CHUNK if limit == "auto" else limit)
+    batch_size = min(BATCH[session.job.accelerator], store.LARGEST_CHUNK if limit == "auto" else limit)
     with contextlib.ExitStack() as cleanup:
         if mine:
             loader = cleanup.enter_context(loader_for(session, dataset, batch_size, rules))
@@ -108,7 +95,7 @@ def _make(
             for chunk, vectors in zip(
                 mine, _vectors(session, loader, rows, rules, features, advance), strict=True
             ):
-                _save(storage.join(folder, _name(chunk)), chunk, vectors)
+                store.save(folder, chunk, vectors)
                 print(f"Saved the embeddings of {len(chunk)} images", flush=True)
     session.wait_for_all()
     return total
@@ -137,43 +124,3 @@ def _vectors(
             session.worked()
             advance(len(images))
         yield torch.cat(parts).numpy()
-
-
-def _name(image_ids: np.ndarray) -> str:
-    return f"{hashlib.sha256(image_ids.tobytes()).hexdigest()[:24]}.npz"
-
-
-def _save(location: str, image_ids: np.ndarray, vectors: np.ndarray) -> None:
-    file = io.BytesIO()
-    np.savez(
-        file, header=np.frombuffer(ChunkHeader().to_bytes(), np.uint8), image_ids=image_ids, vectors=vectors
-    )
-    storage.write_bytes(location, file.getvalue())
-
-
-def _load(location: str) -> tuple[np.ndarray, np.ndarray] | None:
-    """None for a damaged file, which the zip's own checksums show: its images are embedded again."""
-    try:
-        with np.load(io.BytesIO(storage.read_bytes(location)), allow_pickle=False) as chunk:
-            ChunkHeader.from_bytes(chunk["header"].tobytes(), location)
-            return chunk["image_ids"], chunk["vectors"]
-    except (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile, CorruptDataError):
-        return None
-
-
-def _gather(session: Session, folder: str, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A row for each id, and the ids whose row is blank."""
-    files = sorted(entry.path for entry in storage.list_files(folder) if entry.path.endswith(".npz"))
-    order, found = np.argsort(ids), np.zeros(len(ids), bool)
-    vectors = np.zeros((len(ids), 0), np.float16)
-    for chunk in bounded_map(_load, (storage.join(folder, file) for file in files), threads=16):
-        session.heartbeat()
-        if chunk is None:
-            continue
-        chunk_ids, chunk_vectors = chunk
-        if not vectors.size:
-            vectors = np.zeros((len(ids), chunk_vectors.shape[1]), np.float16)
-        rows = order[np.searchsorted(ids, chunk_ids, sorter=order).clip(max=len(ids) - 1)]
-        used = ids[rows] == chunk_ids
-        vectors[rows[used]], found[rows[used]] = chunk_vectors[used], True
-    return vectors, ids[~found]

@@ -3,21 +3,18 @@
 import numpy as np
 import torch
 
-from trainer import storage
 from trainer.auto.embeddings import embed
 from trainer.auto.linear import fit_head
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
 from trainer.networks import models
 from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
-from trainer.settings import digest
 from trainer.training.loop import described, model_files
 from trainer.training.meter import peak_memory
 from trainer.training.recipe import class_weights_for
+from trainer.workspace.embeddings import SPACE, Space
 from trainer.workspace.model_folder import Epoch
 
-# Raise this when a backbone starts to give other vectors for the same image, so that stored ones are made again.
-EMBEDDING_VERSION = 1
 WORTH_THREADS = 50_000_000  # multiply-adds in one pass; below it, threads only wait for each other
 
 
@@ -38,15 +35,8 @@ def train(session: Session, embeddings: str) -> None:
         accelerator.end_step()
         return found
 
-    rules = config.preprocessing
-    space = digest(
-        EMBEDDING_VERSION,
-        storage.name(job.weights),
-        config.architecture,
-        config.model_args,
-        rules.model_dump(),
-    )
-    embedded = embed(session, dataset, storage.join(embeddings, space), rules, features)
+    space = Space.of(job.weights, config)
+    embedded = embed(session, dataset, space.folder(embeddings), config.preprocessing, features)
 
     session.say("Fitting a linear head")
     labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
@@ -58,7 +48,9 @@ def train(session: Session, embeddings: str) -> None:
     models.set_head(network, head.weight, head.bias)
     session.export(
         network.state_dict(),
-        model_files(session, config, dataset, None) if session.rank == 0 else None,
+        model_files(session, config, dataset, None) | {SPACE: space.to_bytes()}
+        if session.rank == 0
+        else None,
         epochs=[
             Epoch(
                 epoch=1,

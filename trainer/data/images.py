@@ -63,14 +63,12 @@ def to_stored_jpeg(
     Restart markers let the loader decode a crop alone. They take another encoder, which rounds differently,
     so a dataset and its models say which they have.
     """
-    pixels = to_pixels(data, shorter_side, background)
-    if restart_markers:
-        options = [
-            cv2.IMWRITE_JPEG_QUALITY,
-            JPEG_QUALITY,
-            cv2.IMWRITE_JPEG_RST_INTERVAL,
-            1,
-        ]  # 4:2:0 by default
+    return encoded(to_pixels(data, shorter_side, background), restart_markers)
+
+
+def encoded(pixels: np.ndarray, restart_markers: bool) -> StoredImage:
+    if restart_markers:  # OpenCV's colours are 4:2:0 by default
+        options = [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY, cv2.IMWRITE_JPEG_RST_INTERVAL, 1]
         jpeg = cv2.imencode(".jpg", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR), options)[1].tobytes()
     else:
         jpeg = simplejpeg.encode_jpeg(pixels, JPEG_QUALITY, colorsubsampling="420")

@@ -77,7 +77,7 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
                 rows[kept] = weights[name][[old_ids[config.classes[position]] for position in kept]]
                 weights[name] = rows
     else:
-        weights = _resampled(safetensors.torch.load(storage.read_bytes(job.weights)), network, head)
+        weights = resampled(safetensors.torch.load(storage.read_bytes(job.weights)), network, head)
     fitting = {
         name: tensor
         for name, tensor in weights.items()
@@ -105,7 +105,7 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
     network.load_state_dict(fitting, strict=False)
 
 
-def _resampled(weights: Weights, network: nn.Module, head: Container[str]) -> Weights:
+def resampled(weights: Weights, network: nn.Module, head: Container[str]) -> Weights:
     """Positions learnt at another image size, fitted to this one by the function that timm's loading uses."""
     fresh = network.state_dict()
     fit = getattr(sys.modules.get(type(network).__module__), "checkpoint_filter_fn", None)

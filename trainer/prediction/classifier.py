@@ -42,6 +42,14 @@ class Classifier:
     def batch_size(self) -> int:
         return max(1, min(LARGEST_BATCH, PIXELS_IN_A_BATCH // self.config.preprocessing.image_size**2))
 
+    def keep_features(self) -> list[np.ndarray]:
+        """A list that gains, for each batch from now on, what a timm network's last layer is given, as float16."""
+        kept: list[np.ndarray] = []
+        self._network[1].get_classifier().register_forward_pre_hook(  # type: ignore[operator]
+            lambda _, inputs: kept.append(inputs[0].flatten(1).half().cpu().numpy())
+        )
+        return kept
+
     @torch.inference_mode()
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""

@@ -7,9 +7,13 @@ from trainer import storage
 # In a run's folder, in the order in which they are written.
 PLAN = "plan.json"
 LISTING = "listing"
+CORRECTIONS = "corrections.json"
 PREPARATION = "preparation.json"
 JOB = "job.json"
 REPORT = "report.html"
+FINDINGS = "audit.json"
+REVIEW = "review.html"
+PREDICTIONS = "predictions.csv"
 EVALUATION = "evaluation.json"
 RECORD = "record.json"
 LOG = "log.txt"
@@ -32,6 +36,11 @@ class Workspace:
     @property
     def embeddings(self) -> str:
         return storage.join(self.datasets, "embeddings")
+
+    @property
+    def audit(self) -> str:
+        """What `shardline audit` last found. A run's findings are in its own folder."""
+        return storage.join(self.location, "audit")
 
     @property
     def inputs(self) -> str:

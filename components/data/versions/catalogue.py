@@ -11,10 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from components.data import columns
+from components.data.versions.copies.likeness import LIKENESS, likeness_of
 from components.data.versions.state import KNOWN_FILE, RECORD, State
 from trainer import storage
 from trainer.data import records
+from trainer.data.dataset import jpeg_of
+from trainer.data.decoding.transforms import decode
 from trainer.data.images import StoredImage
+from trainer.host import machine, progress
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map
 from trainer.storage.documents import Document
 
@@ -27,6 +31,7 @@ class Outcome(NamedTuple):
     image: StoredImage | None = None  # None too when its pixels were there already
     fault: str = ""
     passing: bool = False  # the fault may be gone next time, though the file's key is the same
+    likeness: np.ndarray | None = None  # beside an image
 
 
 class ChunkHeader(Document):
@@ -42,6 +47,7 @@ class Chunk(NamedTuple):
     files: np.ndarray
     pixels: np.ndarray
     passing: dict[int, str]
+    likenesses: np.ndarray = np.empty(0, LIKENESS)
 
 
 def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
@@ -58,9 +64,12 @@ def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
         np.array([outcome[:2] for outcome in outcomes if outcome.image_id], KNOWN_FILE),
         np.array(pixels, RECORD),
         {outcome.key: outcome.fault for outcome in outcomes if outcome.passing},
+        np.array(
+            [(item.image_id, item.likeness) for item in outcomes if item.likeness is not None], LIKENESS
+        ),
     )
     storage.write_bytes(f"{chunk.location}.pixels", b"".join(framed))
-    packed = columns.pack(chunk.header, files=chunk.files, pixels=chunk.pixels)
+    packed = columns.pack(chunk.header, files=chunk.files, pixels=chunk.pixels, likenesses=chunk.likenesses)
     storage.write_bytes(f"{chunk.location}.npz", packed)
     return chunk
 
@@ -76,14 +85,14 @@ class Catalogue:
         # `pixels["shard"]` is a position in `locations`, which begins with the latest version's shards.
         self.locations = [storage.join(shards, shard.name) for shard in state.header.shards]
         self.pixels = state.records[np.array(whole, bool)[state.records["shard"]]]
-        self.files = state.files
+        self.files, self.likenesses = state.files, state.likenesses
         self.faults = dict(state.header.faults) if current else {}
         self.passing: dict[int, str] = {}
         self._staged: list[str] = []
         self.add(self._earlier_chunks())
 
     def add(self, chunks: Iterable[Chunk]) -> None:
-        files, pixels = [], []
+        files, pixels, likenesses = [], [], []
         for chunk in chunks:
             self._staged.append(chunk.location)
             if chunk.header.conversion == self.conversion:
@@ -91,11 +100,32 @@ class Catalogue:
                 self.locations.append(f"{chunk.location}.pixels")
                 files.append(chunk.files)
                 pixels.append(chunk.pixels)
+                likenesses.append(chunk.likenesses)
                 self.faults |= chunk.header.faults
                 self.passing |= chunk.passing
         if files:
             self.files = columns.merged("key", *reversed(files), self.files)
             self.pixels = columns.merged("image_id", self.pixels, *pixels)
+            self.likenesses = columns.merged("key", self.likenesses, *likenesses)
+
+    def complete_likenesses(self) -> None:
+        """From the stored pixels, for images that an earlier release converted."""
+        lacking = self.pixels[columns.positions(self.likenesses["key"], self.pixels["image_id"]) < 0]
+        if not len(lacking):
+            return
+
+        def of_file(file: int) -> np.ndarray:
+            location = self.locations[file]
+            data, spans = storage.read_bytes(location), lacking[lacking["shard"] == file]
+            found = [
+                (image_id, likeness_of(decode(jpeg_of(data[at : at + size], location, at))))
+                for image_id, at, size in spans[["image_id", "offset", "length"]].tolist()
+            ]
+            return np.array(found, LIKENESS)
+
+        progress.say(f"Hashing {len(lacking):,} stored images, to know their copies")
+        found = bounded_map(of_file, np.unique(lacking["shard"]).tolist(), min(8, machine.cpu_count()))
+        self.likenesses = columns.merged("key", self.likenesses, *found)
 
     def image_ids(self, keys: np.ndarray) -> np.ndarray:
         """0 for a file that is unreadable or has not been read."""
@@ -125,5 +155,12 @@ def _load_chunk(location: str) -> Chunk | None:
     with contextlib.suppress(FileNotFoundError):  # another run has just finished with it
         table = f"{location}.npz"
         header, tables = columns.unpack(ChunkHeader, storage.read_bytes(table), table)
-        return Chunk(location, header, tables["files"], tables["pixels"], {})
+        return Chunk(
+            location,
+            header,
+            tables["files"],
+            tables["pixels"],
+            {},
+            tables.get("likenesses", np.empty(0, LIKENESS)),
+        )
     return None

@@ -17,8 +17,9 @@ from components.data.listing import Listing
 from components.data.sources import packed, tfrecords
 from components.data.sources.rows import file_key
 from components.data.versions.catalogue import Catalogue, Chunk, Outcome, stage
+from components.data.versions.copies.likeness import likeness_of
 from trainer import storage
-from trainer.data.images import UnreadableImage, to_stored_jpeg
+from trainer.data.images import UnreadableImage, encoded, to_pixels
 from trainer.errors import OutOfMemoryError
 from trainer.host import machine, progress
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map, process_map
@@ -187,7 +188,7 @@ class _Converter:
         known_ids: np.ndarray,
         restart_markers: bool,
     ) -> None:
-        self._stored_as = settings.shorter_side, settings.background, restart_markers
+        self._stored_as, self._restart_markers = (settings.shorter_side, settings.background), restart_markers
         self._converted = np.ascontiguousarray(known_ids)
         self._decoders = machine.cpu_count() // processes + 1
         remote = storage.is_bucket(listing.location(wanted[0])) and not listing.header.record_image
@@ -250,10 +251,11 @@ class _Converter:
             return Outcome(source.key, image_id)
         try:
             with decoders:
-                image = to_stored_jpeg(data, *self._stored_as)
+                pixels = to_pixels(data, *self._stored_as)
+                image = encoded(pixels, self._restart_markers)
         except UnreadableImage as error:
             return Outcome(source.key, fault=error.reason)
-        return Outcome(source.key, image_id, image)
+        return Outcome(source.key, image_id, image, likeness=likeness_of(pixels))
 
 
 def _in_chunks(outcomes: Iterable[Outcome], advance: Callable[[], None]) -> Iterator[list[Outcome]]:

@@ -11,6 +11,7 @@ from components.data import columns
 from components.data.listing import Listing
 from components.data.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, refuse_few_classes
 from components.data.versions import splits
+from components.data.versions.copies.joining import joined
 from components.data.versions.state import EDIT, NAME, RECORD, State, past_splits, table_of
 from trainer.errors import InputError
 from trainer.settings import Settings, digest
@@ -66,6 +67,7 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     given = np.bitwise_or.reduceat(_given(listing.rows["allowed"][order]), starts)[agreed]
     allowed[torn] = _one_of(given[torn], either[torn], earlier[torn])
     units = np.where(groups > 0, groups, records["image_id"])
+    units, earlier = joined(records["image_id"], units, allowed, earlier, state.likenesses, state.history)
     try:
         records["split"] = splits.assign(
             units, records["label"], allowed, earlier, settings.validation_fraction, settings.test_fraction

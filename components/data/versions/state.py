@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from components.data import columns
+from components.data.versions.copies.likeness import LIKENESS
 from trainer import storage
 from trainer.data.dataset import INDEX_ROW, MANIFEST, SPLITS, Dataset, Manifest, Shard
 from trainer.storage.documents import Document
@@ -33,7 +34,7 @@ class Changes(BaseModel):
 
 class StateHeader(Document):
     FORMAT = "shardline.dataset-state"
-    FORMAT_VERSION = 2  # adds `names` and `edits`
+    FORMAT_VERSION = 2  # adds `names`, `edits` and `likenesses`
 
     fingerprint: str = ""
     classes: list[str] = []
@@ -55,6 +56,7 @@ class State:
     history: np.ndarray = field(default_factory=lambda: np.empty(0, PAST_SPLIT))
     names: np.ndarray = field(default_factory=lambda: np.empty(0, NAME))
     edits: np.ndarray = field(default_factory=lambda: np.empty(0, EDIT))
+    likenesses: np.ndarray = field(default_factory=lambda: np.empty(0, LIKENESS))
 
     def originals(self, image_ids: np.ndarray) -> np.ndarray:
         first = columns.look_up(self.edits["key"], self.edits["image_id"], image_ids, 0)

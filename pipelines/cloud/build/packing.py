@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 INSTALLED = HERE.parents[2]
-SHIPPED_SUFFIXES = (".py", ".html", ".css", ".txt", ".toml")
+SHIPPED_SUFFIXES = (".py", ".html", ".css", ".js", ".txt", ".toml")
 # Later releases would replace the protobuf 3 and NumPy 1 that Google's pre-built containers rest on.
 PREBUILT_LIMITS = ("tensorboard<2.21", "opencv-python-headless<4.12")
 

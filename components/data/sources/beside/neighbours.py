@@ -28,7 +28,7 @@ _UNOPENED = (".numbers", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 _ENDINGS = (*formats.TABLE_ENDINGS, *_OTHER_LISTS, *_UNOPENED)
 _FOREIGN = (".xml", ".yaml", ".yml", ".ndjson", ".manifest", ".dat")
 _NOTES = re.compile(
-    r"^(readme|licen[cs]e)\..*txt$|^~\$"
+    r"^(readme|licen[cs]e)\..*txt$|^~\$|^shardline-corrections"
     r"|(^|[_-])(licen[cs]e|attribution|credit|copyright|(md5|sha\d+|check)sum)s?\.txt$",
     re.IGNORECASE,
 )
@@ -41,6 +41,9 @@ class Neighbours:
         self._named: dict[str, bool] = {}
         paths = [file.path for file in files if file.path.lower().endswith(_ENDINGS)]
         paths = [path for path in paths if not _NOTES.search(storage.name(path))]
+        # Corrections name images and labels too, but only a few.
+        corrections = "" if settings.corrections == "none" else storage.absolute(settings.corrections)
+        paths = [path for path in paths if located(base, path) != corrections]
         self._submissions = [path for path in paths if _is_submission(path)][:MOST_TABLES]
         paths = [path for path in paths if not _is_submission(path)]
         if len(paths) > MOST_TABLES:  # most are then annotations of single images

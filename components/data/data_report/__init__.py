@@ -3,7 +3,7 @@
 import csv
 import io
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import cv2
 import numpy as np
@@ -30,7 +30,12 @@ _SPAN = ["offset", "length", "label"]
 
 
 def write_report(
-    dataset: Dataset, listing: Listing, selection: Selection, state: State, rejects: list[Reject]
+    dataset: Dataset,
+    listing: Listing,
+    selection: Selection,
+    state: State,
+    rejects: list[Reject],
+    said: Sequence[str] = (),
 ) -> tuple[str, list[str]]:
     """Returns the report's location and its warnings."""
     classes, records = dataset.classes, state.records
@@ -40,6 +45,7 @@ def write_report(
     left_out = storage.join(dataset.location, LEFT_OUT)
     warnings = [
         *listing.warnings,
+        *said,
         *_warnings_on_images(selection, state, rejects, samples, left_out),
         *_warnings_on_classes(classes, counts),
     ]

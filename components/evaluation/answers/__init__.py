@@ -4,6 +4,8 @@ import contextlib
 
 import numpy as np
 
+from components.evaluation.answers import linear_head
+from components.evaluation.scoring import score
 from components.history.run_plan import RunPlan
 from components.verdict.metrics import Scores
 from trainer import storage
@@ -52,12 +54,12 @@ def scores_of(
                 **{column: np.array(getattr(stored, column), kind) for column, kind in COLUMNS.items()},
             )
 
-    from components.evaluation.scoring import score
-    from trainer.prediction.classifier import Classifier
+    if folder := linear_head.folder_of(model, dataset, plan.workspace):
+        scores = linear_head.scores(model, dataset, split, folder, precision == "auto", title)
+    else:
+        from trainer.prediction.classifier import Classifier
 
-    scores = score(
-        Classifier(model.location, mixed_precision=precision == "auto"), dataset, title=title, split=split
-    )
+        scores = score(Classifier(model.location, precision == "auto"), dataset, title=title, split=split)
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
     Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores

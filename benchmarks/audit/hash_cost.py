@@ -1,0 +1,45 @@
+"""What hashing and joining copies add to a first preparation: with them and without, taking turns."""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from benchmarks.timed_prepare import photos_in, write_copies
+from components.data.versions import convert, selection
+from components.data.versions.copies.likeness import SIZE
+from tests.support.image_sets import prepared
+
+IMAGES, ROUNDS = 1000, 9  # few enough to be converted in this process
+
+
+def seconds(data: Path, hashed: bool) -> float:
+    with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as patches:
+        if not hashed:
+            patches.enter_context(
+                mock.patch.object(convert, "likeness_of", lambda _: np.zeros(SIZE, np.int8))
+            )
+            patches.enter_context(mock.patch.object(selection, "joined", lambda *given: (given[1], given[3])))
+        begun = time.perf_counter()
+        prepared(data, out)
+        return time.perf_counter() - begun
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("photos", type=Path, help="a folder of JPEGs")
+    with tempfile.TemporaryDirectory() as data:
+        write_copies(photos_in(parser.parse_args().photos), Path(data), range(IMAGES), classes=10)
+        ratios = [seconds(Path(data), True) / seconds(Path(data), False) for _ in range(1 + ROUNDS)][1:]
+    print(
+        f"With the hash / without: {statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""One audit, from a dataset version to its findings and review page. A run and `shardline audit` both do this."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from components.audit import findings, review
+from components.audit.detection import detect
+from components.data.corrections import Corrections
+from components.data.data_report.browsing import Images
+from trainer import storage
+from trainer.host import progress
+from trainer.workspace import FINDINGS, REVIEW
+
+
+class Audit(NamedTuple):
+    findings: findings.Findings
+    review: str  # the page's location
+    leaked: np.ndarray  # for each of `Images`: whether it has a near copy in train
+
+
+def audit(images: Images, vectors: np.ndarray, corrections: Corrections, folder: str) -> Audit:
+    progress.say("Auditing the labels")
+    labels = images.index["label"].astype(np.int64)
+    confirmed = corrections.confirmed(images.index["image_id"], labels, images.dataset.classes)
+    detected = findings.still_open(detect(vectors, labels, findings.same_pixels(images)), labels, confirmed)
+    found, page = findings.findings_of(images, detected), storage.join(folder, REVIEW)
+    found.save(storage.join(folder, FINDINGS))
+    storage.write_bytes(page, review.render(images, detected, found, corrections).encode())
+    return Audit(found, page, findings.with_copy_in_train(images, detected.copies))

@@ -1,0 +1,85 @@
+"""From embeddings and labels to what deserves a look. Each cut-off is relative to the set's own distances."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from components.audit.neighbours import NEIGHBOURS, Neighbours, nearest
+from components.audit.opinions import Opinions, opinions_on
+from components.data.versions.copies.groups import Groups
+
+# A near copy is at most this share as far as the tenth nearest image, seen from either of the two.
+NEAR_COPY = 0.3
+SUSPECT_ODDS = 2  # how many times likelier another class must be
+STRAY_FENCE = 2.0  # in spans between the quartiles, above the upper one
+CONFUSED_SHARE, FEWEST_CONFUSED = 0.2, 5
+
+
+class Confusion(NamedTuple):
+    first: int
+    second: int
+    share: float
+
+
+class Detected(NamedTuple):
+    """Images go by their rows."""
+
+    opinions: Opinions
+    suspects: np.ndarray  # the likeliest first
+    copies: np.ndarray  # pairs, the closest first
+    groups: list[list[int]]
+    strays: np.ndarray  # the strangest first
+    strangeness: np.ndarray  # each image's distance from its neighbours, in units of the usual one
+    confused: list[Confusion]
+
+
+def detect(vectors: np.ndarray, labels: np.ndarray, same_pixels: np.ndarray) -> Detected:
+    """`same_pixels` are pairs that are already known to be copies."""
+    unit = vectors.astype(np.float32)
+    unit /= np.maximum(1e-12, np.sqrt(np.einsum("ij,ij->i", unit, unit)))[:, None]
+    neighbours = nearest(unit)
+    copies = np.concatenate([same_pixels, _near_copies(neighbours)])
+    groups, units = Groups(), np.arange(len(labels))
+    for first, second in copies.tolist():
+        groups.join(first, second)
+    for members in groups.members():
+        units[members] = members[0]
+
+    opinions = opinions_on(unit, labels, units, neighbours.rows)
+    suspects = np.flatnonzero(opinions.of_rival > SUSPECT_ODDS * opinions.of_label)
+    spread = neighbours.distances.mean(axis=1)
+    lower, usual, upper = np.percentile(spread, [25, 50, 75])
+    strays = np.flatnonzero(spread > upper + STRAY_FENCE * (upper - lower))
+    return Detected(
+        opinions,
+        suspects[np.argsort(opinions.of_label[suspects], kind="stable")],
+        copies,
+        groups.members(),
+        strays[np.argsort(-spread[strays], kind="stable")],
+        spread / max(usual, 1e-12),
+        _confused(labels, opinions),
+    )
+
+
+def _near_copies(neighbours: Neighbours) -> np.ndarray:
+    if neighbours.rows.shape[1] < NEIGHBOURS:
+        return np.empty((0, 2), np.int64)
+    reach = neighbours.distances[:, -1]
+    shares = neighbours.distances / np.maximum(1e-12, np.minimum(reach[:, None], reach[neighbours.rows]))
+    rows, places = np.nonzero(shares < NEAR_COPY)
+    order = np.argsort(shares[rows, places], kind="stable")
+    return np.column_stack([rows, neighbours.rows[rows, places]])[order]
+
+
+def _confused(labels: np.ndarray, opinions: Opinions) -> list[Confusion]:
+    """The share is the mean of each class's share that is taken for the other: 0.5 is no better than guessing."""
+    taken, sizes = opinions.of_rival > opinions.of_label, np.bincount(labels)
+    cells, counts = np.unique(np.column_stack([labels, opinions.rival])[taken], axis=0, return_counts=True)
+    mistakes = dict(zip(map(tuple, cells.tolist()), counts.tolist(), strict=True))
+    found = []
+    for first, second in sorted({tuple(sorted(cell)) for cell in mistakes}):
+        one_way, other_way = mistakes.get((first, second), 0), mistakes.get((second, first), 0)
+        share = float(one_way / sizes[first] + other_way / sizes[second]) / 2
+        if share >= CONFUSED_SHARE and one_way + other_way >= FEWEST_CONFUSED:
+            found.append(Confusion(first, second, share))
+    return sorted(found, key=lambda pair: -pair.share)

@@ -1,0 +1,121 @@
+"""An audit's findings as people and programs read them, and which held-out images are leaked."""
+
+from collections.abc import Sized
+
+import numpy as np
+from pydantic import BaseModel
+
+from components.audit.detection import Detected
+from components.data import columns
+from components.data.corrections import id_text
+from components.data.data_report.browsing import Images
+from components.data.sources.rows import TEST, TRAIN
+from components.data.versions.copies.likeness import SIZE, alike_pairs
+from components.data.versions.state import State
+from trainer import storage
+from trainer.data.dataset import SPLITS
+from trainer.storage.documents import Document
+
+
+class Flagged(BaseModel):
+    path: str
+    image_id: str
+    split: str
+    label: str
+    score: float
+
+
+class Suspect(Flagged):
+    """Its score is one less the probability of its label."""
+
+    suggested: str
+
+
+class ConfusedClasses(BaseModel):
+    classes: list[str]
+    share: float
+
+
+class Findings(Document):
+    FORMAT = "shardline.audit"
+
+    suspect_labels: list[Suspect]
+    near_duplicates: list[list[str]]  # those under different labels first
+    outliers: list[Flagged]
+    confused_classes: list[ConfusedClasses]
+    leaked_test_images: list[str]
+
+    @property
+    def summary(self) -> str:
+        counts: dict[str, Sized] = {
+            "suspect label{}": self.suspect_labels,
+            "group{} of near copies": self.near_duplicates,
+            "test image{} with a near copy in train": self.leaked_test_images,
+            "image{} like no other": self.outliers,
+            "pair{} of classes that look alike": self.confused_classes,
+        }
+        found = [
+            f"{len(items):,} {words.format('s' * (len(items) > 1))}"
+            for words, items in counts.items()
+            if items
+        ]
+        return f"{', '.join(found)}." if found else "Nothing found."
+
+
+def same_pixels(images: Images) -> np.ndarray:
+    """The pairs that the prepare step's hash knows for copies."""
+    stored = State.read(storage.parent(images.dataset.location))[0].likenesses
+    places = columns.positions(stored["key"], images.index["image_id"])
+    likenesses = np.zeros((len(places), SIZE), np.int8)
+    likenesses[places >= 0] = stored["likeness"][places[places >= 0]]
+    return alike_pairs(likenesses, np.ones(len(places), bool))
+
+
+def with_copy_in_train(images: Images, copies: np.ndarray) -> np.ndarray:
+    """For each image. Never true of one in train."""
+    leaked = np.zeros(len(images.index), bool)
+    for own, other in (copies.T, copies.T[::-1]):
+        leaked[own[(images.splits[other] == TRAIN) & (images.splits[own] != TRAIN)]] = True
+    return leaked
+
+
+def still_open(detected: Detected, labels: np.ndarray, confirmed: np.ndarray) -> Detected:
+    """Without what a person has already looked at, and with the groups that have several labels first."""
+    groups = [group for group in detected.groups if not confirmed[group].all()]
+    return detected._replace(
+        suspects=detected.suspects[~confirmed[detected.suspects]],
+        strays=detected.strays[~confirmed[detected.strays]],
+        groups=sorted(groups, key=lambda group: (len(set(labels[group])) == 1, -len(group))),
+    )
+
+
+def findings_of(images: Images, detected: Detected) -> Findings:
+    classes, opinions = images.dataset.classes, detected.opinions
+
+    def flagged(row: int, score: float) -> Flagged:
+        return Flagged(
+            path=_printable(images.path(row)),
+            image_id=id_text(int(images.index["image_id"][row])),
+            split=SPLITS[images.splits[row]],
+            label=classes[images.index["label"][row]],
+            score=round(float(score), 4),
+        )
+
+    leaked = np.flatnonzero(with_copy_in_train(images, detected.copies) & (images.splits == TEST))
+    return Findings(
+        suspect_labels=[
+            Suspect(**dict(flagged(row, 1 - opinions.of_label[row])), suggested=classes[opinions.rival[row]])
+            for row in detected.suspects.tolist()
+        ],
+        near_duplicates=[[_printable(images.path(row)) for row in group] for group in detected.groups],
+        outliers=[flagged(row, detected.strangeness[row]) for row in detected.strays.tolist()],
+        confused_classes=[
+            ConfusedClasses(classes=[classes[first], classes[second]], share=round(share, 3))
+            for first, second, share in detected.confused
+        ],
+        leaked_test_images=[_printable(images.path(row)) for row in leaked.tolist()],
+    )
+
+
+def _printable(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()

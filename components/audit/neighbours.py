@@ -1,0 +1,68 @@
+"""Each image's nearest others by cosine distance, in a time that grows almost linearly with their number."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+NEIGHBOURS = 10
+# Each tree halves the images until a part is small enough to compare in full. Small sets are compared whole.
+TREES, LARGEST_PART = 8, 2048
+ROWS_AT_ONCE = 2048
+
+
+class Neighbours(NamedTuple):
+    rows: np.ndarray  # images x neighbours, the nearest first
+    distances: np.ndarray
+
+
+def nearest(unit: np.ndarray) -> Neighbours:
+    """`unit` holds at least two vectors of length one."""
+    count, everything = min(NEIGHBOURS, len(unit) - 1), np.arange(len(unit))
+    if len(unit) <= TREES * LARGEST_PART // 2:
+        return _best(*_within(unit, everything, count), count)
+    random = np.random.default_rng(0)
+    found = Neighbours(np.empty((len(unit), 0), np.int64), np.empty((len(unit), 0), np.float32))
+    for _ in range(TREES):
+        rows, distances = np.empty((len(unit), count), np.int64), np.empty((len(unit), count), np.float32)
+        for part in _parts(unit, everything, random):
+            rows[part], distances[part] = _within(unit, part, count)
+        found = _best(np.hstack([found.rows, rows]), np.hstack([found.distances, distances]), count)
+    return found
+
+
+def _parts(unit: np.ndarray, rows: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """Cuts along a direction in which the images spread, so that a cut seldom parts close ones."""
+    if len(rows) <= LARGEST_PART:
+        yield rows
+        return
+    sample = unit[random.choice(rows, 256, replace=False)]
+    sample -= sample.mean(axis=0)
+    direction = sample.T @ (sample @ (sample[0] - sample[1]))
+    places = np.concatenate(
+        [unit[some] @ direction for some in np.array_split(rows, len(rows) // ROWS_AT_ONCE)]
+    )
+    # In whole parts, so that their size, and so the cost of an image, is the same in any set.
+    parts = -(-len(rows) // LARGEST_PART)
+    for half in np.split(rows[np.argsort(places, kind="stable")], [len(rows) * (parts // 2) // parts]):
+        yield from _parts(unit, half, random)
+
+
+def _within(unit: np.ndarray, part: np.ndarray, count: int) -> Neighbours:
+    vectors, rows, distances = unit[part], [], []
+    for start in range(0, len(part), ROWS_AT_ONCE):
+        apart = -vectors[start : start + ROWS_AT_ONCE] @ vectors.T
+        apart[np.arange(len(apart)), start + np.arange(len(apart))] = np.inf
+        closest = np.argpartition(apart, count - 1, axis=1)[:, :count]
+        rows.append(part[closest])
+        distances.append(np.maximum(0, 1 + np.take_along_axis(apart, closest, axis=1)))
+    return Neighbours(np.concatenate(rows), np.concatenate(distances))
+
+
+def _best(rows: np.ndarray, distances: np.ndarray, count: int) -> Neighbours:
+    """The nearest of these candidates, each once."""
+    order = np.argsort(rows, axis=1)
+    rows, distances = np.take_along_axis(rows, order, 1), np.take_along_axis(distances, order, 1)
+    distances[:, 1:][rows[:, 1:] == rows[:, :-1]] = np.inf
+    order = np.argsort(distances, axis=1, kind="stable")[:, :count]
+    return Neighbours(np.take_along_axis(rows, order, 1), np.take_along_axis(distances, order, 1))

@@ -1,0 +1,93 @@
+"""What the other images say of each image's label: probabilities from a classifier that has not seen it.
+
+The classifier is a linear discriminant. It has a closed form, so its time is linear, and as it goes by each class's
+mean, wrong labels sway it little.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+FOLDS = 5
+SHRINKAGE = 0.35  # of the covariance, towards a sphere
+NEIGHBOURS_SAY = 0.2  # they see the parts of a class that lie far from its mean
+TEMPERATURES = 2.0 ** np.arange(-1, 12, 0.5)
+ASSUMED_WRONG = 0.05  # so that wrong labels do not flatten the probabilities as the temperature is fitted
+SCORES_AT_ONCE = 1 << 22
+FEWEST_TO_JUDGE_BY = 2  # other images of the class
+
+
+class Opinions(NamedTuple):
+    of_label: np.ndarray  # the probability of the given label; 1 where its class is too small to judge by
+    rival: np.ndarray  # the likeliest other class
+    of_rival: np.ndarray
+
+
+def opinions_on(unit: np.ndarray, labels: np.ndarray, units: np.ndarray, neighbours: np.ndarray) -> Opinions:
+    """Images of one of `units` are near copies, which must not vouch for each other."""
+    firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)[1:]
+    folds = np.empty(len(firsts), int)
+    folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
+    votes = np.where(units[neighbours] == units[:, None], -1, labels[neighbours])
+    first = _out_of_fold(unit, labels, folds[unit_of], votes, np.ones(len(labels), bool))
+    # Once more without the doubted images, unless their class would have too few left.
+    trusted = 2 * first.of_label > first.of_rival
+    trusted |= (np.bincount(labels, trusted) < FOLDS)[labels]
+    return _out_of_fold(unit, labels, folds[unit_of], votes, trusted)
+
+
+def _out_of_fold(
+    unit: np.ndarray, labels: np.ndarray, folds: np.ndarray, votes: np.ndarray, trusted: np.ndarray
+) -> Opinions:
+    class_count = int(labels.max()) + 1
+    found = Opinions(np.ones(len(labels)), labels.copy(), np.zeros(len(labels)))
+    for fold in range(FOLDS):
+        fitted, held = np.flatnonzero(trusted & (folds != fold)), np.flatnonzero(folds == fold)
+        known = np.bincount(labels[fitted], minlength=class_count) >= FEWEST_TO_JUDGE_BY
+        held = held[known[labels[held]]]
+        if known.sum() < 2 or not len(held):
+            continue
+        weight, bias = _discriminant(unit, labels, fitted, class_count)
+        bias[~known] = -np.inf
+        temperature = 0.0
+        for rows in np.array_split(held, -(-len(held) * class_count // SCORES_AT_ONCE)):
+            scores, own = unit[rows] @ weight + bias, (np.arange(len(rows)), labels[rows])
+            temperature = temperature or _temperature(scores[:1000], labels[rows][:1000])
+            probabilities = (1 - NEIGHBOURS_SAY) * _softmax(scores / temperature)
+            for vote in votes[rows].T:
+                probabilities[own[0], vote] += (vote >= 0) * NEIGHBOURS_SAY / votes.shape[1]
+            found.of_label[rows] = probabilities[own]
+            probabilities[own] = -1
+            found.rival[rows], found.of_rival[rows] = probabilities.argmax(axis=1), probabilities.max(axis=1)
+    return found
+
+
+def _discriminant(
+    unit: np.ndarray, labels: np.ndarray, rows: np.ndarray, class_count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    rows = rows[np.argsort(labels[rows], kind="stable")]
+    vectors, counts = unit[rows], np.bincount(labels[rows], minlength=class_count)
+    vectors -= (centre := vectors.mean(axis=0))
+    means = np.zeros((class_count, unit.shape[1]))
+    for label, members in enumerate(np.split(vectors, np.cumsum(counts)[:-1])):
+        if len(members):
+            means[label] = members.mean(axis=0)
+            members -= means[label].astype(members.dtype)
+    covariance = (vectors.T @ vectors).astype(float) / len(rows)
+    sphere = np.eye(len(covariance)) * max(1e-12, covariance.diagonal().mean())
+    weight = np.linalg.solve((1 - SHRINKAGE) * covariance + SHRINKAGE * sphere, means.T)
+    bias = -(means.T * weight).sum(axis=0) / 2 - centre @ weight
+    return weight.astype(np.float32), bias.astype(np.float32)
+
+
+def _temperature(scores: np.ndarray, labels: np.ndarray) -> float:
+    def loss(temperature: float) -> float:
+        of_label = _softmax(scores / temperature)[np.arange(len(labels)), labels]
+        return float(-np.log((1 - ASSUMED_WRONG) * of_label + ASSUMED_WRONG / scores.shape[1]).mean())
+
+    return min(TEMPERATURES.tolist(), key=loss)
+
+
+def _softmax(scores: np.ndarray) -> np.ndarray:
+    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return powers / powers.sum(axis=1, keepdims=True)

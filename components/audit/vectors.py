@@ -1,0 +1,65 @@
+"""A vector for every image of a dataset. Those that no training has made are made here, on this machine."""
+
+import numpy as np
+
+from components.data.data_report.browsing import Images
+from trainer import storage
+from trainer.data.dataset import SPLITS, Dataset
+from trainer.errors import InputError
+from trainer.host import machine, progress
+from trainer.settings import Settings
+from trainer.workspace import Workspace, embeddings
+from trainer.workspace.embeddings import Space
+
+CORES_FOR_EACH_WORKER = 8
+
+
+def space_for(settings: Settings, dataset: Dataset, workspace: Workspace) -> Space:
+    """The one that model=auto would use on this machine, so that a later run finds its vectors made."""
+    from components.jobs.lineup_rule import candidates_for
+    from trainer.networks import backbones, models
+
+    backbone = backbones.store_backbone(settings.embedding_model, workspace.inputs)
+    linear = candidates_for(settings, dataset.count("train"), machine.cpu_count())[0]
+    changes = {
+        "model": backbone.architecture,
+        "image_size": backbones.fitting_size(backbone.architecture, linear.image_size),
+        "fit": "squash" if settings.fit == "auto" else settings.fit,
+    }
+    return Space.of(backbone.weights, models.describe_for(settings.model_copy(update=changes), dataset))
+
+
+def vectors_of(images: Images, space: Space, workspace: Workspace, settings: Settings) -> np.ndarray:
+    folder, ids = space.folder(workspace.embeddings), images.index["image_id"]
+    vectors, missing = embeddings.gather(folder, ids)
+    if not len(missing):
+        return vectors
+    _embed(images, np.flatnonzero(np.isin(ids, missing)), space, workspace, settings)
+    return embeddings.gather(folder, ids)[0]
+
+
+def _embed(images: Images, rows: np.ndarray, space: Space, workspace: Workspace, settings: Settings) -> None:
+    from trainer.data.loader import Loader
+    from trainer.prediction.embedder import Embedder
+
+    rules, folder = space.preprocessing, space.folder(workspace.embeddings)
+    embedder = Embedder(space, storage.join(workspace.inputs, space.weights), settings.precision == "auto")
+    workers = machine.cpu_count() // (1 if embedder.is_on_a_gpu else CORES_FOR_EACH_WORKER)
+    with progress.bar("Embedding", len(rows)) as advance:
+        for split in np.unique(images.splits[rows]):
+            first = images.rows_of(SPLITS[split])[0]
+            chunks = embeddings.in_chunks(rows[images.splits[rows] == split] - first)
+            with Loader(
+                images.dataset, [SPLITS[split]], embedder.batch_size, rules.image_size, workers, False
+            ) as loader:
+                requests = [list(loader.centred(chunk, rules.crop_fraction, rules.fit)) for chunk in chunks]
+                batches = loader.read(request for of_chunk in requests for request in of_chunk)
+                for chunk, of_chunk in zip(chunks, requests, strict=True):
+                    vectors = np.concatenate([embedder.vectors(next(batches)[0]) for _ in of_chunk])
+                    if not np.isfinite(vectors).all():
+                        raise InputError(
+                            f"embedding_model={settings.embedding_model} gives numbers that are not finite. "
+                            "Set precision=fp32, or name another."
+                        )
+                    embeddings.save(folder, loader.index["image_id"][chunk], vectors)
+                    advance(len(chunk))

@@ -1,0 +1,1 @@
+"""Images that are one picture, saved or resized again."""

@@ -1,0 +1,70 @@
+"""What the audit finds in vectors whose truth is known."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from components.audit import neighbours
+from components.audit.detection import detect
+
+NO_PAIRS = np.empty((0, 2), np.int64)
+
+
+def clouds(classes=5, each=100, seed=0, apart=1.0):
+    random = np.random.default_rng(seed)
+    labels = np.repeat(np.arange(classes), each)
+    return apart * random.normal(size=(classes, 64))[labels] + random.normal(size=(len(labels), 64)), labels
+
+
+@pytest.mark.parametrize("sameness", [0, 100])
+def test_planted_faults_are_found_however_alike_the_images_are(sameness):
+    vectors, truth = clouds()
+    labels, wrong = truth.copy(), np.arange(10, 500, 25)
+    labels[wrong] = (truth[wrong] + 1) % 5
+    vectors[1] = vectors[2] + np.random.default_rng(1).normal(size=64) / 10
+    vectors[3] = 3 * np.random.default_rng(2).normal(size=64)
+    found = detect(vectors + sameness, labels, NO_PAIRS)
+    assert set(found.suspects.tolist()) - {3} == set(wrong.tolist())
+    assert (found.opinions.rival[wrong] == truth[wrong]).all()
+    assert (found.groups, found.strays[0], found.confused) == ([[1, 2]], 3, [])
+
+
+def test_a_clean_set_raises_next_to_nothing():
+    found = detect(*clouds(), NO_PAIRS)
+    assert (len(found.suspects), found.groups, found.confused) == (0, [], []) and len(found.strays) <= 3
+
+
+def test_copies_do_not_vouch_for_each_others_wrong_label():
+    vectors, labels = clouds(each=20)
+    vectors[1:6], labels[:6] = vectors[0], 1
+    assert set(detect(vectors, labels, NO_PAIRS).suspects.tolist()) == set(range(6))
+
+
+def test_one_class_under_two_names_is_a_confused_pair():
+    vectors, labels = clouds()
+    labels[:100:2] = 5
+    ((first, second, share),) = detect(vectors, labels, NO_PAIRS).confused
+    assert (first, second) == (0, 5) and share > 0.35
+
+
+@settings(max_examples=40)
+@given(st.lists(st.integers(0, 4), min_size=2, max_size=30), st.sampled_from([0.0, 1.0]))
+def test_tiny_and_uniform_sets_give_probabilities_and_spare_classes_too_small_to_judge(labels, spread):
+    labels = np.array(labels)
+    found = detect(1 + spread * np.random.default_rng(0).normal(size=(len(labels), 8)), labels, NO_PAIRS)
+    assert ((found.opinions.of_label >= 0) & (found.opinions.of_label <= 1.0001)).all()
+    assert (np.bincount(labels)[labels[found.suspects]] >= 3).all()
+
+
+def test_the_trees_find_copies_and_most_true_neighbours(monkeypatch):
+    vectors = clouds(classes=30)[0].astype(np.float32)
+    vectors[1::100] = vectors[::100] + 0.01
+    unit = vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+    exact = neighbours.nearest(unit)
+    monkeypatch.setattr(neighbours, "LARGEST_PART", 300)
+    monkeypatch.setattr(neighbours, "ROWS_AT_ONCE", 300)
+    found = neighbours.nearest(unit)
+    assert (found.rows[::100, 0] == np.arange(1, 3000, 100)).all()
+    assert (found.rows[:, :, None] == exact.rows[:, None]).any(axis=2).mean() > 0.9
+    assert (np.diff(np.sort(found.rows, axis=1)) > 0).all()
