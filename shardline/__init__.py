@@ -14,6 +14,7 @@ from pipelines.api.cloud import (
     submit,
 )
 from pipelines.api.local import audit, compile, demo, plan, prepare, run, train
+from pipelines.api.production import Drift, Export, drift, export
 from pipelines.api.results import (
     AppliedSchedule,
     Audit,
@@ -93,8 +94,10 @@ __all__ = [
     "Diagnosis",
     "DiskFullError",
     "DivergedError",
+    "Drift",
     "Epoch",
     "Evaluation",
+    "Export",
     "Finding",
     "InputError",
     "Leaks",
@@ -133,7 +136,9 @@ __all__ = [
     "delete_schedule",
     "demo",
     "doctor",
+    "drift",
     "evaluate",
+    "export",
     "init",
     "list_models",
     "list_runs",

@@ -34,6 +34,7 @@ _SIGNED_ONLY_IF_SET = (
     "class_names",
     "corrections",
     "progressive",
+    "target_precision",
     *SPLIT_LISTS,
 )
 
@@ -212,6 +213,14 @@ class Settings(BaseModel):
         "accuracy of the champion and of the best version so far; 0 (off) to 0.2.",
         ge=0,
         le=0.2,
+    )
+
+    target_precision: float = _setting(
+        "gate",
+        0.95,
+        "How often a prediction that is not marked unsure should be right; 0 (none is marked) to below 1.",
+        ge=0,
+        lt=1,
     )
 
     hardware: str = _setting(

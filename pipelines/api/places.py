@@ -32,11 +32,7 @@ def find_registry(out: str | None, config_file: str | None, settings: Mapping[st
             )
         return config.registry(name)
     out = storage.absolute(out)
-    names = [
-        folder
-        for folder in storage.list_folders(out)
-        if {"runs", "datasets"} & set(storage.list_folders(storage.join(out, folder)))
-    ]
+    names = model_names_in(out)
     if name not in names:
         if not names:
             raise InputError(
@@ -48,6 +44,16 @@ def find_registry(out: str | None, config_file: str | None, settings: Mapping[st
             )
         name = names[0]
     return open_registry(Workspace.of(out, name), "", "")
+
+
+def model_names_in(root: str) -> list[str]:
+    from trainer import storage
+
+    return [
+        folder
+        for folder in storage.list_folders(root)
+        if {"runs", "datasets"} & set(storage.list_folders(storage.join(root, folder)))
+    ]
 
 
 def find_version(registry: "Registry", version: int | str) -> "Version":
@@ -62,7 +68,16 @@ def find_version(registry: "Registry", version: int | str) -> "Version":
 def find_model(
     model: Location | int, out: Location | None, config: Location | None, settings: Mapping[str, Any]
 ) -> str:
-    """A model's folder. Without `out`, a model folder that is named like a version wins."""
+    return find_model_and_version(model, out, config, settings)[0]
+
+
+def find_model_and_version(
+    model: Location | int, out: Location | None, config: Location | None, settings: Mapping[str, Any]
+) -> tuple[str, int | None]:
+    """A model's folder, and its version if it was named by one.
+
+    Without `out`, a model folder that is named like a version wins.
+    """
     from trainer import storage
     from trainer.workspace import model_folder
 
@@ -70,5 +85,6 @@ def find_model(
     location = str(model) if isinstance(model, int) else calls.text(model)
     if is_version and (out is not None or isinstance(model, int) or not model_folder.is_complete(location)):
         registry = find_registry(calls.optional_text(out), calls.optional_text(config), settings)
-        location = find_version(registry, location).model
-    return storage.absolute(location)
+        version = find_version(registry, location)
+        return storage.absolute(version.model), version.version
+    return storage.absolute(location), None

@@ -98,6 +98,17 @@ class Leaks(Result):
     accuracy_without: float | None
 
 
+class Trust(Result):
+    summary: str
+    temperature: float
+    calibration_error: float
+    target_precision: float
+    threshold: float | None
+    promised: bool
+    answered: float
+    precision: float | None
+
+
 class Run(Result):
     """A custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
 
@@ -123,6 +134,9 @@ class Run(Result):
     review: str = ""
     audit: str = ""
     leaks: Leaks | None = None
+    calibration: Trust | None = None
+    drift: str = ""
+    export: str = ""
 
 
 class Submitted(Run):
@@ -193,15 +207,27 @@ class Prepared(Result):
     report: str
 
 
+class Ranked(Result):
+    label: str
+    score: float
+
+
 class Prediction(Result):
+    """`unsure` and `unfamiliar` are None for a model that has no calibration."""
+
     path: str
     label: str | None
     score: float | None
     error: str | None
+    unsure: bool | None = None
+    unfamiliar: bool | None = None
+    top: list[Ranked] | None = None
 
 
 class Predictions(Result):
     predictions: list[Prediction]
+    model: str = ""
+    version: int | None = None
 
 
 class ModelVersion(Result):

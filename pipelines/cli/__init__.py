@@ -23,6 +23,8 @@ COMMANDS = {
     "evaluate": "trained",
     "predict": "trained",
     "serve": "trained",
+    "export": "production",
+    "drift": "production",
     "models": "trained",
     "runs": "runs",
     "clean": "trained",

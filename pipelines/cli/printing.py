@@ -11,10 +11,14 @@ def run_summary(run: Run) -> str:
     if run.data_report:
         lines.append(f"          Its report is {run.data_report}")
     lines += [*places(findings=run.audit, review=run.review), *accuracy(run)]
+    lines += places(scores=run.calibration.summary if run.calibration else "", drift=run.drift)
     if run.training and run.outcome != "unchanged":
         lines += [*candidates(run.training), *speed(run.training)]
     champion = run.champion_model if run.champion_model != run.model else None
-    return "\n".join(lines + places(model=run.model, report=run.report, champion=champion, run=run.run_id))
+    return "\n".join(
+        lines
+        + places(model=run.model, export=run.export, report=run.report, champion=champion, run=run.run_id)
+    )
 
 
 def accuracy(run: Run) -> list[str]:

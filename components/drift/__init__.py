@@ -1,0 +1,1 @@
+"""Whether new, unlabelled images still look like those that a model was made from."""

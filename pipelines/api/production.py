@@ -1,0 +1,110 @@
+"""For a model in use: exporting it, and watching its inputs. `model` and `out` are as in trained.py."""
+
+import os
+from collections.abc import Iterable
+
+from pipelines.api import calls
+from pipelines.api.calls import Location, public
+from pipelines.api.places import find_model, model_names_in
+from pipelines.api.results import Result, SetAside
+
+
+class Export(Result):
+    model: str
+    folder: str
+    onnx: str
+    example: str
+    agreement: float
+    checked_images: int
+    int8: bool
+    warnings: list[str]
+
+
+class ClassShare(Result):
+    label: str
+    share: float
+    usual_share: float
+
+
+class Notable(Result):
+    path: str
+    label: str
+    score: float
+    strangeness: float
+
+
+class Drift(Result):
+    model: str
+    drifted: bool
+    summary: str
+    count: int
+    unfamiliar_fraction: float
+    usual_unfamiliar_fraction: float
+    class_shares: list[ClassShare]
+    strangest: list[Notable]
+    to_label: list[Notable]
+    unreadable: list[SetAside]
+    report: str
+
+
+@public()
+def export(
+    model: Location | int,
+    out: Location,
+    *,
+    runs: Location | None = None,
+    dataset: Location | None = None,
+    int8: bool = False,
+    config: Location | None = None,
+    model_name: str | None = None,
+) -> Export:
+    """Writes a folder that runs without PyTorch. For a version, `runs` is the folder that was given to `run`.
+
+    Where `out` is that folder itself, the export goes to `<model_name>/exports/` in it.
+    """
+    from components.evaluation.release.exporting import dataset_of, export_model
+
+    from trainer import storage
+    from trainer.data.dataset import Dataset
+    from trainer.prediction.export import EXAMPLE, GRAPH
+    from trainer.workspace.model_folder import ModelFolder
+
+    target = storage.absolute(calls.text(out))
+    holds_runs = bool(model_names_in(target))
+    folder = ModelFolder.open(
+        find_model(model, runs or (out if holds_runs else None), config, {"model_name": model_name})
+    )
+    if holds_runs and folder.location.startswith(f"{target}/"):
+        workspace = storage.parent(storage.parent(folder.location))
+        target = storage.join(workspace, "exports", storage.name(folder.location))
+    data = dataset_of(folder) if dataset is None else Dataset.open(calls.text(dataset))
+    made, warnings = export_model(folder, data, target, int8)
+    return Export(
+        model=folder.location,
+        folder=target,
+        onnx=storage.join(target, GRAPH),
+        example=storage.join(target, EXAMPLE),
+        warnings=warnings,
+        **made.model_dump(include={"agreement", "checked_images", "int8"}),
+    )
+
+
+@public()
+def drift(
+    model: Location | int,
+    paths: Location | Iterable[Location],
+    *,
+    report: Location = "shardline-drift.html",
+    out: Location | None = None,
+    config: Location | None = None,
+    model_name: str | None = None,
+) -> Drift:
+    """Whether unlabelled images still look like those that the model was trained on."""
+    from components.drift.survey import survey
+
+    from trainer import storage
+
+    folder = find_model(model, out, config, {"model_name": model_name})
+    given = [paths] if isinstance(paths, str | os.PathLike) else paths
+    page = storage.absolute(calls.text(report))
+    return Drift(**survey(folder, map(calls.text, given), page), model=folder, report=page)

@@ -1,0 +1,52 @@
+"""A model as ONNX, in a folder that runs without PyTorch. A promoted model has one inside its own folder."""
+
+import contextlib
+import hashlib
+
+from trainer import storage
+from trainer.errors import CorruptDataError
+from trainer.storage.documents import Document
+from trainer.workspace.model_folder import Preprocessing
+
+FOLDER = "export"
+GRAPH, DESCRIPTION, EXAMPLE = "model.onnx", "export.json", "example.py"
+INPUT, OUTPUTS = "images", ["probabilities", "features"]
+
+
+class Description(Document):
+    """Written last."""
+
+    FORMAT = "shardline.export"
+
+    classes: list[str]
+    preprocessing: Preprocessing
+    temperature: float  # already inside the graph
+    unsure_below: float | None = None
+    weights_sha256: str
+    onnx_sha256: str
+    int8: bool = False
+    agreement: float
+    checked_images: int
+
+
+def folder_in(model: str) -> str:
+    return storage.join(model, FOLDER)
+
+
+def description_in(model: str) -> Description | None:
+    with contextlib.suppress(CorruptDataError):  # PyTorch can still run the model
+        return Description.find(storage.join(folder_in(model), DESCRIPTION))
+    return None
+
+
+def has_export(model: str) -> bool:
+    return description_in(model) is not None
+
+
+def graph_in(model: str, description: Description) -> bytes | None:
+    """None when it is missing or damaged."""
+    with contextlib.suppress(FileNotFoundError):
+        graph = storage.read_bytes(storage.join(folder_in(model), GRAPH))
+        if hashlib.sha256(graph).hexdigest() == description.onnx_sha256:
+            return graph
+    return None
