@@ -66,7 +66,7 @@ MOVED = {
     "trainer.devices": "trainer.session.devices",
     "trainer.documents": "trainer.storage.documents",
     "trainer.failure": "trainer.workspace.failure",
-    "trainer.instances": "trainer.prediction.instances",
+    "trainer.instances": "trainer.prediction.web.instances",
     "trainer.job": "trainer.workspace.job",
     "trainer.launch.processes": "trainer.host.processes",
     "trainer.launch.watchdog": "trainer.watch.watchdog",

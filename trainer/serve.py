@@ -22,7 +22,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trainer.errors import InputError, PermanentError
 from trainer.host import machine, progress
-from trainer.prediction.instances import Refusal, answer
+from trainer.prediction.web.instances import Refusal, answer
+from trainer.prediction.web.monitor import Monitor
+from trainer.prediction.web.uploads import uploaded
 
 if TYPE_CHECKING:
     from trainer.prediction.predictor import Predictor
@@ -33,6 +35,8 @@ MAX_REQUESTS = 64  # being received, waiting or being answered
 MAX_DISCARDED_BYTES = 8 * MAX_BODY_BYTES
 RECEIVE_SECONDS = 30
 HEADER_SECONDS = 10
+BATCHED_REQUESTS = 8  # at least so many can wait for the network together
+METRICS_ROUTE = "/metrics"
 
 
 class Connection(H11Protocol):
@@ -70,12 +74,17 @@ class Service:
         self.predict_route = os.environ.get("AIP_PREDICT_ROUTE") or "/predict"
         self._requests = 0
         self._held_bytes = 0
-        self._threads = ThreadPoolExecutor(machine.cpu_count() + 1)
+        self._threads = ThreadPoolExecutor(machine.cpu_count() + BATCHED_REQUESTS)
+        self._monitor = Monitor(
+            {self.predict_route: "predict", self.health_route: "health", METRICS_ROUTE: "metrics"}
+        )
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
         app.add_route(self.health_route, self._health, methods=["GET"])
         app.add_route(self.predict_route, self._predict, methods=["POST"])
+        app.add_route(METRICS_ROUTE, self._monitor.metrics, methods=["GET"])
+        app.add_middleware(self._monitor.watching)
         app.add_exception_handler(HTTPException, self._wrong_route)
         return app
 
@@ -93,7 +102,9 @@ class Service:
             await asyncio.wait_for(self._receive(request, body), RECEIVE_SECONDS)
             if self.predictor is None:
                 raise Refusal(503, "The model is still loading. Try again in a moment.")
-            return _reply(200, await self._answer(request, self.predictor, body))
+            answered = await self._answer(request, self.predictor, body)
+            self._monitor.count(request, answered["predictions"])
+            return _reply(200, answered)
         except Refusal as refusal:
             return _reply(refusal.status, {"error": str(refusal)})
         except (asyncio.TimeoutError, ClientDisconnect):
@@ -106,8 +117,8 @@ class Service:
     async def _answer(self, request: Request, predictor: "Predictor", body: bytearray) -> dict[str, Any]:
         hang_up = asyncio.ensure_future(request.receive())  # after the body, the only message is a disconnect
         try:
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._threads, answer, predictor, body, hang_up.done)
+            loop, asked = asyncio.get_running_loop(), await uploaded(request, body) or body
+            return await loop.run_in_executor(self._threads, answer, predictor, asked, hang_up.done)
         finally:
             hang_up.cancel()
 

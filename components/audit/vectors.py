@@ -52,7 +52,7 @@ def _embed(images: Images, rows: np.ndarray, space: Space, workspace: Workspace,
             with Loader(
                 images.dataset, [SPLITS[split]], embedder.batch_size, rules.image_size, workers, False
             ) as loader:
-                requests = [list(loader.centred(chunk, rules.crop_fraction, rules.fit)) for chunk in chunks]
+                requests = [list(loader.shown(chunk, rules)) for chunk in chunks]
                 batches = loader.read(request for of_chunk in requests for request in of_chunk)
                 for chunk, of_chunk in zip(chunks, requests, strict=True):
                     vectors = np.concatenate([embedder.vectors(next(batches)[0]) for _ in of_chunk])

@@ -16,6 +16,7 @@ SHAPING = (
     "auto/frozen.py",
     "auto/linear.py",
     "data/order.py",
+    "data/decoding/standard.py",
     "data/decoding/transforms.py",
     "networks/layers.py",
     "networks/models.py",

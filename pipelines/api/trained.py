@@ -4,14 +4,13 @@
 is the configured project's.
 """
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipelines.api import calls, results
 from pipelines.api.calls import Location, public
-from pipelines.api.places import find_model, find_registry, find_version
+from pipelines.api.places import find_model, find_model_and_version, find_registry, find_version
 from trainer.errors import InputError
 
 if TYPE_CHECKING:
@@ -55,10 +54,12 @@ def predict(
     out: Location | None = None,
     config: Location | None = None,
     model_name: str | None = None,
+    top_k: int | None = None,
 ) -> results.Predictions:
     """One prediction for each file, in order. A file that cannot be read has an `error` in place of a label."""
-    rows = predict_each(model, paths, out=out, config=config, model_name=model_name)
-    return results.Predictions(predictions=list(rows))
+    folder, version = find_model_and_version(model, out, config, {"model_name": model_name})
+    rows = predict_each(folder, paths, config=config, top_k=top_k)
+    return results.Predictions(predictions=list(rows), model=folder, version=version)
 
 
 @public()
@@ -70,17 +71,24 @@ def predict_each(
     config: Location | None = None,
     model_name: str | None = None,
     show_progress: bool = True,
+    top_k: int | None = None,
 ) -> Iterator[results.Prediction]:
     """As `predict`, but each row comes when it is ready and none is kept."""
     from trainer.prediction.predictor import predict_paths
 
+    if top_k is not None and top_k < 1:
+        raise InputError(f"top_k cannot be {top_k}. Give a number of classes, 1 or more.")
     folder = find_model(model, out, config, {"model_name": model_name})
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    rows = predict_paths(folder, map(calls.text, given), show_progress)
+    rows = predict_paths(folder, map(calls.text, given), show_progress, top_k)
 
     def each() -> Iterator[results.Prediction]:
         with public():
-            yield from (results.Prediction(**dataclasses.asdict(row)) for row in rows)
+            for row in rows:
+                fields = {name: value for name, value in vars(row).items() if name != "top"}
+                if top_k:
+                    fields["top"] = [{"label": label, "score": score} for label, score in row.top or ()]
+                yield results.Prediction(**fields)
 
     return each()
 

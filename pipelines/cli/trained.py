@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from pipelines.api import trained as api
-from pipelines.api.places import find_model
+from pipelines.api.places import find_model_and_version
 from pipelines.cli.options import (
     config_option,
     finish,
@@ -21,6 +21,7 @@ from pipelines.cli.options import (
 )
 
 CLASSES_SHOWN = 20
+MOST_RANKS = 25_000
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -61,35 +62,47 @@ def evaluate(
 @click.command()
 @click.argument("model")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@click.option(
+    "--top-k", type=click.IntRange(1, MOST_RANKS), metavar="K", help="Also the K likeliest classes."
+)
 @registry_options
 def predict(
     model: str,
     paths: tuple[str, ...],
+    top_k: int | None,
     out: str | None,
     config_file: str | None,
     assignments: Sequence[str],
     as_json: bool,
 ) -> None:
-    """Classify files and folders, local or gs://. Prints CSV: path, label, score, error.
+    """Classify files and folders, local or gs://. Prints CSV: path, label, score, error, unsure, unfamiliar.
 
     MODEL is a model folder, `default` or a version.
     """
-    folder = _model_folder(model, out, config_file, assignments)
+    folder, version = _model(model, out, config_file, assignments)
     # Rows that scroll past on a terminal are progress enough, and would tear a bar.
-    rows = api.predict_each(folder, paths, show_progress=not sys.stdout.isatty())
+    rows = api.predict_each(folder, paths, show_progress=not sys.stdout.isatty(), top_k=top_k)
+    click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
     if as_json:  # row by row, so that memory does not grow with the number of files
         sys.stdout.write('{"predictions": [')
         for position, row in enumerate(rows):
             sys.stdout.write((", " if position else "") + json.dumps(row.to_dict()))
-        sys.stdout.write("]}\n")
+        sys.stdout.write(f'], "model": {json.dumps(folder)}, "version": {json.dumps(version)}}}\n')
         return
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[union-attr]
     writer = csv.writer(sys.stdout, lineterminator="\n")
     quoting_writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    writer.writerow(("path", "label", "score", "error"))
+    ranks = [f"{name}_{rank}" for rank in range(2, (top_k or 1) + 1) for name in ("label", "score")]
+    header = ["path", "label", "score", "error", "unsure", "unfamiliar", *ranks]
+    writer.writerow(header)
     for row in rows:
         score = "" if row.score is None else f"{row.score:.6f}"
-        cells = (_as_text(row.path), _as_text(row.label), score, _as_text(row.error))
+        cells = [_as_text(row.path), _as_text(row.label), score, _as_text(row.error)]
+        cells += ["" if flag is None else str(flag).lower() for flag in (row.unsure, row.unfamiliar)]
+        cells += [
+            cell for item in (row.top or [])[1:] for cell in (_as_text(item.label), f"{item.score:.6f}")
+        ]
+        cells += [""] * (len(header) - len(cells))
         # Older Pythons leave a lone carriage return unquoted, which would start a new row.
         (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
 
@@ -112,7 +125,7 @@ def serve(model: str, host: str, port: int | None, **where: Any) -> None:
     """
     from trainer.serve import run_server
 
-    run_server(_model_folder(model, **where), host, port)
+    run_server(_model(model, **where)[0], host, port)
 
 
 @click.group()
@@ -213,9 +226,11 @@ def clean(config_file: str | None, assignments: Sequence[str], as_json: bool, **
     finish(as_json, result, text)
 
 
-def _model_folder(model: str, out: str | None, config_file: str | None, assignments: Sequence[str]) -> str:
+def _model(
+    model: str, out: str | None, config_file: str | None, assignments: Sequence[str]
+) -> tuple[str, int | None]:
     settings = keywords(config_file, assignments)
-    return find_model(model, out, settings.pop("config"), settings)
+    return find_model_and_version(model, out, settings.pop("config"), settings)
 
 
 def _as_text(cell: str | None) -> str:

@@ -109,7 +109,7 @@ def _vectors(
     features: Callable[[torch.Tensor], torch.Tensor],
     advance: Callable[[int], None],
 ) -> Iterator[np.ndarray]:
-    requests = [list(loader.centred(rows, rules.crop_fraction, rules.fit)) for rows in chunks]
+    requests = [list(loader.shown(rows, rules)) for rows in chunks]
     batches = loader.read(request for chunk in requests for request in chunk)
     for chunk in requests:
         parts = []

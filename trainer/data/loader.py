@@ -24,6 +24,7 @@ from trainer.data.order import SampleOrder, Samples
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
+from trainer.workspace.model_folder import Preprocessing
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -32,6 +33,7 @@ class Request(NamedTuple):
     rows: np.ndarray  # of Loader.index
     crops: np.ndarray
     size: int = 0  # of the images, up to the loader's image_size, which 0 stands for
+    rules: Preprocessing | None = None  # in place of the crops
 
 
 def batches(
@@ -141,6 +143,11 @@ class Loader(contextlib.ExitStack):
             images = self.index[batch]
             yield Request(batch, transforms.centre_crops(images["height"], images["width"], fraction, fit))
 
+    def shown(self, rows: np.ndarray, rules: Preprocessing) -> Iterator[Request]:
+        """As a finished model sees images."""
+        for request in self.centred(rows, rules.crop_fraction, rules.fit):
+            yield request._replace(rules=rules) if rules.resize == "pillow" else request
+
     def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """One batch for each request, in order. A loader serves one such stream."""
         free = deque(range(len(self._slots)))
@@ -157,7 +164,7 @@ class Loader(contextlib.ExitStack):
                 if not 0 <= request.size <= self._image_size:
                     raise ValueError(f"A loader of {self._image_size} px cannot give {request.size} px.")
                 slot, size = free.popleft(), request.size or self._image_size
-                worker.send((slot, size, self._samples(request)))
+                worker.send((slot, size, self._samples(request), request.rules))
                 pending.append((worker, slot, size, request.rows))
 
         def receive() -> Batch:
@@ -225,7 +232,7 @@ class _Inline:
     def start(self, setup: Setup) -> None:
         self._filler = Filler(setup)
 
-    def send(self, message: tuple[int, int, np.ndarray]) -> None:
+    def send(self, message: tuple[int, int, np.ndarray, Preprocessing | None]) -> None:
         self._message = message
 
     def wait(self) -> None:

@@ -63,6 +63,7 @@ def describe(
         image_size=image_size,
         crop_fraction=CENTRE_CROP_FRACTION if fit == "crop" else 1.0,
         fit=fit,
+        resize="pillow",
         mean=published.get("mean") or IMAGENET_DEFAULT_MEAN,
         std=published.get("std") or IMAGENET_DEFAULT_STD,
     )
@@ -190,6 +191,22 @@ def head_parameters(network: nn.Module, class_count: int) -> dict[str, nn.Parame
     named = getattr(network, "pretrained_cfg", {}).get("classifier") or ()
     heads = layers.keys() & ([named] if isinstance(named, str) else named) or list(layers)[-1:]
     return {name: parameter for head in heads for name, parameter in layers[head].named_parameters(head)}
+
+
+@contextlib.contextmanager
+def head_inputs(network: nn.Module, class_count: int) -> Iterator[list[torch.Tensor]]:
+    """Inside it, the list gains what the layer that scores the classes is given, as images x features."""
+    given: list[torch.Tensor] = []
+
+    def keep(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        given.append(inputs[0] if inputs[0].dim() <= 2 else inputs[0].flatten(2).mean(dim=2))
+
+    with contextlib.ExitStack() as hooks:
+        for name in sorted(head_parameters(network, class_count))[:1]:
+            hooks.enter_context(
+                network.get_submodule(name.rpartition(".")[0]).register_forward_pre_hook(keep)
+            )
+        yield given
 
 
 @torch.no_grad()

@@ -10,11 +10,13 @@ import torch
 
 from trainer.networks import models
 from trainer.prediction.own_modules import OwnModules
+from trainer.prediction.trust import Calibration, scores
 from trainer.session import devices
 from trainer.workspace import model_folder
 
 PIXELS_IN_A_BATCH = 32 * 224 * 224  # bounds the activations' memory, whatever the image size
 LARGEST_BATCH = 128
+MOST_FEATURES = 4096  # their covariance is stored
 
 _building = threading.Lock()
 
@@ -24,17 +26,18 @@ class Classifier:
         """`mixed_precision` doubles the rate on a CPU that has bf16, and may turn an answer that was a near tie."""
         self.folder = model_folder.ModelFolder.open(location)
         self.config = self.folder.config()
+        self.calibration = Calibration.of(self.folder.location)
         has_code = model_folder.CODE in self.folder.completion.sha256
         code = self.folder.read(model_folder.CODE) if has_code else None
-        self._imports = OwnModules(self.config.architecture) if has_code else contextlib.nullcontext()
+        self.imports = OwnModules(self.config.architecture) if has_code else contextlib.nullcontext()
         # Building draws random weights, which must not move the caller's generator.
-        with _building, torch.random.fork_rng(devices=[]), self._imports:
+        with _building, torch.random.fork_rng(devices=[]), self.imports:
             network = models.build(self.config, code)
         network.load_state_dict(safetensors.torch.load(self.folder.read(model_folder.WEIGHTS)))
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         layout = models.layout_for(self.config, torch.channels_last)
-        self._network = torch.nn.Sequential(models.Normalise(self.config.preprocessing, layout), network)
-        self._network.to(self._device).eval()
+        self.network = network.to(self._device).eval()
+        self._normalise = models.Normalise(self.config.preprocessing, layout).to(self._device)
         is_timms_on_a_cpu = self._device.type == "cpu" and not models.is_custom(self.config.architecture)
         self._in_bf16 = mixed_precision and is_timms_on_a_cpu and devices.cpu_has_bf16()
 
@@ -42,24 +45,38 @@ class Classifier:
     def batch_size(self) -> int:
         return max(1, min(LARGEST_BATCH, PIXELS_IN_A_BATCH // self.config.preprocessing.image_size**2))
 
-    def keep_features(self) -> list[np.ndarray]:
-        """A list that gains, for each batch from now on, what a timm network's last layer is given, as float16."""
-        kept: list[np.ndarray] = []
-        self._network[1].get_classifier().register_forward_pre_hook(  # type: ignore[operator]
-            lambda _, inputs: kept.append(inputs[0].flatten(1).half().cpu().numpy())
-        )
-        return kept
+    @property
+    def temperature(self) -> float:
+        return self.calibration.header.temperature if self.calibration else 1.0
 
     @torch.inference_mode()
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""
-        with self._imports, torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16):
-            return models.main_and_auxiliary(self._network(images.to(self._device)))[0].float().cpu()
+        with self.imports, torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16):
+            outputs = self.network(self._normalise(images.to(self._device)))
+            return models.main_and_auxiliary(outputs)[0].float().cpu()
 
-    @torch.inference_mode()
+    def logits_and_features(self, images: torch.Tensor | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        with models.head_inputs(self.network, self.config.num_classes) as given:
+            logits = self.logits(torch.as_tensor(images))
+        return logits.numpy(), features_among(given, logits).float().cpu().numpy()
+
     def log_probabilities(self, images: torch.Tensor | np.ndarray) -> np.ndarray:
-        """Minus infinity for a class without training images; a row of NaN where the network broke down."""
-        logits = self.logits(torch.as_tensor(images)).double()
-        logits[~logits.isfinite().all(dim=1)] = torch.nan
-        logits[:, self.config.untrained_classes] = -torch.inf
-        return logits.log_softmax(dim=1).numpy()
+        """Calibrated, if the model is. Minus infinity for a class without training images, and NaN on a breakdown."""
+        return self._calibrated(self.logits(torch.as_tensor(images)).numpy())
+
+    def outputs(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """uint8 N x H x W x 3 in; probabilities and features out."""
+        logits, features = self.logits_and_features(squares.transpose(0, 3, 1, 2))
+        return np.exp(self._calibrated(logits)), features
+
+    def _calibrated(self, logits: np.ndarray) -> np.ndarray:
+        return scores.log_probabilities(logits, self.config.untrained_classes, self.temperature)
+
+
+def features_among(head_inputs: list[torch.Tensor], logits: torch.Tensor) -> torch.Tensor:
+    """The logits stand in where a network has no plain last layer."""
+    for given in head_inputs[-1:]:
+        if given.dim() == 2 and given.shape[0] == logits.shape[0] and given.shape[1] <= MOST_FEATURES:
+            return given
+    return logits[:, :MOST_FEATURES]

@@ -1,10 +1,9 @@
-"""From image files to labels, through the very steps that preparation and evaluation take."""
+"""From image files to labels, with how far each can be trusted."""
 
 import errno
 import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,11 +11,13 @@ import numpy as np
 
 from trainer import storage
 from trainer.data import images
-from trainer.data.decoding import transforms
+from trainer.data.decoding import standard, transforms
 from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.host.parallel import bounded_map
-from trainer.workspace.model_folder import ModelFolder
+from trainer.prediction.engine import Batcher, engine_for
+from trainer.prediction.trust import Calibration, Threshold
+from trainer.workspace.model_folder import ModelFolder, Preprocessing
 
 PARALLEL_READS = 32  # a bucket answers slowly, but many requests at once
 NOT_A_NUMBER = "the model's output is not a number"
@@ -31,6 +32,20 @@ class Row:
     label: str | None = None
     score: float | None = None
     error: str | None = None
+    unsure: bool | None = None  # this and the next are None for a model without calibration
+    unfamiliar: bool | None = None
+    top: Ranking | None = None
+
+
+class Answer(NamedTuple):
+    ranking: Ranking
+    features: np.ndarray
+    unsure: bool | None
+    strangeness: float | None
+
+    @property
+    def unfamiliar(self) -> bool | None:
+        return None if self.strangeness is None else self.strangeness > 1
 
 
 class _Input(NamedTuple):
@@ -39,44 +54,72 @@ class _Input(NamedTuple):
     fault: str = ""
 
 
+def square_of(data: bytes, rules: Preprocessing) -> np.ndarray:
+    """What a model sees of a file. Raises UnreadableImage."""
+    if rules.resize == "pillow":
+        return standard.square(images.to_pixels(data, standard.decoding_side(rules), rules.background), rules)
+    stored = images.to_stored_jpeg(data, rules.shorter_side, rules.background, rules.restart_markers)
+    return transforms.centre_square(stored.jpeg, rules.image_size, rules.crop_fraction, rules.fit)
+
+
 class Predictor:
-    """Safe to share between threads."""
+    """Safe to share between threads, whose images are then batched together."""
 
     def __init__(self, model: str) -> None:
-        ModelFolder.open(model)  # a wrong path is refused before torch loads
-        from trainer.prediction.classifier import Classifier
-
-        self._classifier = Classifier(model)
-        self.batch_size = self._classifier.batch_size
+        folder = ModelFolder.open(model)
+        self.config, self.calibration = folder.config(), Calibration.of(folder.location)
+        self._threshold = Threshold.of(folder.location) if self.calibration else None
+        self.ids = {name: id_ for id_, name in enumerate(self.config.classes)}
+        self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
+        self.engine = engine_for(folder, self.calibration.header.temperature if self.calibration else 1.0)
+        self.batch_size = self.engine.batch_size
         self._decoders = threading.Semaphore(machine.cpu_count())
-        # Always the same thread, because each thread that calls torch gets a pool of workers of its own.
-        self._network = ThreadPoolExecutor(1)
+        self._batcher = Batcher(self.engine)
 
     def square(self, data: bytes) -> np.ndarray:
         """What the model sees of a file. Raises UnreadableImage."""
-        rules = self._classifier.config.preprocessing
         with self._decoders:
-            stored = images.to_stored_jpeg(data, rules.shorter_side, rules.background, rules.restart_markers)
-            return transforms.centre_square(stored.jpeg, rules.image_size, rules.crop_fraction, rules.fit)
+            return square_of(data, self.config.preprocessing)
 
     def rank(self, squares: Sequence[np.ndarray], top: int = 1) -> list[Ranking]:
         """An empty ranking means that the network broke down on that image."""
-        if not squares:
-            return []
-        batch = np.stack(squares).transpose(0, 3, 1, 2)
-        outputs = self._network.submit(self._classifier.log_probabilities, batch).result()
-        classes = self._classifier.config.classes
-        best = np.argsort(-outputs, axis=1, kind="stable")[:, :top].tolist()
-        return [
-            [(classes[id_], float(np.exp(row[id_]))) for id_ in ids if np.isfinite(row[id_])]
-            for row, ids in zip(outputs, best, strict=True)
-        ]
+        return [answer.ranking if answer else [] for answer in self.answers(squares, top)]
+
+    def answers(self, squares: Sequence[np.ndarray], top: int = 1) -> list[Answer | None]:
+        """None where the network broke down."""
+        return [self._answer(*output, top) for output in self._batcher.outputs(squares)]
+
+    def _answer(self, probabilities: np.ndarray, features: np.ndarray, top: int) -> Answer | None:
+        if np.isnan(probabilities).any():
+            return None
+        best = self._trained[np.argsort(-probabilities[self._trained], kind="stable")[:top]]
+        return Answer(
+            [(self.config.classes[id_], float(probabilities[id_])) for id_ in best],
+            features,
+            bool(self._threshold.is_unsure(probabilities[best[0]])) if self._threshold else None,
+            float(self.calibration.familiarity.strangeness(features[None])[0]) if self.calibration else None,
+        )
 
 
-def predict_paths(model: str, paths: Iterable[str], show_progress: bool = True) -> Iterator[Row]:
+def predict_paths(
+    model: str, paths: Iterable[str], show_progress: bool = True, top_k: int | None = None
+) -> Iterator[Row]:
     """One row for each file, in order. The model is loaded at once; the rows come as they are ready."""
-    predictor = Predictor(model)
-    return _rows(predictor, [item for path in paths for item in _expand(path)], show_progress)
+    return (
+        Row(path, error=found)
+        if isinstance(found, str)
+        else Row(
+            path, *found.ranking[0], None, found.unsure, found.unfamiliar, found.ranking if top_k else None
+        )
+        for path, found in answer_paths(Predictor(model), paths, show_progress, top_k or 1)
+    )
+
+
+def answer_paths(
+    predictor: Predictor, paths: Iterable[str], show_progress: bool = True, top: int = 1
+) -> Iterator[tuple[str, Answer | str]]:
+    """Each file with its answer, or why there is none."""
+    return _answered(predictor, [item for path in paths for item in _expand(path)], show_progress, top)
 
 
 def _expand(path: str) -> list[_Input]:
@@ -97,18 +140,20 @@ def _expand(path: str) -> list[_Input]:
     return found or [_Input(path, fault="no such file, and no folder with files in it")]
 
 
-def _rows(predictor: Predictor, inputs: list[_Input], show_progress: bool) -> Iterator[Row]:
+def _answered(
+    predictor: Predictor, inputs: list[_Input], show_progress: bool, top: int
+) -> Iterator[tuple[str, Answer | str]]:
     failed = 0
     squares = _squares(predictor, inputs)
     with progress.bar("Predicting", len(inputs), shown=show_progress) as advance:
         while batch := list(itertools.islice(squares, predictor.batch_size)):
-            rankings = iter(predictor.rank([square for _, square in batch if not isinstance(square, str)]))
+            answers = iter(
+                predictor.answers([square for _, square in batch if not isinstance(square, str)], top)
+            )
             for path, square in batch:
-                if not isinstance(square, str) and (ranking := next(rankings)):
-                    yield Row(path, *ranking[0])
-                else:
-                    failed += 1
-                    yield Row(path, error=square if isinstance(square, str) else NOT_A_NUMBER)
+                found = square if isinstance(square, str) else next(answers) or NOT_A_NUMBER
+                failed += isinstance(found, str)
+                yield path, found
             advance(len(batch))
     if failed:
         progress.warn(f"{failed:,} of {len(inputs):,} inputs have no prediction; their rows say why.")

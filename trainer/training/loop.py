@@ -56,7 +56,7 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     rank_batch = math.ceil(recipe.batch_size / session.world_size)
     loader = session.enter_context(loader_for(session, dataset, rank_batch, rules))
     rows = share(loader.rows("validation"), session.rank, session.world_size)
-    validation = list(loader.centred(rows, rules.crop_fraction, rules.fit))
+    validation = list(loader.shown(rows, rules))
 
     learner = Learner(session, network, config, recipe, class_counts, total)
     history = History(session.device, skips_overflows=learner.scaler.is_enabled())

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+import simplejpeg
 
 from trainer.data.dataset import jpeg_of
-from trainer.data.decoding import transforms
+from trainer.data.decoding import standard, transforms
 from trainer.data.decoding.cache import UNCACHED
 from trainer.data.decoding.regions import RegionDecoder
 from trainer.errors import CorruptDataError, PermanentError
+from trainer.workspace.model_folder import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,18 @@ class Filler:
         if setup.cache_descriptor is not None:
             self._cache = np.frombuffer(mmap.mmap(setup.cache_descriptor, 0), np.uint8)
 
-    def fill(self, slot: int, side: int, samples: np.ndarray) -> None:
-        """A row of `samples`: file, offset, length, height, width, cache flag, cache offset, then the crop."""
+    def fill(self, slot: int, side: int, samples: np.ndarray, rules: Preprocessing | None = None) -> None:
+        """A row of `samples`: file, offset, length, height, width, cache flag, cache offset, then the crop.
+
+        With `rules`, timm's transform takes the crop's place.
+        """
         for square, sample in zip(
             squares(self._slots[slot], len(samples), side), samples.tolist(), strict=True
         ):
             file, offset, length, height, width, flag, start, *crop = sample
+            if rules:
+                square[...] = standard.square(simplejpeg.decode_jpeg(self._jpeg(file, offset, length)), rules)
+                continue
             if start == UNCACHED:
                 image = self._regions.decode(self._jpeg(file, offset, length), *crop[:4])
                 crop[:2] = 0, 0

@@ -1,0 +1,53 @@
+"""Classifies image files: python example.py PHOTO...
+
+Needs onnxruntime, pillow and numpy, and the two other files of this folder.
+"""
+
+import io
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageCms, ImageOps
+
+HERE = Path(__file__).parent
+ABOUT = json.loads((HERE / "export.json").read_text())
+RULES = ABOUT["preprocessing"]
+
+
+def opened(path: str) -> Image.Image:
+    """Upright, in sRGB and opaque."""
+    image = ImageOps.exif_transpose(Image.open(path))
+    profile, rgba = image.info.get("icc_profile") or b"", image.convert("RGBA")
+    if profile[16:20] == b"RGB ":
+        source, target = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        ImageCms.profileToProfile(rgba, source, target, inPlace=True)
+    return Image.alpha_composite(Image.new("RGBA", rgba.size, RULES["background"]), rgba).convert("RGB")
+
+
+def square(image: Image.Image) -> np.ndarray:
+    size = RULES["image_size"]
+    width = height = size
+    if RULES["fit"] == "crop":
+        width, height = (
+            int(int(size / RULES["crop_fraction"]) * side / min(image.size)) for side in image.size
+        )
+        corner = -round((width - size) / 2), -round((height - size) / 2)
+    else:
+        if RULES["fit"] == "pad":
+            width, height = (max(1, round(side / (max(image.size) / size))) for side in image.size)
+        corner = (size - width) // 2, (size - height) // 2
+    canvas = Image.new("RGB", (size, size), tuple(round(255 * level) for level in RULES["mean"]))
+    canvas.paste(image.resize((width, height), Image.Resampling.BILINEAR), corner)
+    return np.asarray(canvas)
+
+
+if __name__ == "__main__":
+    session = onnxruntime.InferenceSession(HERE / "model.onnx")
+    for path in sys.argv[1:]:
+        (probabilities,) = session.run(["probabilities"], {"images": square(opened(path))[None]})[0]
+        label, score = ABOUT["classes"][probabilities.argmax()], float(probabilities.max())
+        unsure = None if ABOUT["unsure_below"] is None else score < ABOUT["unsure_below"]
+        print(json.dumps({"path": path, "label": label, "score": score, "unsure": unsure}))

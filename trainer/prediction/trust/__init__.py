@@ -1,0 +1,76 @@
+"""How far a model's answers can be trusted. Fitted after training, and kept in the model's folder."""
+
+import io
+import zipfile
+from dataclasses import dataclass
+
+import numpy as np
+
+from trainer import storage
+from trainer.errors import CorruptDataError
+from trainer.prediction.trust.familiarity import Familiarity
+from trainer.storage.documents import Document
+
+CALIBRATION, THRESHOLD = "calibration.npz", "threshold.json"
+
+
+class Header(Document):
+    FORMAT = "shardline.calibration"
+
+    temperature: float
+    dataset: str  # where it was fitted
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """It never changes once it is stored."""
+
+    header: Header
+    familiarity: Familiarity
+    # For each validation image that it was fitted on.
+    confidence: np.ndarray
+    correct: np.ndarray
+    class_shares: np.ndarray  # of those images' predictions
+
+    def save_once(self, model: str) -> None:
+        file, header = io.BytesIO(), np.frombuffer(self.header.to_bytes(), np.uint8)
+        arrays = {name: getattr(self, name) for name in ("confidence", "correct", "class_shares")}
+        np.savez(file, header=header, **arrays, **self.familiarity._asdict())
+        try:
+            storage.write_bytes(storage.join(model, CALIBRATION), file.getvalue(), storage.ABSENT)
+        except storage.Conflict:  # a racing run of the same training has fitted it too
+            return
+
+    @classmethod
+    def of(cls, model: str) -> "Calibration | None":
+        location = storage.join(model, CALIBRATION)
+        try:
+            with np.load(io.BytesIO(storage.read_bytes(location)), allow_pickle=False) as stored:
+                return cls(
+                    Header.from_bytes(stored["header"].tobytes(), location),
+                    Familiarity(*(stored[name] for name in Familiarity._fields)),
+                    *(stored[name] for name in ("confidence", "correct", "class_shares")),
+                )
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            raise CorruptDataError(
+                f"{location} is damaged. Restore it, or remove it to get uncalibrated scores."
+            ) from None
+
+
+class Threshold(Document):
+    """A run that judges the model again may set another, as it needs no training."""
+
+    FORMAT = "shardline.threshold"
+
+    target_precision: float
+    score: float | None  # below it a prediction is unsure; None when every prediction is
+    promised: bool  # validation shows the target with 95% confidence
+
+    @classmethod
+    def of(cls, model: str) -> "Threshold | None":
+        return cls.find(storage.join(model, THRESHOLD))
+
+    def is_unsure(self, scores: np.ndarray) -> np.ndarray:
+        return scores < (np.inf if self.score is None else self.score)

@@ -1,0 +1,50 @@
+"""A request's parameters, ours and AutoML's, and the prediction that they ask for."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from trainer.prediction.predictor import Answer
+
+MAX_TOP_K = 100
+AUTOML_MAX_PREDICTIONS = 10
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Options(NamedTuple):
+    top: int = 0  # classes to list
+    least_score: float = 0.0
+    as_automl: bool = False
+
+    @classmethod
+    def parse(cls, parameters: Mapping[str, Any]) -> "Options":
+        top_k, most, least = (
+            parameters.get(name) for name in ("top_k", "maxPredictions", "confidenceThreshold")
+        )
+        for name, count in (("top_k", top_k), ("maxPredictions", most)):
+            # Vertex passes every number on as a double, so 3 may arrive as 3.0.
+            if count is not None and (isinstance(count, bool) or count not in range(1, MAX_TOP_K + 1)):
+                raise Refusal(400, f"{name} must be a whole number from 1 to {MAX_TOP_K}.")
+        if least is not None and not (type(least) in (int, float) and 0 <= least <= 1):
+            raise Refusal(400, "confidenceThreshold must be a number from 0 to 1.")
+        as_automl = most is not None or least is not None
+        return cls(int(most or top_k or AUTOML_MAX_PREDICTIONS * as_automl), least or 0.0, as_automl)
+
+    def prediction(self, answer: "Answer", ids: Mapping[str, int]) -> dict[str, Any]:
+        label, score = answer.ranking[0]
+        flags = {"unsure": answer.unsure, "unfamiliar": answer.unfamiliar}
+        found = {"label": label, "score": score} | {
+            name: flag for name, flag in flags.items() if flag is not None
+        }
+        listed = {label: score for label, score in answer.ranking if score >= self.least_score}
+        if self.top:
+            found["top"] = [{"label": label, "score": score} for label, score in listed.items()]
+        if self.as_automl:
+            found["ids"] = [str(ids[label]) for label in listed]
+            found |= {"displayNames": list(listed), "confidences": list(listed.values())}
+        return found
