@@ -11,7 +11,7 @@ import traceback
 import psutil
 
 from trainer.errors import CorruptDataError, InputError, PermanentError
-from trainer.host import processes
+from trainer.host import collector, processes
 from trainer.launch import replica
 from trainer.launch.address import PeerMissing
 from trainer.launch.cluster import Cluster
@@ -64,6 +64,7 @@ def _kill_children() -> None:
 
 
 def main() -> None:
+    collector.hold_back()
     parser = argparse.ArgumentParser(prog="python -m trainer.task", description="Runs one replica of a job.")
     parser.add_argument("--job", required=True, help="the job as JSON, or the location of a run's job.json")
     argument = parser.parse_args().job

@@ -11,7 +11,7 @@ from components.history.run_plan import RunPlan
 from components.run.file_uri import from_parameter
 from trainer import storage
 from trainer.errors import InputError, PermanentError
-from trainer.host import progress
+from trainer.host import collector, progress
 from trainer.settings import parse_overrides, parse_settings
 from trainer.workspace import Workspace
 from trainer.workspace.failure import recording_crashes, stopping_retries
@@ -69,6 +69,7 @@ def start_run(
 
 @contextlib.contextmanager
 def one_message() -> Iterator[None]:
+    collector.hold_back()
     progress.hide_pillow_warnings()
     try:
         yield

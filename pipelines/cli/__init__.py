@@ -8,7 +8,7 @@ import sys
 import click
 
 from trainer.errors import PermanentError
-from trainer.host import progress
+from trainer.host import collector, progress
 
 # Each command, and the module of this package that defines it under the same name.
 COMMANDS = {
@@ -51,6 +51,7 @@ def shardline() -> None:
 
 
 def main() -> None:
+    collector.hold_back()
     progress.hide_pillow_warnings()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")  # a file's name is printed as its own bytes

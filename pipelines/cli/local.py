@@ -20,6 +20,7 @@ from pipelines.cli.options import (
     stdout_kept_for,
     trial_option,
 )
+from trainer.host import collector
 
 MOST_REJECTS_SHOWN, MOST_SUSPECTS_SHOWN = 10, 5
 
@@ -122,6 +123,8 @@ def train(
     as_json: bool,
 ) -> None:
     """Train on a prepared DATASET. The same command resumes."""
+    if in_process:
+        collector.settle()
     with stdout_kept_for(as_json):
         result = api.train(dataset, out, in_process=in_process, **keywords(config_file, assignments))
     lines = [*printing.speed(result), *printing.places(model=result.model, logs=result.logs)]

@@ -110,8 +110,10 @@ def serve(model: str, host: str, port: int | None, **where: Any) -> None:
 
     MODEL is a model folder, `default` or a version. It is looked up once, at the start.
     """
+    from trainer.host import collector
     from trainer.serve import run_server
 
+    collector.settle()
     run_server(_model_folder(model, **where), host, port)
 
 

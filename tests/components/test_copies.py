@@ -99,7 +99,10 @@ def test_groups_are_disjoint_bounded_and_part_a_pair_only_when_full(pairs):
 def tinted(name, seed, quality=90):
     from PIL import Image
 
-    return saved(Image.blend(scene((name, seed)), Image.new("RGB", (160, 120), COLOURS[name]), 0.8), quality)
+    return saved(
+        Image.blend(scene((name, seed), (320, 240)), Image.new("RGB", (320, 240), COLOURS[name]), 0.7),
+        quality,
+    )
 
 
 def test_leaked_test_images_are_left_out_of_the_comparison_and_marked_in_the_table(tmp_path):

@@ -193,9 +193,9 @@ def test_a_source_that_links_to_itself_is_one_message(data, link):
 def test_the_file_is_named_when_memory_runs_out(data, monkeypatch):
     fill(data, {"cat": 10, "dog": 10})
     (data / "cat" / "huge.png").write_bytes(huge := picture(999, "PNG"))
-    real = convert.to_stored_jpeg
+    real = convert.to_pixels
     monkeypatch.setattr(
-        convert, "to_stored_jpeg", lambda file, *rest: bytes(1 << 60) if file == huge else real(file, *rest)
+        convert, "to_pixels", lambda file, *rest: bytes(1 << 60) if file == huge else real(file, *rest)
     )
     with pytest.raises(OutOfMemoryError, match=r"cat/huge\.png"):
         prepared(data)

@@ -64,7 +64,9 @@ def runs(tmp_path):
 
 def test_answers_are_reused_only_for_the_same_model_images_and_code(runs, tmp_path, monkeypatch):
     loaded, load = [], classifier.Classifier
-    monkeypatch.setattr(classifier, "Classifier", lambda location: loaded.append(location) or load(location))
+    monkeypatch.setattr(
+        classifier, "Classifier", lambda location, **more: loaded.append(location) or load(location, **more)
+    )
     plan, model = runs.training("run"), ModelFolder.open(write_model(tmp_path / "a", FOUR, blind=["red"]))
 
     def ran_the_network(plan=plan, model=model, split="test"):

@@ -13,7 +13,7 @@ import torch
 
 from trainer import storage
 from trainer.errors import InputError, OutOfMemoryError, PermanentError
-from trainer.host import gpu_faults
+from trainer.host import collector, gpu_faults
 from trainer.host.scratch import Scratch
 from trainer.launch.supervisor import TERMINATED
 from trainer.networks import user_code
@@ -52,6 +52,7 @@ def train(
 
 
 def main(job: Job, heartbeats: str, scratch: Scratch) -> None:
+    collector.settle()
     tempfile.tempdir = scratch.downloads  # the launcher removes it, so a killed rank leaves nothing behind
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     heartbeat = Heartbeat(heartbeats)

@@ -94,7 +94,7 @@ def _start_fork_server(job: Job) -> None:
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # A user's loop needs no image code, but every optimizer imports torch._dynamo.
     loop = "trainer.auto.contest" if job.settings.entry_point == "none" else "torch._dynamo"
-    multiprocessing.set_forkserver_preload(["trainer.launch.rank", loop])
+    multiprocessing.set_forkserver_preload(["trainer.host.collector.preload", "trainer.launch.rank", loop])
     multiprocessing.forkserver.ensure_running()
 
 

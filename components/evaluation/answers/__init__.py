@@ -59,7 +59,9 @@ def scores_of(
     else:
         from trainer.prediction.classifier import Classifier
 
-        scores = score(Classifier(model.location, precision == "auto"), dataset, title=title, split=split)
+        scores = score(
+            Classifier(model.location, mixed_precision=precision == "auto"), dataset, title=title, split=split
+        )
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
     Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores
