@@ -113,6 +113,7 @@ def test_leaked_test_images_are_left_out_of_the_comparison_and_marked_in_the_tab
                 f"{'test' if number < 4 else 'train'}/{name}/{number}.jpg",
                 tinted(name, number),
             )
+        put(tmp_path / "images", f"val/{name}/0.jpg", tinted(name, "validation"))
     for number in range(4, 12):
         put(tmp_path / "images", f"test/red/copy-{number}.jpg", tinted("red", number, quality=70))
     runs = Runs(tmp_path / "out", tmp_path / "images")
