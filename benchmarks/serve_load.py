@@ -1,17 +1,15 @@
-"""Loads the prediction server on loopback, with bad requests among the good ones.
+"""Loads today's prediction server and the release's on loopback, in turns, with bad requests among the good ones.
 
-    python -m benchmarks.serve_load PHOTOS [--model FOLDER] [--seconds 60] [--clients 4]
-
-The peer is the same model on the same photos, one at a time in this process, with no HTTP or JSON.
-Fails when a reply is wrong, the server dies, or its memory keeps growing.
+Both serve the same untrained network. Fails when a reply is wrong, a server dies, or its memory keeps growing.
 """
 
 import argparse
 import base64
-import collections
+import contextlib
 import http.client
 import itertools
 import json
+import os
 import random
 import re
 import subprocess
@@ -26,14 +24,19 @@ import numpy as np
 import psutil
 import safetensors.torch
 
+from benchmarks.release import CHECKOUT, released_code
+from components.evaluation.answers.outputs import Outputs
+from components.evaluation.release import calibrating, exporting
+from tests.support.image_sets import prepared, put
 from trainer.host import machine
 from trainer.networks import models
 from trainer.prediction.predictor import Predictor
 from trainer.serve import MAX_BODY_BYTES
-from trainer.workspace import model_folder
+from trainer.workspace import Workspace, model_folder
 
-PHOTOS = 100
+PHOTOS = 40
 BAD_SHARE = 0.2
+SCORE_TOLERANCE = 0.02  # the release resizes in another way
 MOST_GROWTH = 1.15
 
 
@@ -44,14 +47,28 @@ class Case(NamedTuple):
     score: float | None = None
 
 
-def untrained_model(folder: str, architecture: str) -> str:
+def untrained_models(scratch: Path, architecture: str, photos: list[bytes]) -> dict[str, str]:
+    """Today's has what a promoted model has: a calibration and an export."""
     config = models.describe(architecture, list("abcde"), 224, 256, "#ffffff")
     files = {
         model_folder.WEIGHTS: safetensors.torch.save(models.build(config).state_dict()),
         model_folder.CONFIG: config.to_bytes(),
     }
-    model_folder.write_model_folder(folder, files, model_folder.TrainingSummary(steps=0))
-    return folder
+    folders = {side: str(scratch / side) for side in ("today", "release")}
+    for folder in folders.values():
+        model_folder.write_model_folder(folder, files, model_folder.TrainingSummary(steps=0))
+    for number, photo in enumerate(photos):
+        put(scratch / "photos", f"{config.classes[number % 5]}/{number}.jpg", photo)
+    dataset, model = (
+        prepared(scratch / "photos", scratch).dataset,
+        model_folder.ModelFolder.open(folders["today"]),
+    )
+    calibration = calibrating.calibrate(
+        Outputs(model, dataset, Workspace(str(scratch)), mixed_precision=True)
+    )
+    calibrating.set_threshold(model.location, calibration, 0.95)
+    assert not exporting.ensure_export(model, dataset)
+    return folders
 
 
 def request_for(data: bytes) -> bytes:
@@ -70,77 +87,83 @@ def client(port: int, good: list[Case], bad: list[Case], until: float, seed: int
         if response.status != case.status or not (
             reply["error"]
             if case.score is None
-            else abs(reply["predictions"][0]["score"] - case.score) < 1e-5
+            else abs(reply["predictions"][0]["score"] - case.score) < SCORE_TOLERANCE
         ):
             raise SystemExit(f"A request of the kind '{case.kind}' got {response.status}: {reply}")
     return latencies
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("photos", type=Path, help="a folder with JPEGs, at any depth")
-    parser.add_argument("--model", help="a model folder; by default an untrained --architecture at 224 px")
-    parser.add_argument("--architecture", default="resnet18")
-    parser.add_argument("--seconds", type=int, default=60)
-    parser.add_argument("--clients", type=int, default=4)
-    arguments = parser.parse_args()
-    photos = [file.read_bytes() for file in itertools.islice(arguments.photos.rglob("*.jpg"), PHOTOS)]
-    if not photos:
-        parser.error(f"{arguments.photos} holds no .jpg file")
-
-    with tempfile.TemporaryDirectory() as scratch:
-        model = arguments.model or untrained_model(scratch, arguments.architecture)
+class Side(contextlib.ExitStack):
+    def __init__(self, code: Path, model: str, photos: list[bytes]) -> None:
+        super().__init__()
+        self.server = self.enter_context(
+            subprocess.Popen(
+                [sys.executable, "-m", "trainer.serve", model, "--port", "0"],
+                cwd=model,
+                env=os.environ | {"PYTHONPATH": str(code)},
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+        self.callback(self.server.terminate)
+        self.port = int(
+            re.findall(r":(\d+)/", next(line for line in self.server.stderr if line.startswith("Ready")))[0]
+        )
         predictor = Predictor(model)
-        predictor.rank([predictor.square(photos[0])])
-        started = time.monotonic()
-        scores = [predictor.rank([predictor.square(photo)])[0][0][1] for photo in photos]
-        peer = len(photos) / (time.monotonic() - started)
-        good = [
-            Case("good", request_for(photo), 200, score) for photo, score in zip(photos, scores, strict=True)
+        self.good = [
+            Case("good", request_for(photo), 200, predictor.rank([predictor.square(photo)])[0][0][1])
+            for photo in photos
         ]
-        bad = [
-            Case("malformed", good[0].body[:-9], 400),
+        self.bad = [
+            Case("malformed", self.good[0].body[:-9], 400),
             Case("not an image", request_for(b"some text " * 5000), 400),
             Case("truncated image", request_for(photos[0][: len(photos[0]) // 2]), 400),
             Case("oversized", bytes(MAX_BODY_BYTES + 1), 413),
         ]
-        command = [sys.executable, "-m", "trainer.serve", model, "--port", "0"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                latencies, memory = measure(server, good, bad, arguments.clients, arguments.seconds)
-            finally:
-                server.terminate()
+        self.rates, self.latencies, self.memory = [], [], []
 
-    print(f"{arguments.clients} clients for {arguments.seconds} s, sharing {machine.cpu_count()} cores")
-    for kind, times in sorted(latencies.items()):
-        median, p95, p99 = 1000 * np.percentile(times, [50, 95, 99])
+    def take_turn(self, clients: int, seconds: float) -> None:
+        begun, seeds = time.monotonic(), range(len(self.rates) * clients, (len(self.rates) + 1) * clients)
+        with ThreadPoolExecutor(clients) as pool:
+            done = pool.map(lambda seed: client(self.port, self.good, self.bad, begun + seconds, seed), seeds)
+            good = [latency for kind, latency in itertools.chain.from_iterable(done) if kind == "good"]
+        self.rates.append(len(good) / (time.monotonic() - begun))
+        self.latencies += good
+        self.memory.append(psutil.Process(self.server.pid).memory_info().rss / 2**20)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("photos", type=Path, help="a folder with JPEGs, at any depth")
+    parser.add_argument("--architecture", default="resnet50")
+    parser.add_argument("--turns", type=int, default=8, help="of four seconds each")
+    parser.add_argument("--clients", type=int, default=4)
+    options = parser.parse_args()
+    photos = [file.read_bytes() for file in itertools.islice(options.photos.rglob("*.jpg"), PHOTOS)]
+    if not photos:
+        parser.error(f"{options.photos} holds no .jpg file")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as servers:
+        code = {"today": CHECKOUT, "release": released_code(Path(scratch))}
+        folders = untrained_models(Path(scratch), options.architecture, photos)
+        sides = {name: servers.enter_context(Side(code[name], folders[name], photos)) for name in code}
+        for _, side in itertools.product(range(options.turns), sides.values()):
+            side.take_turn(options.clients, 4)
+
+    print(f"{options.clients} clients, sharing {machine.cpu_count()} cores")
+    for name, side in sides.items():
+        median, p99 = 1000 * np.percentile(side.latencies, [50, 99])
         print(
-            f"{kind:<16}{len(times):>6} requests  p50 {median:5.0f} ms  p95 {p95:5.0f} ms  p99 {p99:5.0f} ms"
+            f"{name}: {np.median(side.rates):.1f} images/s, p50 {median:.0f} ms, p99 {p99:.0f} ms, {max(side.memory):.0f} MiB"
         )
-    rate, total = len(latencies["good"]) / arguments.seconds, sum(map(len, latencies.values()))
-    print(f"{total / arguments.seconds:.1f} requests/s, of which {rate:.1f} good")
-    print(f"the peer: {peer:.1f} images/s; the server's good requests are {rate / peer:.2f} of that")
-    quarters = [np.median(part) / 2**20 for part in np.array_split(memory, 4)]
-    print("resident memory by quarter:", ", ".join(f"{size:.0f} MiB" for size in quarters))
-    if quarters[3] > MOST_GROWTH * quarters[1]:
+    today, release = sides.values()
+    ratios = np.divide(today.rates, release.rates)
+    print(
+        f"today / release: {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) of the rate, "
+        f"{max(today.memory) / max(release.memory):.2f} of the memory"
+    )
+    if today.memory[-1] > MOST_GROWTH * max(today.memory[: len(today.memory) // 2 + 1]):
         raise SystemExit("The server's memory kept growing.")
-
-
-def measure(
-    server: subprocess.Popen, good: list[Case], bad: list[Case], clients: int, seconds: int
-) -> tuple[dict[str, list[float]], list[int]]:
-    ready = next(line for line in server.stderr or [] if line.startswith("Ready"))
-    port = int(re.findall(r":(\d+)/", ready)[0])
-    until, memory = time.monotonic() + seconds, []
-    with ThreadPoolExecutor(clients) as pool:
-        running = [pool.submit(client, port, good, bad, until, seed) for seed in range(clients)]
-        while time.monotonic() < until:
-            memory.append(psutil.Process(server.pid).memory_info().rss)
-            time.sleep(0.25)
-    latencies = collections.defaultdict(list)
-    for kind, latency in itertools.chain.from_iterable(future.result() for future in running):
-        latencies[kind].append(latency)
-    return latencies, memory
 
 
 if __name__ == "__main__":

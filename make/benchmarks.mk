@@ -1,6 +1,6 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
-	time-to-accuracy small-batches fixed-cost labels copies audit-scale
+	time-to-accuracy small-batches fixed-cost labels copies audit-scale production
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -55,6 +55,10 @@ benchmark-copies: install
 
 benchmark-audit-scale: install
 	$(BIN)/python -m benchmarks.audit.scale
+
+# FOREIGN is a folder of JPEGs of something else.
+benchmark-production: install .envs/onnx/installed
+	$(BIN)/python -m benchmarks.production $(NEED_DATA) "$(FOREIGN)" --onnx-python .envs/onnx/bin/python $(OPTIONS)
 
 benchmark-full-size: install
 	$(BIN)/python -m benchmarks.full_size $(NEED_PHOTOS)

@@ -9,7 +9,7 @@ import numpy as np
 from components.data.corrections import Corrections, corrections_for
 from components.data.listing import Listing, refuse_no_images
 from components.data.sources.rows import Reject, is_companion, refuse_many_rejects
-from components.data.versions.convert import converted
+from components.data.versions.convert import Render, converted
 from trainer import storage
 from trainer.data.dataset import INDEX_ROW, MANIFEST, SPLITS, Dataset, Manifest, Shard, Split, image_record
 from trainer.host import progress
@@ -25,14 +25,18 @@ def is_prepared(location: str) -> bool:
 
 
 def write_as_test_split(
-    listing: Listing, settings: Settings, datasets: str, restart_markers: bool = False
+    listing: Listing,
+    settings: Settings,
+    datasets: str,
+    restart_markers: bool = False,
+    render: Render | None = None,
 ) -> tuple[Dataset, list[Reject]]:
     """The dataset, in the empty local folder `datasets`, and the files that it lacks."""
     folder, shard = Path(datasets, "whole"), Path(datasets, "shards", SHARD)
     folder.mkdir()
     shard.parent.mkdir()
     corrections = corrections_for(settings, listing)
-    index, listed, rejects = _write_shard(listing, settings, shard, restart_markers)
+    index, listed, rejects = _write_shard(listing, settings, shard, restart_markers, render)
     index = _corrected(index, listed, listing, corrections)
     refuse_many_rejects(rejects, len(index), settings.max_reject_fraction)
     refuse_no_images(listing.data, len(index), rejects)
@@ -54,7 +58,7 @@ def write_as_test_split(
 
 
 def _write_shard(
-    listing: Listing, settings: Settings, shard: Path, restart_markers: bool
+    listing: Listing, settings: Settings, shard: Path, restart_markers: bool, render: Render | None
 ) -> tuple[np.ndarray, np.ndarray, list[Reject]]:
     """The index, each of its images' row of the listing, and what could not be read."""
     index, count, rejects = np.zeros(len(listing.rows), INDEX_ROW), 0, list(listing.rejects)
@@ -62,7 +66,7 @@ def _write_shard(
     with (
         shard.open("wb") as file,
         progress.bar("Reading images", len(index)) as advance,
-        contextlib.closing(converted(listing, settings, restart_markers)) as outcomes,
+        contextlib.closing(converted(listing, settings, restart_markers, render)) as outcomes,
     ):
         for row, outcome in outcomes:
             advance()

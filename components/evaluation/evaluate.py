@@ -11,19 +11,27 @@ from components.audit.vectors import vectors_of
 from components.data import data_report
 from components.data.data_report.browsing import Images
 from components.evaluation import run_report
-from components.evaluation.answers import scores_of
+from components.evaluation.answers import outputs_of, scores_of
 from components.evaluation.answers.table import write_predictions
 from components.evaluation.judging import judge, judge_trial
 from components.evaluation.on_demand import evaluate_model as evaluate_model  # where the first release had it
+from components.evaluation.release import calibrating
+from components.evaluation.release.exporting import ensure_export
+from components.evaluation.release.new_images import new_images
+from components.evaluation.run_report.charts import trust_charts
 from components.evaluation.scoring import SPLIT
 from components.history import trials
 from components.history.champion import standing_champion
 from components.history.run_plan import RunPlan
-from components.history.run_record import Evaluation, Leaks
+from components.history.run_record import Evaluation, Leaks, Trust
 from components.registry import open_registry
 from components.verdict.metrics import Scores, measure, small_confusion
 from trainer import storage
 from trainer.data.dataset import Dataset
+from trainer.host import progress
+from trainer.prediction import export
+from trainer.prediction.trust import Calibration
+from trainer.settings import Settings
 from trainer.workspace import EVALUATION, PREDICTIONS, REPORT
 from trainer.workspace.embeddings import Space
 from trainer.workspace.model_folder import ModelFolder
@@ -40,6 +48,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
         dataset = Dataset.open(job.data, downloads)
         images, split = Images(dataset), trials.SPLIT if plan.settings.trial else SPLIT
+        calibration = calibrating.calibrate(outputs_of(plan, folder, dataset))
         # Before the audit, which then finds a linear head's embeddings of the test images made.
         answers = {
             name: scores_of(plan, folder, dataset, name) for name in dict.fromkeys((trials.SPLIT, split))
@@ -55,6 +64,10 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             registry = open_registry(plan.workspace, plan.project, plan.region)
             champion = standing_champion(registry)
             scores, verdict, best_version = judge(plan, registry, champion, folder, dataset, leaked)
+        trust, warnings = _trust(plan, folder, calibration, scores, split)
+        if verdict.passed and not plan.settings.trial:
+            warnings += ensure_export(folder, dataset)
+        added = new_images(plan, champion, dataset) if champion else None
         evaluation = Evaluation(
             dataset=dataset.location,
             dataset_fingerprint=dataset.manifest.fingerprint,
@@ -69,15 +82,22 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             verdict=verdict,
             best_version=best_version,
             class_counts=dataset.class_counts(),
-            warnings=[*plan.warnings, *plan.preparation().warnings, *verdict.warnings],
+            warnings=[*plan.warnings, *plan.preparation().warnings, *warnings, *verdict.warnings],
             data_report=storage.join(dataset.location, data_report.REPORT),
             predictions=plan.file(PREDICTIONS),
             review=audited.review if audited else "",
             audit=audited.findings.summary if audited else "",
             leaks=_leaks(scores, leaked),
+            calibration=trust,
+            drift=added.comparison.summary if added else "",
+            export=export.folder_in(folder.location) if export.has_export(folder.location) else "",
         )
         page = run_report.render_report(
-            plan, evaluation, run_report.confident_mistakes(scores, dataset, split)
+            plan,
+            evaluation,
+            run_report.confident_mistakes(scores, dataset, split),
+            trust_charts(scores),
+            run_report.with_pictures(added, images),
         )
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
     evaluation.save(plan.file(EVALUATION))
@@ -91,6 +111,23 @@ def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit | None:
     return audit(
         images, vectors_of(images, space, plan.workspace, plan.settings), plan.corrections(), plan.folder
     )
+
+
+def _trust(
+    plan: RunPlan, model: ModelFolder, calibration: Calibration | None, scores: Scores, split: str
+) -> tuple[Trust | None, list[str]]:
+    """With a warning where a precision that the user asked for cannot be promised."""
+    if calibration is None:
+        return None, []
+    target = plan.settings.target_precision
+    threshold = calibrating.set_threshold(
+        model.location, calibration, target, replace=not plan.settings.trial
+    )
+    trust = calibrating.trust_in(calibration, threshold, scores, split)
+    if threshold.promised or target == Settings().target_precision:
+        return trust, []
+    progress.warn(warning := calibrating.shortfall(calibration, threshold))
+    return trust, [warning]
 
 
 def _leaks(scores: Scores, leaked: np.ndarray) -> Leaks:

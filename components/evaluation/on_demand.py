@@ -1,8 +1,12 @@
 """The `evaluate` command: one model on data of the user's choice."""
 
+import functools
+import io
 import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from PIL import Image
 
 from components.data.listing import scan_for_scoring
 from components.data.managed import scan_any
@@ -13,10 +17,12 @@ from components.evaluation.scoring import score, stored_differently
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.verdict.metrics import Metrics, measure
 from trainer.data.dataset import Dataset
+from trainer.data.images import StoredImage
 from trainer.errors import InputError
 from trainer.host import progress
+from trainer.prediction.predictor import square_of
 from trainer.settings import Settings, group_of
-from trainer.workspace.model_folder import ModelConfig, ModelFolder
+from trainer.workspace.model_folder import ModelConfig, ModelFolder, Preprocessing
 
 # These data settings say how images are split and stored. Here none are split, and the model says the rest.
 NOT_ABOUT_READING = ("validation_fraction", "test_fraction", "stored_size", "background")
@@ -42,8 +48,17 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
         update={"stored_size": rules.shorter_side, "background": rules.background}
     )
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
-        dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers)
-        return _assess_test_split(model, dataset, rejected, listing.warnings)._replace(source=listing.source)
+        render = functools.partial(_square_without_loss, rules) if rules.resize == "pillow" else None
+        dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers, render)
+        found = _assess_test_split(model, dataset, rejected, listing.warnings, as_stored=bool(render))
+        return found._replace(source=listing.source)
+
+
+def _square_without_loss(rules: Preprocessing, data: bytes) -> StoredImage:
+    """So that the score is that of `predict` on the same files."""
+    file = io.BytesIO()
+    Image.fromarray(square_of(data, rules)).save(file, "PNG", compress_level=1)
+    return StoredImage(file.getvalue(), rules.image_size, rules.image_size)
 
 
 def evaluate_model(model: str, dataset_location: str) -> Metrics:
@@ -56,7 +71,9 @@ def warn_of_unused(names: Iterable[str]) -> None:
         progress.warn(f"evaluate ignores {', '.join(unused)}: it treats images as the model was trained.")
 
 
-def _assess_test_split(model: str, dataset: Dataset, rejected: list[Reject], said: list[str]) -> Assessment:
+def _assess_test_split(
+    model: str, dataset: Dataset, rejected: list[Reject], said: list[str], as_stored: bool = False
+) -> Assessment:
     if not dataset.count("test"):
         raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
     _refuse_other_classes(ModelFolder.open(model).config(), dataset.classes)
@@ -64,7 +81,7 @@ def _assess_test_split(model: str, dataset: Dataset, rejected: list[Reject], sai
     from trainer.prediction.classifier import Classifier
 
     classifier = Classifier(model)
-    scores = score(classifier, dataset)
+    scores = score(classifier, dataset, as_stored=as_stored)
     metrics, warnings = measure(scores), list(said)
     if rejected:
         first = rejected[0]

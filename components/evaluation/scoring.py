@@ -39,34 +39,39 @@ def score(
     title: str = "Evaluating",
     *,
     split: str = SPLIT,
+    as_stored: bool = False,
 ) -> Scores:
     """Classes are matched by name, since a model's ids may be those of another dataset.
 
-    `predicted_among_shared` is the answer among the classes that `rival` knows too.
+    `predicted_among_shared` is the answer among the classes that `rival` knows too. `as_stored` is for a dataset
+    of the very squares that the model sees.
     """
     with progress.bar(title, dataset.count(split)) as advance:
         return scores_from(
-            _outputs(classifier, dataset, split, advance), classifier.config, dataset, split, rival
+            _outputs(classifier, dataset, split, advance, as_stored), classifier.config, dataset, split, rival
         )
 
 
 def _outputs(
-    classifier: "Classifier", dataset: Dataset, split: str, advance: Callable[[int], None]
+    classifier: "Classifier", dataset: Dataset, split: str, advance: Callable[[int], None], as_stored: bool
 ) -> Iterator[np.ndarray]:
-    from trainer.data import loader  # it imports torch
-
-    rules = classifier.config.preprocessing
-    for images, _ in loader.batches(
-        dataset,
-        split,
-        batch_size=classifier.batch_size,
-        image_size=rules.image_size,
-        crop_fraction=rules.crop_fraction,
-        fit=rules.fit,
-        workers=machine.cpu_count() // CORES_FOR_EACH_WORKER,
-    ):
+    for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split)), as_stored):
         yield classifier.log_probabilities(images)
         advance(len(images))
+
+
+def batches_for(
+    classifier: "Classifier", dataset: Dataset, split: str, rows: np.ndarray, as_stored: bool = False
+) -> Iterator[np.ndarray]:
+    """These rows of a split as the model sees them: uint8 N x 3 x H x W."""
+    from trainer.data.loader import Loader  # it imports torch
+
+    rules, workers = classifier.config.preprocessing, machine.cpu_count() // CORES_FOR_EACH_WORKER
+    if as_stored:
+        rules = rules.model_copy(update={"fit": "squash"})
+    with Loader(dataset, [split], classifier.batch_size, rules.image_size, workers, False) as loader:
+        for images, _ in loader.read(loader.shown(rows, rules)):
+            yield images.numpy()
 
 
 def scores_from(

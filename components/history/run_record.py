@@ -27,6 +27,19 @@ class Leaks(BaseModel):
     accuracy_without: float | None  # None when no other image is left
 
 
+class Trust(BaseModel):
+    """The model's calibration, and how it held on the split that was scored."""
+
+    summary: str
+    temperature: float
+    calibration_error: float
+    target_precision: float
+    threshold: float | None  # None when every prediction is unsure
+    promised: bool
+    answered: float  # the share that is not unsure
+    precision: float | None  # of those
+
+
 class Appendix(BaseModel):
     """What a run found beside the verdict, and where."""
 
@@ -35,6 +48,9 @@ class Appendix(BaseModel):
     review: str = ""  # this and `audit` are blank when the run had no embeddings
     audit: str = ""  # the findings, in a line
     leaks: Leaks | None = None
+    calibration: Trust | None = None
+    drift: str = ""  # of the images added since the champion, in a line
+    export: str = ""
 
     def appendix(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Appendix.model_fields}
@@ -123,6 +139,7 @@ class RunRecord(_Findings):
                 "data_report",
                 "predictions",
                 "review",
+                "export",
             )
             if (location := getattr(self, name))
         }

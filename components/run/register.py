@@ -67,11 +67,21 @@ def promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | Non
     )
     overruled = f", over the objection {record.objection!r}" if record.objection else ""
     lineage.reasons.insert(0, f"A person promoted this model by hand{overruled}. The gate had {verdict} it:")
+    _export(record.model)
     with _a_persons_turn(registry):
         previous = registry.champion()
         version = registry.add(lineage, evaluation.metrics, plan.deployment)
         registry.set_default(version.version)
     return version, previous
+
+
+def _export(model: str) -> None:
+    """A rejected model has none yet. One of the first release is left as it is."""
+    from components.evaluation.release.exporting import dataset_of, ensure_export
+
+    folder = model_folder.ModelFolder.open(model)
+    if folder.config().preprocessing.resize == "pillow":
+        ensure_export(folder, dataset_of(folder))
 
 
 def _refuse_damaged(model: str, owner: str) -> None:

@@ -123,8 +123,10 @@ def serve(model: str, host: str, port: int | None, **where: Any) -> None:
 
     MODEL is a model folder, `default` or a version. It is looked up once, at the start.
     """
+    from trainer.host import collector
     from trainer.serve import run_server
 
+    collector.settle()
     run_server(_model(model, **where)[0], host, port)
 
 

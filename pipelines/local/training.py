@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from components.deployment import Deployment
+from components.evaluation.answers.outputs import Outputs
+from components.evaluation.release import calibrating
 from components.jobs import training_job
 from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
@@ -41,10 +43,22 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
     else:
         request = {"run": job.run, "custom_job": job_spec.custom_job(job, Deployment(), 0, run_id)}
         run_module(__name__, request, job.run)
-    summary = model_folder.ModelFolder.open(job.model).completion.training
+    folder = model_folder.ModelFolder.open(job.model)
+    if settings.entry_point == "none":
+        _calibrate(job, folder)
+    summary = folder.completion.training
     if finished_before:
         summary.resumed_from_step = summary.steps
     return {"model": job.model, "checkpoints": job.checkpoints, "logs": job.logs, **summary.model_dump()}
+
+
+def _calibrate(job: Job, folder: model_folder.ModelFolder) -> None:
+    """In a run, the evaluate step does this."""
+    outputs = Outputs(folder, Dataset.open(job.data), Workspace(job.output), job.settings.precision == "auto")
+    if calibration := calibrating.calibrate(outputs):
+        threshold = calibrating.set_threshold(job.model, calibration, job.settings.target_precision)
+        if shortfall := calibrating.shortfall(calibration, threshold):
+            progress.say(shortfall)
 
 
 def _train_here(job: Job) -> None:

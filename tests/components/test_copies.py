@@ -99,7 +99,10 @@ def test_groups_are_disjoint_bounded_and_part_a_pair_only_when_full(pairs):
 def tinted(name, seed, quality=90):
     from PIL import Image
 
-    return saved(Image.blend(scene((name, seed)), Image.new("RGB", (160, 120), COLOURS[name]), 0.8), quality)
+    return saved(
+        Image.blend(scene((name, seed), (320, 240)), Image.new("RGB", (320, 240), COLOURS[name]), 0.7),
+        quality,
+    )
 
 
 def test_leaked_test_images_are_left_out_of_the_comparison_and_marked_in_the_table(tmp_path):
@@ -110,6 +113,7 @@ def test_leaked_test_images_are_left_out_of_the_comparison_and_marked_in_the_tab
                 f"{'test' if number < 4 else 'train'}/{name}/{number}.jpg",
                 tinted(name, number),
             )
+        put(tmp_path / "images", f"val/{name}/0.jpg", tinted(name, "validation"))
     for number in range(4, 12):
         put(tmp_path / "images", f"test/red/copy-{number}.jpg", tinted("red", number, quality=70))
     runs = Runs(tmp_path / "out", tmp_path / "images")

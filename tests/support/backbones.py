@@ -27,3 +27,27 @@ def plant_resnet(workspace):
         name: value for name, value in timm.create_model("resnet18").state_dict().items() if "fc." not in name
     }
     storage.write_bytes(f"{workspace}/inputs/resnet18.safetensors", safetensors.torch.save(weights))
+
+
+def write_timm_model(
+    location, architecture, classes, image_size=32, shorter_side=48, fit="crop", resize="pillow"
+):
+    from trainer.networks import models
+    from trainer.workspace import model_folder
+
+    torch.manual_seed(0)
+    config = models.describe(
+        architecture, classes, image_size, shorter_side, "#204060", fit, restart_markers=True
+    )
+    config.preprocessing.resize = resize
+    network = models.build(config)
+    with torch.no_grad():  # timm starts many weights at zero, which would hide differences in the input
+        for parameter in network.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    files = {
+        model_folder.WEIGHTS: safetensors.torch.save(network.state_dict()),
+        model_folder.CONFIG: config.to_bytes(),
+        model_folder.TRAINED_ON: b"",
+    }
+    model_folder.write_model_folder(str(location), files, model_folder.TrainingSummary(steps=0))
+    return str(location)

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -18,8 +19,9 @@ class Server:
     def __init__(self, command, **environment):
         self.health_route = environment.get("AIP_HEALTH_ROUTE", "/health")
         self.predict_route = environment.get("AIP_PREDICT_ROUTE", "/predict")
+        self.log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            command, env=os.environ | environment, stderr=subprocess.PIPE, text=True
+            command, env=os.environ | environment, stdout=self.log, stderr=subprocess.PIPE, text=True
         )
         self.url = re.search(r"http://[\d.:]+", self.process.stderr.readline())[0]
 
@@ -43,3 +45,4 @@ class Server:
     def __exit__(self, *_):
         self.process.terminate()
         assert "Traceback" not in self.process.communicate()[1]
+        self.log.close()

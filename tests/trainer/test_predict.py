@@ -11,7 +11,9 @@ import pytest
 from PIL import Image
 
 from tests.support import SAMPLES, command, needs_samples, refusal
+from tests.support.backbones import write_timm_model
 from tests.support.colours import FOUR, draw, write_model
+from tests.support.image_sets import picture, put
 from tests.support.serving import Server, encoded
 from trainer import storage
 from trainer.data import images
@@ -19,35 +21,16 @@ from trainer.prediction.predictor import NO_MEMORY, predict_paths
 from trainer.workspace import model_folder
 
 
-def write_timm_model(location, architecture, classes, image_size=32, shorter_side=48):
-    import safetensors.torch
-    import torch
-
-    from trainer.networks import models
-
-    torch.manual_seed(0)
-    config = models.describe(architecture, classes, image_size, shorter_side, "#204060", restart_markers=True)
-    network = models.build(config)
-    with torch.no_grad():  # timm starts many weights at zero, which would hide differences in the input
-        for parameter in network.parameters():
-            parameter += 0.1 * torch.randn_like(parameter)
-    files = {
-        model_folder.WEIGHTS: safetensors.torch.save(network.state_dict()),
-        model_folder.CONFIG: config.to_bytes(),
-        model_folder.TRAINED_ON: b"",
-    }
-    model_folder.write_model_folder(str(location), files, model_folder.TrainingSummary(steps=0))
-    return str(location)
-
-
 @pytest.fixture
 def model(tmp_path):
     return write_model(tmp_path / "model", FOUR)
 
 
-def test_predict_serve_and_evaluation_agree_on_every_source_file(tmp_path):
+@pytest.mark.parametrize("resize", ["opencv", "pillow"])
+def test_predict_serve_and_evaluation_agree_on_every_source_file(tmp_path, resize):
     from components.data.listing import scan
     from components.data.prepare import prepare
+    from components.evaluation.on_demand import assess
     from components.evaluation.scoring import score
     from trainer.data import records
     from trainer.prediction.classifier import Classifier
@@ -68,13 +51,24 @@ def test_predict_serve_and_evaluation_agree_on_every_source_file(tmp_path):
     dataset = prepare(
         scan(str(tmp_path / "images"), settings), settings, Workspace(str(tmp_path / "out"))
     ).dataset
-    model = write_timm_model(tmp_path / "model", "test_resnet", dataset.classes)
+    model = write_timm_model(tmp_path / "model", "test_resnet", dataset.classes, resize=resize)
+    every = list(predict_paths(model, [str(tmp_path / "images")]))
+    of_label = {
+        row.path: dict(row.top)[Path(row.path).parent.name]
+        for row in predict_paths(model, [row.path for row in every], top_k=3)
+    }
+    assert assess(model, str(tmp_path / "images"), Settings()).metrics.log_loss == pytest.approx(
+        -np.log(list(of_label.values())).mean(), abs=1e-5
+    )
 
     files = []
     for row in dataset.index("test"):
         shard = Path(dataset.shard_locations("test")[row["shard"]]).read_bytes()
         example = records.parse_example(records.unframe(shard[row["offset"] :][: row["length"]], "", 0))
         files.append(str(tmp_path / "images" / example["image/filename"][0].decode()))
+        if resize == "pillow":  # it sees a source file as timm does, and not as that was stored
+            files[-1] = str(tmp_path / f"{len(files)}.jpg")
+            Path(files[-1]).write_bytes(example["image/encoded"][0])
     scores = score(Classifier(model), dataset)
     assert len(set(scores.confidence.round(4))) > len(files) / 2 > 5
     expected = [
@@ -105,6 +99,29 @@ def test_plain_timm_loads_the_folder_with_the_same_logits(tmp_path, architecture
     torch.testing.assert_close(
         plain((images / 255 - mean) / std), Classifier(model).logits(images), atol=1e-3, rtol=1e-3
     )
+
+
+@pytest.mark.parametrize("fit", ["crop", "pad", "squash"])
+def test_timms_transform_and_the_exports_example_give_our_square(tmp_path, fit):
+    import timm
+
+    from trainer.prediction.export import example
+    from trainer.prediction.predictor import square_of
+
+    model = write_timm_model(tmp_path / "model", "test_resnet", ["a", "b"], fit=fit)
+    plain, rules = (
+        timm.create_model(f"local-dir:{model}"),
+        model_folder.ModelFolder.open(model).config().preprocessing,
+    )
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(plain), normalize=False)
+    for seed, size in enumerate(np.random.default_rng(0).integers(9, 128, (40, 2)).tolist()):
+        file = put(tmp_path, "photo.jpg", picture(seed, size=size))
+        ours, theirs = square_of(Path(file).read_bytes(), rules).astype(int), transform(Image.open(file))
+        assert np.abs(ours - theirs.permute(1, 2, 0).numpy()).max() <= 2, size
+        assert (
+            np.abs(ours - example.square(example.opened(file, rules.model_dump()), rules.model_dump())).max()
+            <= 2
+        )
 
 
 def test_each_input_gets_one_row_in_order(model, tmp_path):
@@ -156,7 +173,10 @@ def test_csv_cells_stay_text_and_json_is_exact(tmp_path):
     )
     output = subprocess.run(command(*arguments), capture_output=True, check=True).stdout.decode()
     header, good, bad = csv.reader(io.StringIO(output, newline=""))
-    assert (header, good) == (["path", "label", "score", "error"], [f"'{name}", "'@black", "1.000000", ""])
+    assert (header, good) == (
+        ["path", "label", "score", "error", "unsure", "unfamiliar"],
+        [f"'{name}", "'@black", "1.000000", "", "", ""],
+    )
     assert bad[:3] == ["nothing", "", ""] and "no such file" in bad[3]
     output = subprocess.run(command(*arguments, "--json"), capture_output=True, check=True).stdout
     assert json.loads(output)["predictions"][0] == {
@@ -164,6 +184,8 @@ def test_csv_cells_stay_text_and_json_is_exact(tmp_path):
         "label": "@black",
         "score": 1.0,
         "error": None,
+        "unsure": None,
+        "unfamiliar": None,
     }
 
 
@@ -181,7 +203,7 @@ def test_odd_formats_get_a_label_or_a_reason(model):
 def test_what_cannot_be_listed_or_decoded_costs_one_row(model, tmp_path, monkeypatch):
     folder = Path(draw(tmp_path / "images", per_class=1))
     (folder / "loop").symlink_to("loop")
-    scandir, convert = os.scandir, images.to_stored_jpeg
+    scandir, convert = os.scandir, images.to_pixels
     huge = (folder / "red" / "0-0.png").read_bytes()
 
     def guarded(path):  # permissions do not bind root
@@ -191,7 +213,7 @@ def test_what_cannot_be_listed_or_decoded_costs_one_row(model, tmp_path, monkeyp
 
     monkeypatch.setattr(os, "scandir", guarded)
     monkeypatch.setattr(
-        images, "to_stored_jpeg", lambda file, *rest: bytes(1 << 60) if file == huge else convert(file, *rest)
+        images, "to_pixels", lambda file, *rest: bytes(1 << 60) if file == huge else convert(file, *rest)
     )
     assert [(row.path, row.label or row.error) for row in predict_paths(model, ["images"])] == [
         ("images/blue/0-0.png", "blue"),

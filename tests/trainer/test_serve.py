@@ -5,15 +5,18 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 import requests
 from hypothesis import given
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import refusal
 from tests.support.colours import FOUR, draw, write_model
@@ -21,6 +24,7 @@ from tests.support.declared_images import png_declaring
 from tests.support.services.storage import StorageService
 from tests.support.serving import Server, encoded
 from trainer import serve
+from trainer.prediction.engine import Batcher
 from trainer.serve import MAX_BODY_BYTES, MAX_REQUESTS
 
 ROUTE = "/v1/endpoints/12/deployedModels/34"
@@ -220,3 +224,87 @@ def test_work_is_dropped_only_when_its_client_has_gone(in_this_process, images, 
     while service._requests:
         time.sleep(0.01)
     assert len(squares) == decoded
+
+
+def test_raw_images_and_forms(server, images):
+    red, blue = (base64.b64decode(images[name]) for name in ("red", "blue"))
+    for kind in ("image/png", "application/x-www-form-urlencoded"):
+        assert labels(server.post(data=red, headers={"Content-Type": kind})) == ["red"]
+    assert len(server.post(data=red, params={"top_k": 3}).json()["predictions"][0]["top"]) == 3
+    files = [("image", ("é.png", red)), ("image", ("notes.txt", b"text")), ("other", ("b.png", blue))]
+    reply = server.post(files=files, data={"top_k": "2"})
+    assert labels(reply) == ["red", None, "blue"]
+    assert [(row["key"], len(row.get("top", ()))) for row in reply.json()["predictions"]] == [
+        ("é.png", 2),
+        ("notes.txt", 0),
+        ("b.png", 2),
+    ]
+    for request, words in (
+        ({"files": {"name": (None, "no file")}}, "holds no file"),
+        ({"data": b"--x\r\nbroken", "headers": {"Content-Type": "multipart/form-data; boundary=y"}}, "form"),
+        ({"data": b"text", "headers": {"Content-Type": "image/jpeg"}}, "not an image"),
+        ({"data": red, "params": {"top_k": "many"}}, "top_k must"),
+    ):
+        reply = server.post(**request)
+        assert reply.status_code == 400 and words in reply.json()["error"]
+
+
+def test_automls_parameters(server, images):
+    def asked(**parameters):
+        return server.predict([{"content": images["green"]}], **parameters).json()
+
+    (two,) = asked(maxPredictions=2.0, confidenceThreshold=0)["predictions"]
+    assert (two["displayNames"][0], two["ids"][0], len(two["confidences"])) == ("green", "1", 2)
+    assert asked(confidenceThreshold=0.5)["predictions"][0]["displayNames"] == ["green"]
+    assert asked(confidenceThreshold=1)["predictions"][0]["displayNames"] == []
+    assert "confidenceThreshold must" in asked(confidenceThreshold=50)["error"]
+    assert "maxPredictions must" in asked(maxPredictions=0)["error"]
+
+
+def test_each_request_is_logged_and_counted(server, images):
+    def figures():
+        families = text_string_to_metric_families(requests.get(f"{server.url}/metrics").text)
+        return Counter(
+            {
+                (sample.name, *sample.labels.values()): sample.value
+                for family in families
+                for sample in family.samples
+            }
+        )
+
+    before = figures()
+    server.predict([images["yellow"], images["yellow"], "!"])
+    requests.get(f"{server.url}/no%0Awhere")
+    grown = figures() - before
+    assert (
+        grown["shardline_images_total", "yellow"] == 2
+        and grown["shardline_flagged_images_total", "error"] == 1
+    )
+    assert (
+        grown["shardline_requests_total", "predict", "200"]
+        == grown["shardline_requests_total", "other", "404"]
+        == 1
+    )
+    server.log.seek(0)
+    lines = [(line["path"], line["status"], line["images"]) for line in map(json.loads, server.log)]
+    assert {(f"{ROUTE}:predict", 200, 3), ("/no\nwhere", 404, 0)} <= set(lines[-4:])
+
+
+def test_waiting_images_share_a_batch_and_each_caller_gets_its_own_answer_or_the_error():
+    busy, sizes = threading.Event(), []
+
+    def outputs(squares):
+        sizes.append(len(squares))
+        busy.wait()
+        return 1 / np.array([1 / value for value in squares.tolist()]), squares
+
+    batcher = Batcher(SimpleNamespace(batch_size=4, outputs=outputs))
+    with ThreadPoolExecutor(9) as pool:
+        answers = [pool.submit(batcher.outputs, [np.array(2**power)]) for power in range(9)]
+        while not sizes or sum(sizes) + len(batcher._waiting) < 9:
+            time.sleep(0.01)
+        busy.set()
+    assert [answer.result() for answer in answers] == [[(2**power, 2**power)] for power in range(9)]
+    assert len(sizes) == 3 and max(sizes) == 4
+    with pytest.raises(ZeroDivisionError):
+        batcher.outputs([np.array(0)])

@@ -19,7 +19,7 @@ from components.data.sources.rows import file_key
 from components.data.versions.catalogue import Catalogue, Chunk, Outcome, stage
 from components.data.versions.copies.likeness import likeness_of
 from trainer import storage
-from trainer.data.images import UnreadableImage, encoded, to_pixels
+from trainer.data.images import StoredImage, UnreadableImage, encoded, to_pixels
 from trainer.errors import OutOfMemoryError
 from trainer.host import machine, progress
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map, process_map
@@ -34,6 +34,8 @@ IMAGES_PER_PROCESS, TASK_IMAGES, LARGE_FILE = 2500, 2 * CHUNK_IMAGES, 2 << 20
 CHANGED = "changed after the run began; the next run takes it"
 DAMAGED = "damaged inside its archive; copy, download or make that again"
 SELF_LINK = "a link that leads back to itself"
+
+Render = Callable[[bytes], StoredImage]  # in place of the usual conversion
 
 
 class Source(NamedTuple):
@@ -74,11 +76,11 @@ def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings
 
 
 def converted(
-    listing: Listing, settings: Settings, restart_markers: bool = False
+    listing: Listing, settings: Settings, restart_markers: bool = False, render: Render | None = None
 ) -> Generator[tuple[int, Outcome], None, None]:
     """Every row of the listing with what became of it, in no set order. Nothing is stored."""
     every = np.arange(len(listing.rows))
-    converter = _Converter(listing, every, settings, 1, np.empty(0, np.uint64), restart_markers)
+    converter = _Converter(listing, every, settings, 1, np.empty(0, np.uint64), restart_markers, render)
     return converter.outcomes(_sources(listing, every))
 
 
@@ -187,7 +189,9 @@ class _Converter:
         processes: int,
         known_ids: np.ndarray,
         restart_markers: bool,
+        render: Render | None = None,
     ) -> None:
+        self._render = render
         self._stored_as, self._restart_markers = (settings.shorter_side, settings.background), restart_markers
         self._converted = np.ascontiguousarray(known_ids)
         self._decoders = machine.cpu_count() // processes + 1
@@ -251,6 +255,8 @@ class _Converter:
             return Outcome(source.key, image_id)
         try:
             with decoders:
+                if self._render:
+                    return Outcome(source.key, image_id, self._render(data))
                 pixels = to_pixels(data, *self._stored_as)
                 image = encoded(pixels, self._restart_markers)
         except UnreadableImage as error:

@@ -4,13 +4,15 @@ import contextlib
 
 import numpy as np
 
-from components.evaluation.answers import linear_head
-from components.evaluation.scoring import score
+from components.evaluation.answers.outputs import Outputs
+from components.evaluation.scoring import scores_from
 from components.history.run_plan import RunPlan
 from components.verdict.metrics import Scores
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import CorruptDataError
+from trainer.prediction.trust import temperature_of
+from trainer.prediction.trust.scores import log_probabilities
 from trainer.settings import digest
 from trainer.storage.documents import Document
 from trainer.workspace import Workspace
@@ -24,7 +26,7 @@ class Answers(Document):
 
     FORMAT = "shardline.answers"
 
-    made_by: str  # a digest of all the model's files, and of the code that ran it
+    made_by: str
     classes: list[str]
     known: list[str]
     predicted: list[int]
@@ -38,13 +40,22 @@ def answers_folder(workspace: Workspace) -> str:
     return storage.join(workspace.location, "answers")
 
 
+def stamp_of(plan: RunPlan, model: ModelFolder) -> str:
+    """Of all the model's files, and of the code that runs it."""
+    return digest(model.completion.sha256, plan.code_version, plan.training_code, plan.settings.precision)
+
+
+def outputs_of(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> Outputs:
+    return Outputs(model, dataset, plan.workspace, plan.settings.precision == "auto")
+
+
 def scores_of(
     plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, title: str = "Evaluating"
 ) -> Scores:
     name = f"{model.weights_sha256[:16]}-{split}.json"
     location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
-    precision = plan.settings.precision
-    made_by = digest(model.completion.sha256, plan.code_version, plan.training_code, precision)
+    temperature = temperature_of(model.location)
+    made_by = digest(stamp_of(plan, model), temperature)
     with contextlib.suppress(CorruptDataError):  # they can be made again
         if (stored := Answers.find(location)) and stored.made_by == made_by:
             return Scores(
@@ -54,12 +65,10 @@ def scores_of(
                 **{column: np.array(getattr(stored, column), kind) for column, kind in COLUMNS.items()},
             )
 
-    if folder := linear_head.folder_of(model, dataset, plan.workspace):
-        scores = linear_head.scores(model, dataset, split, folder, precision == "auto", title)
-    else:
-        from trainer.prediction.classifier import Classifier
-
-        scores = score(Classifier(model.location, precision == "auto"), dataset, title=title, split=split)
+    outputs = outputs_of(plan, model, dataset)
+    untrained = outputs.config.untrained_classes
+    batches = (log_probabilities(logits, untrained, temperature) for logits, _ in outputs.of(split, title))
+    scores = scores_from(batches, outputs.config, dataset, split)
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
     Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-import simplejpeg
 
 from trainer.data.dataset import jpeg_of
 from trainer.data.decoding import standard, transforms
@@ -54,7 +53,7 @@ class Filler:
         ):
             file, offset, length, height, width, flag, start, *crop = sample
             if rules:
-                square[...] = standard.square(simplejpeg.decode_jpeg(self._jpeg(file, offset, length)), rules)
+                square[...] = standard.square(standard.decode(self._jpeg(file, offset, length)), rules)
                 continue
             if start == UNCACHED:
                 image = self._regions.decode(self._jpeg(file, offset, length), *crop[:4])

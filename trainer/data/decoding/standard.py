@@ -1,5 +1,6 @@
 """The square that timm's evaluation transform gives, which anyone can repeat with Pillow."""
 
+import io
 import math
 
 import numpy as np
@@ -13,6 +14,11 @@ OVERSAMPLING = 4
 
 def decoding_side(rules: Preprocessing) -> int:
     return OVERSAMPLING * math.floor(rules.image_size / rules.crop_fraction)
+
+
+def decode(stored: bytes) -> np.ndarray:
+    with Image.open(io.BytesIO(stored)) as image:
+        return np.asarray(image)
 
 
 def square(pixels: np.ndarray, rules: Preprocessing) -> np.ndarray:

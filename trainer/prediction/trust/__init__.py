@@ -59,6 +59,11 @@ class Calibration:
             ) from None
 
 
+def temperature_of(model: str) -> float:
+    calibration = Calibration.of(model)
+    return calibration.header.temperature if calibration else 1.0
+
+
 class Threshold(Document):
     """A run that judges the model again may set another, as it needs no training."""
 

@@ -23,7 +23,7 @@ def log_probabilities(logits: np.ndarray, untrained: list[int], temperature: flo
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray, untrained: list[int]) -> float:
     """By likelihood, with one more mistake imagined: else a validation split with none would make every score 1."""
-    known = np.flatnonzero(~np.isin(labels, untrained))
+    known = np.flatnonzero(~np.isin(labels, [-1, *untrained]))
     doubt = 1 / (len(known) + 2)
 
     def loss(log_temperature: float) -> float:

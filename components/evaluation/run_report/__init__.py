@@ -1,14 +1,17 @@
 """One run's HTML report: the verdict, the curves and where the model goes wrong."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
 
+from components.data.data_report.browsing import Images
 from components.evaluation.advice import what_to_try
+from components.evaluation.release.new_images import NewImages
+from components.evaluation.run_report.charts import BOTTOM, LEFT, RIGHT, Chart, by_epoch
+from components.evaluation.run_report.charts import POINTS_IN_A_CURVE as POINTS_IN_A_CURVE
+from components.evaluation.run_report.charts import TOP as TOP
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation
 from components.reports import html
@@ -18,7 +21,7 @@ from trainer.data import records
 from trainer.data.dataset import Dataset, local_copies
 from trainer.data.decoding import transforms
 from trainer.settings import Settings
-from trainer.workspace.model_folder import Epoch, ModelFolder
+from trainer.workspace.model_folder import ModelFolder
 
 CLASSES_IN_MATRIX = 20
 CLASSES_IN_TABLE = 15  # the rest are folded away
@@ -26,9 +29,6 @@ FREQUENT_MISTAKES = 10
 THUMBNAILS = 16
 THUMBNAIL_SIZE = 112
 THUMBNAIL_QUALITY = 80
-POINTS_IN_A_CURVE = 300
-# The plotting area inside a chart's 480 x 220 view box.
-LEFT, RIGHT, TOP, BOTTOM = 48, 464, 12, 192
 
 
 class Mistake(NamedTuple):
@@ -45,19 +45,31 @@ class ClassRow(NamedTuple):
     change: ClassChange | None
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    curves: dict[str, list[tuple[float, float]]]  # in the view box's coordinates, as are the ticks
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+class Added(NamedTuple):
+    found: NewImages
+    strangest: list[tuple[bytes, str, float]]  # a picture, its path and its strangeness
 
 
-def render_report(plan: RunPlan, evaluation: Evaluation, worst: Sequence[Mistake]) -> str:
+def with_pictures(found: NewImages | None, images: Images) -> Added | None:
+    if found is None:
+        return None
+    pictures = images.thumbnails(row for row, _ in found.strangest)
+    return Added(
+        found, [(pictures[row], images.path(row), strangeness) for row, strangeness in found.strangest]
+    )
+
+
+def render_report(
+    plan: RunPlan,
+    evaluation: Evaluation,
+    worst: Sequence[Mistake],
+    trust: Sequence[Chart] = (),
+    added: Added | None = None,
+) -> str:
     metrics, epochs = evaluation.metrics, evaluation.training.epochs
     charts = (
-        _chart("Loss", epochs, {"training": "loss", "validation": "validation_loss"}, "{:.3g}"),
-        _chart("Accuracy", epochs, {"validation": "validation_accuracy"}, "{:.1%}"),
+        by_epoch("Loss", epochs, {"training": "loss", "validation": "validation_loss"}, "{:.3g}"),
+        by_epoch("Accuracy", epochs, {"validation": "validation_accuracy"}, "{:.1%}"),
     )
     defaults = Settings().model_dump()
     names, matrix = small_confusion(metrics, CLASSES_IN_MATRIX)
@@ -78,6 +90,8 @@ def render_report(plan: RunPlan, evaluation: Evaluation, worst: Sequence[Mistake
         classes=classes[:CLASSES_IN_TABLE],
         more_classes=classes[CLASSES_IN_TABLE:],
         worst=worst,
+        trust=trust,
+        added=added,
         advice=what_to_try(evaluation.training, evaluation.class_counts),
         config=ModelFolder.open(evaluation.model).config(),
         shortened=shortened,
@@ -120,41 +134,3 @@ def _class_rows(evaluation: Evaluation) -> list[ClassRow]:
 
     rows = (ClassRow(name, of, changes.get(name)) for name, of in evaluation.metrics.per_class.items())
     return sorted(rows, key=urgency)
-
-
-def _chart(title: str, epochs: list[Epoch], fields: dict[str, str], y_format: str) -> Chart | None:
-    shown = epochs[:: -math.ceil(len(epochs) / POINTS_IN_A_CURVE) or 1][::-1]  # ends on the last epoch
-    series = {}
-    for name, field in fields.items():
-        points = [(epoch.epoch, getattr(epoch, field)) for epoch in shown]
-        if points := [(x, y) for x, y in points if y is not None and math.isfinite(y)]:
-            series[name] = points
-    if not series:
-        return None
-    first, last = shown[0].epoch, shown[-1].epoch
-    values = [y for points in series.values() for _, y in points]
-    y_ticks = _round_ticks(min(values), max(values))
-
-    def across(epoch: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * ((epoch - first) / (last - first) if last > first else 0.5), 1)
-
-    def up(value: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
-
-    x_ticks = range(first, last + 1, math.ceil((last - first + 1) / 10))
-    return Chart(
-        title=title,
-        curves={name: [(across(x), up(y)) for x, y in points] for name, points in series.items()},
-        x_ticks=[(across(epoch), str(epoch)) for epoch in x_ticks],
-        y_ticks=[(up(value), y_format.format(value).replace(".0%", "%")) for value in y_ticks],
-    )
-
-
-def _round_ticks(low: float, high: float) -> list[float]:
-    """Two or more round numbers that enclose the range."""
-    rough = max(high - low, high / 50, 0.01) / 4
-    power = 10 ** math.floor(math.log10(rough))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    last = max(1, math.ceil(high / step - 1e-9))
-    first = min(math.floor(low / step + 1e-9), last - 1)
-    return [step * count for count in range(first, last + 1)]

@@ -1,0 +1,90 @@
+"""Fits a model's calibration on the validation split, and says how it holds on other images."""
+
+import numpy as np
+
+from components.evaluation.answers.outputs import Outputs
+from components.history.run_record import Trust
+from components.verdict.metrics import Scores
+from trainer import storage
+from trainer.prediction.trust import THRESHOLD, Calibration, Header, Threshold, scores
+from trainer.prediction.trust.familiarity import Familiarity
+
+# Rows lie in the order of their images' hashes, so the first ones are a random sample.
+MOST_IMAGES, MOST_SCORES = 5000, 1 << 23
+FEWEST_TRAINING_IMAGES, FOR_EACH_CLASS = 400, 10
+
+
+def calibrate(outputs: Outputs) -> Calibration | None:
+    """None for a model of the first release, which answers as it did, and where there is nothing to fit on."""
+    model, dataset, config = outputs.model, outputs.dataset, outputs.config
+    if stored := Calibration.of(model.location):
+        return stored
+    if config.preprocessing.resize != "pillow" or not dataset.count("validation"):
+        return None
+
+    def sample(split: str, most: int) -> tuple[np.ndarray, ...]:
+        rows = np.arange(min(dataset.count(split), most, MOST_IMAGES, MOST_SCORES // config.num_classes))
+        logits, features = map(np.concatenate, zip(*outputs.of(split, "Calibrating", rows), strict=True))
+        return logits, features, dataset.index(split)["label"][rows].astype(np.int64)
+
+    logits, features, labels = sample("validation", MOST_IMAGES)
+    _, known, groups = sample("train", max(FEWEST_TRAINING_IMAGES, FOR_EACH_CLASS * config.num_classes))
+    if not all(np.isfinite(values).all() for values in (logits, features, known)):
+        return None
+    ids = {name: id_ for id_, name in enumerate(config.classes)}
+    labels = np.array([ids.get(name, -1) for name in dataset.classes])[labels]
+    temperature = scores.fit_temperature(logits, labels, config.untrained_classes)
+    probabilities = np.exp(scores.log_probabilities(logits, config.untrained_classes, temperature))
+    predicted = probabilities.argmax(axis=1)
+    Calibration(
+        Header(temperature=temperature, dataset=dataset.location),
+        Familiarity.fit(known, groups, features),
+        probabilities.max(axis=1),
+        predicted == labels,
+        np.bincount(predicted, minlength=config.num_classes) / len(predicted),
+    ).save_once(model.location)
+    return Calibration.of(model.location)
+
+
+def set_threshold(model: str, calibration: Calibration, target: float, replace: bool = True) -> Threshold:
+    threshold = scores.threshold_for(calibration.confidence, calibration.correct, target)
+    stored = Threshold.of(model)
+    if stored is None or (replace and stored != threshold):
+        threshold.save(storage.join(model, THRESHOLD))
+    return threshold
+
+
+def trust_in(calibration: Calibration, threshold: Threshold, held_out: Scores, split: str) -> Trust:
+    right = held_out.correct[~threshold.is_unsure(held_out.confidence)]
+    answered = len(right) / max(1, len(held_out.labels))
+    precision = float(right.mean()) if len(right) else None
+    error = scores.calibration_error(held_out.confidence, held_out.correct)
+    sentences = [f"Calibration error {error:.3f}."]
+    if threshold.target_precision and threshold.score is not None:
+        sentences.append(f"Below {threshold.score:.3f} a prediction is unsure.")
+        if precision is not None:
+            sentences.append(
+                f"That leaves {answered:.0%} of the {split} images, and {precision:.1%} of those are right."
+            )
+    return Trust(
+        summary=" ".join([*sentences, shortfall(calibration, threshold)]).strip(),
+        temperature=calibration.header.temperature,
+        calibration_error=error,
+        target_precision=threshold.target_precision,
+        threshold=threshold.score,
+        promised=threshold.promised,
+        answered=answered,
+        precision=precision,
+    )
+
+
+def shortfall(calibration: Calibration, threshold: Threshold) -> str:
+    target = f"target_precision={threshold.target_precision:g}"
+    if threshold.promised:
+        return ""
+    if threshold.score is None:
+        return f"No score reaches {target} on validation, so every prediction is unsure. Lower it, or improve the model."
+    return (
+        f"Validation is too small to promise {target}: it has {len(calibration.correct):,} images, and that takes "
+        f"{scores.fewest_to_promise(threshold.target_precision):,} answers with no mistake, or more with some."
+    )

@@ -1,0 +1,194 @@
+"""Makes an export, checks it against PyTorch, and only then stores it."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from importlib import resources
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from components.evaluation.scoring import SPLIT, batches_for
+from components.history.run_record import records
+from trainer import storage
+from trainer.data.dataset import MANIFEST, Dataset
+from trainer.errors import InputError, PermanentError
+from trainer.host import progress
+from trainer.prediction import export
+from trainer.prediction.trust import Calibration, Threshold, temperature_of
+from trainer.workspace import Workspace
+from trainer.workspace.model_folder import ModelFolder
+
+if TYPE_CHECKING:
+    from trainer.prediction.classifier import Classifier
+
+LEAST_AGREEMENT, LARGEST_GAP = 0.995, 0.01  # of labels, and between any two scores
+# The scores show a fault on a few images, so a run spends little on this.
+MOST_CHECKED, CHECKED_IN_A_RUN, DRAWN = 1000, 32, 16
+INT8_SAMPLES, INT8_AGREEMENT, INT8_LOSS = 128, 0.97, 0.01
+INT8_WARNING = "int8 gives other answers on other CPUs. Check its accuracy on the machine that will run it."
+NEVER_SURE = 2.0
+
+
+class _Check(NamedTuple):
+    agreement: float
+    gap: float
+    lost_accuracy: float
+    count: int
+
+
+def dataset_of(model: ModelFolder) -> Dataset | None:
+    """The one that it was trained on, if that is still there."""
+    workspace = Workspace(storage.parent(storage.parent(model.location)))
+    fitted = [calibration.header.dataset] if (calibration := Calibration.of(model.location)) else []
+    moved = [storage.join(workspace.datasets, storage.name(location)) for location in fitted]
+    judged = (record.dataset for record in records(workspace) if record.model == model.location)
+    places = itertools.chain(moved, fitted, judged)
+    return next(
+        (Dataset.open(place) for place in places if storage.exists(storage.join(place, MANIFEST))), None
+    )
+
+
+def ensure_export(model: ModelFolder, dataset: Dataset | None) -> list[str]:
+    """In the model's own folder. A model that cannot be exported is still served, so that is only a warning."""
+    target, stored = export.folder_in(model.location), export.description_in(model.location)
+    if (
+        stored
+        and stored.temperature == temperature_of(model.location)
+        and export.graph_in(model.location, stored)
+    ):
+        if stored.unsure_below != (score := _unsure_below(model)):
+            stored.model_copy(update={"unsure_below": score}).save(storage.join(target, export.DESCRIPTION))
+        return []
+    try:
+        return export_model(model, dataset, target, most_checked=CHECKED_IN_A_RUN)[1]
+    except ExportError as error:
+        progress.warn(str(error))
+        return [str(error)]
+
+
+class ExportError(PermanentError):
+    pass
+
+
+def export_model(
+    model: ModelFolder,
+    dataset: Dataset | None,
+    target: str,
+    int8: bool = False,
+    most_checked: int = MOST_CHECKED,
+) -> tuple[export.Description, list[str]]:
+    """What was stored, and the warnings."""
+    dataset = dataset if dataset and dataset.count(SPLIT) else None
+    if int8 and not dataset:
+        raise InputError(
+            "int8 is kept only if accuracy holds, and the model's dataset is gone. Name one with --dataset."
+        )
+    from trainer.prediction.classifier import Classifier
+    from trainer.prediction.export.graph import graph_of
+
+    progress.say("Exporting to ONNX")
+    classifier = Classifier(model.location)
+    warnings = (
+        []
+        if dataset
+        else ["The model's dataset is gone, so the export was checked on drawn images. See --dataset."]
+    )
+    try:
+        graph = graph_of(classifier)
+        check = _checked(classifier, graph, dataset, most_checked)
+        smaller = _quantised(classifier, graph, dataset, most_checked) if int8 and dataset else None
+    except (PermanentError, OSError):
+        raise
+    except Exception as error:  # neither the exporter's nor the runtime's have a common base
+        raise _unexportable(classifier, str(error).strip().partition("\n")[0][:300]) from None
+    if not (check.agreement >= LEAST_AGREEMENT and check.gap <= LARGEST_GAP):
+        raise _unexportable(
+            classifier,
+            f"it gives PyTorch's label for {check.agreement:.1%} of {check.count:,} images, with scores up to "
+            f"{check.gap:.3f} apart, and needs {LEAST_AGREEMENT:.1%} and {LARGEST_GAP}",
+        )
+    if smaller and not (smaller[1].agreement >= INT8_AGREEMENT and smaller[1].lost_accuracy <= INT8_LOSS):
+        warnings.append(
+            f"int8 changed {1 - smaller[1].agreement:.1%} of the labels and accuracy by "
+            f"{-100 * smaller[1].lost_accuracy:+.1f} points, so the export keeps full precision."
+        )
+        smaller = None
+    if smaller:
+        graph, check = smaller
+        warnings.append(INT8_WARNING)
+    if classifier.config.preprocessing.resize != "pillow":
+        warnings.append(
+            "This model predates timm's transform, so example.py's labels differ from predict's for a few images."
+        )
+    for warning in warnings:
+        progress.warn(warning)
+    return _store(classifier, graph, check, bool(smaller), target), warnings
+
+
+def _unexportable(classifier: "Classifier", reason: str) -> ExportError:
+    return ExportError(
+        f"model={classifier.config.architecture} has no ONNX export: {reason.rstrip('.')}. `predict` and `serve` "
+        "run it with PyTorch."
+    )
+
+
+def _quantised(classifier: "Classifier", graph: bytes, dataset: Dataset, most: int) -> tuple[bytes, _Check]:
+    from trainer.prediction.export.int8 import quantised
+
+    smaller = quantised(graph, _squares(classifier, dataset, "train", INT8_SAMPLES))
+    return smaller, _checked(classifier, smaller, dataset, most)
+
+
+def _checked(classifier: "Classifier", graph: bytes, dataset: Dataset | None, most: int) -> _Check:
+    from trainer.prediction.export.runtime import Runtime
+
+    size = classifier.config.preprocessing.image_size
+    runtime, answers, gaps = Runtime(graph, size), [], []
+    for squares in _squares(classifier, dataset, SPLIT, most) if dataset else _drawn(size):
+        theirs, ours = classifier.outputs(squares)[0], runtime.outputs(squares)[0]
+        answers.append(np.stack([theirs.argmax(axis=1), ours.argmax(axis=1)]))
+        gaps.append(np.abs(theirs - ours).max())
+    theirs, ours = np.array(classifier.config.classes)[np.concatenate(answers, axis=1)]
+    labels = np.array(dataset.classes)[dataset.index(SPLIT)["label"][:most]] if dataset else theirs
+    lost = int((theirs == labels).sum() - (ours == labels).sum()) / len(labels)
+    return _Check(float((theirs == ours).mean()), float(np.max(gaps)), lost, len(labels))
+
+
+def _squares(classifier: "Classifier", dataset: Dataset, split: str, most: int) -> Iterator[np.ndarray]:
+    rows = np.arange(min(most, dataset.count(split)))
+    return (images.transpose(0, 2, 3, 1) for images in batches_for(classifier, dataset, split, rows))
+
+
+def _drawn(size: int) -> Iterable[np.ndarray]:
+    patches = np.random.default_rng(0).integers(0, 256, (DRAWN, 6, 6, 3), np.uint8)
+    return [np.stack([np.asarray(Image.fromarray(pixels).resize((size, size))) for pixels in patches])]
+
+
+def _unsure_below(model: ModelFolder) -> float | None:
+    if (threshold := Threshold.of(model.location)) is None:
+        return None
+    return NEVER_SURE if threshold.score is None else threshold.score
+
+
+def _store(
+    classifier: "Classifier", graph: bytes, check: _Check, int8: bool, target: str
+) -> export.Description:
+    description = export.Description(
+        classes=classifier.config.classes,
+        preprocessing=classifier.config.preprocessing,
+        temperature=classifier.temperature,
+        unsure_below=_unsure_below(classifier.folder),
+        weights_sha256=classifier.folder.weights_sha256,
+        onnx_sha256=hashlib.sha256(graph).hexdigest(),
+        int8=int8,
+        agreement=check.agreement,
+        checked_images=check.count,
+    )
+    storage.write_bytes(storage.join(target, export.GRAPH), graph)
+    storage.write_bytes(
+        storage.join(target, export.EXAMPLE), resources.files(export).joinpath(export.EXAMPLE).read_bytes()
+    )
+    description.save(storage.join(target, export.DESCRIPTION))
+    return description

@@ -1,0 +1,81 @@
+"""Whether the images added since the champion was trained look like those that it knows."""
+
+import contextlib
+
+import numpy as np
+
+from components.drift.comparison import Comparison, compare
+from components.evaluation.answers import answers_folder, outputs_of, stamp_of
+from components.history.champion import dataset_of
+from components.history.run_plan import RunPlan
+from components.registry import Version
+from trainer import storage
+from trainer.data.dataset import SPLITS, Dataset
+from trainer.errors import CorruptDataError, InputError
+from trainer.prediction.trust import Calibration
+from trainer.prediction.trust.scores import log_probabilities
+from trainer.storage.documents import Document
+from trainer.workspace.model_folder import ModelFolder
+
+MOST_IMAGES = 300
+
+
+class NewImages(Document):
+    """Kept beside the answers, so that judging again loads no network."""
+
+    FORMAT = "shardline.new-images"
+
+    made_by: str
+    added: int
+    comparison: Comparison
+    strangest: list[
+        tuple[int, float]
+    ]  # rows of the dataset's images, over all splits, with their strangeness
+
+
+def new_images(plan: RunPlan, champion: Version, dataset: Dataset) -> NewImages | None:
+    """None when there are none, or the champion cannot tell. The gate speaks of a damaged one."""
+    with contextlib.suppress(InputError):
+        model = ModelFolder.open(champion.model)
+        if calibration := Calibration.of(model.location):
+            name = f"{model.weights_sha256[:16]}-new.json"
+            location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
+            with contextlib.suppress(CorruptDataError):
+                if (stored := NewImages.find(location)) and stored.made_by == stamp_of(plan, model):
+                    return stored
+            if found := _look(plan, model, calibration, dataset, dataset_of(champion)):
+                found.save(location)
+            return found
+    return None
+
+
+def _look(
+    plan: RunPlan, model: ModelFolder, calibration: Calibration, dataset: Dataset, earlier: Dataset | None
+) -> NewImages | None:
+    # Without the champion's dataset, its test images cannot be told from new ones.
+    splits = SPLITS if earlier else SPLITS[:2]
+    known = [model.trained_on(), model.validated_on()]
+    known += [earlier.index(split)["image_id"] for split in SPLITS] if earlier else []
+    ids = np.concatenate([dataset.index(split)["image_id"] for split in splits])
+    added = np.flatnonzero(~np.isin(ids, np.concatenate(known)))
+    if not len(added):
+        return None
+    rows = np.sort(added[np.argsort(ids[added])[:MOST_IMAGES]])
+    outputs, predicted, strangeness, start = outputs_of(plan, model, dataset), [], [], 0
+    for split in splits:
+        inside = rows[(rows >= start) & (rows < start + dataset.count(split))] - start
+        for logits, features in outputs.of(split, "Looking at the new images", inside):
+            predicted.append(log_probabilities(logits, outputs.config.untrained_classes).argmax(axis=1))
+            strangeness.append(calibration.familiarity.strangeness(features))
+        start += dataset.count(split)
+    strange = np.concatenate(strangeness)
+    if not np.isfinite(strange).all():
+        return None
+    return NewImages(
+        made_by=stamp_of(plan, model),
+        added=len(added),
+        comparison=compare(calibration, outputs.config.classes, np.concatenate(predicted), strange),
+        strangest=[
+            (rows[place], strange[place]) for place in np.argsort(-strange)[:16] if strange[place] > 1
+        ],
+    )
