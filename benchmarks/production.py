@@ -54,13 +54,16 @@ def measure(run: dict, classes: dict[str, list[Path]], options: argparse.Namespa
     labels, scores = map(np.array, zip(*(answer.ranking[0] for answer in answers), strict=True))
     correct, sure = labels == list(truth.values()), np.array([not answer.unsure for answer in answers])
     print(
-        f"{predictor.config.architecture} on {len(files)} test files: accuracy {correct.mean():.3f} (the run: {run['metrics']['accuracy']:.3f})"
+        f"{predictor.config.architecture} on {len(files)} test files: accuracy {correct.mean():.3f} "
+        f"(the run: {run['metrics']['accuracy']:.3f})"
     )
     print(
-        f"Calibration error {calibration_error(scores, correct):.3f}, at a temperature of {run['calibration']['temperature']:.2f}"
+        f"Calibration error {calibration_error(scores, correct):.3f}, "
+        f"at a temperature of {run['calibration']['temperature']:.2f}"
     )
     print(
-        f"Not unsure: {sure.mean():.0%}, of which {correct[sure].mean():.1%} are right; promised: {run['calibration']['promised']}"
+        f"Not unsure: {sure.mean():.0%}, of which {correct[sure].mean():.1%} are right; "
+        f"promised: {run['calibration']['promised']}"
     )
     print(f"Plain timm agrees on {(labels == plain_timm_labels(run['model'], files)).mean():.1%}")
     lines = subprocess.check_output(

@@ -36,7 +36,7 @@ from trainer.workspace import Workspace, model_folder
 
 PHOTOS = 40
 BAD_SHARE = 0.2
-SCORE_TOLERANCE = 0.02  # the release resizes in another way
+SCORE_TOLERANCE = 1e-4
 MOST_GROWTH = 1.15
 
 
@@ -52,10 +52,10 @@ def untrained_models(scratch: Path, architecture: str, photos: list[bytes]) -> d
     config = models.describe(architecture, list("abcde"), 224, 256, "#ffffff")
     files = {
         model_folder.WEIGHTS: safetensors.torch.save(models.build(config).state_dict()),
-        model_folder.CONFIG: config.to_bytes(),
     }
     folders = {side: str(scratch / side) for side in ("today", "release")}
-    for folder in folders.values():
+    for folder, config.preprocessing.resize in zip(folders.values(), ("pillow", "opencv"), strict=True):
+        files[model_folder.CONFIG] = config.to_bytes()
         model_folder.write_model_folder(folder, files, model_folder.TrainingSummary(steps=0))
     for number, photo in enumerate(photos):
         put(scratch / "photos", f"{config.classes[number % 5]}/{number}.jpg", photo)
@@ -154,7 +154,8 @@ def main() -> None:
     for name, side in sides.items():
         median, p99 = 1000 * np.percentile(side.latencies, [50, 99])
         print(
-            f"{name}: {np.median(side.rates):.1f} images/s, p50 {median:.0f} ms, p99 {p99:.0f} ms, {max(side.memory):.0f} MiB"
+            f"{name}: {np.median(side.rates):.1f} images/s, p50 {median:.0f} ms, p99 {p99:.0f} ms, "
+            f"{max(side.memory):.0f} MiB"
         )
     today, release = sides.values()
     ratios = np.divide(today.rates, release.rates)

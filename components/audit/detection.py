@@ -64,7 +64,8 @@ def detect(vectors: np.ndarray, labels: np.ndarray, same_pixels: np.ndarray) -> 
 def _near_copies(neighbours: Neighbours) -> np.ndarray:
     if neighbours.rows.shape[1] < NEIGHBOURS:
         return np.empty((0, 2), np.int64)
-    reach = neighbours.distances[:, -1]
+    # The tenth nearest of a burst of frames is one of them.
+    reach = np.maximum(neighbours.distances[:, -1], np.median(neighbours.distances[:, -1]) / 3)
     shares = neighbours.distances / np.maximum(1e-12, np.minimum(reach[:, None], reach[neighbours.rows]))
     rows, places = np.nonzero(shares < NEAR_COPY)
     order = np.argsort(shares[rows, places], kind="stable")

@@ -10,6 +10,7 @@ from components.data import columns
 from components.data.corrections import id_text
 from components.data.data_report.browsing import Images
 from components.data.sources.rows import TEST, TRAIN
+from components.data.versions.copies.groups import LARGEST_GROUP, Groups
 from components.data.versions.copies.likeness import SIZE, alike_pairs
 from components.data.versions.state import State
 from trainer import storage
@@ -63,12 +64,15 @@ class Findings(Document):
 
 
 def same_pixels(images: Images) -> np.ndarray:
-    """The pairs that the prepare step's hash knows for copies."""
+    """The pairs that the prepare step's hash knows for copies, but for crowds of look-alikes, as from a fixed camera."""
     stored = State.read(storage.parent(images.dataset.location))[0].likenesses
     places = columns.positions(stored["key"], images.index["image_id"])
     likenesses = np.zeros((len(places), SIZE), np.int8)
     likenesses[places >= 0] = stored["likeness"][places[places >= 0]]
-    return alike_pairs(likenesses, np.ones(len(places), bool))
+    pairs, crowds = alike_pairs(likenesses, np.ones(len(places), bool)), Groups(largest=len(places))
+    for first, second in pairs.tolist():
+        crowds.join(first, second)
+    return pairs[np.array([crowds.size(first) <= LARGEST_GROUP for first in pairs[:, 0].tolist()], bool)]
 
 
 def with_copy_in_train(images: Images, copies: np.ndarray) -> np.ndarray:

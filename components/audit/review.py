@@ -57,6 +57,7 @@ def render(images: Images, detected: Detected, findings: Findings, corrections: 
         "store": f"shardline-{digest(storage.parent(images.dataset.location))}",
         "columns": COLUMNS,
         "classes": images.dataset.classes,
+        "present": list(images.dataset.class_counts()),
         "sections": sections,
         "examples": examples,
         "images": {row: _described(images, row, jpeg) for row, jpeg in images.thumbnails(shown).items()},

@@ -6,7 +6,7 @@ An image goes by a hash of its bytes, so a decision follows it through a rename.
 import dataclasses
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -64,12 +64,14 @@ class Corrections(Document):
         )
         classes, rows, kept = listing.header.classes, listing.rows.copy(), image_ids.copy()
         labels = {name: label for label, name in enumerate(classes)}
-        dropped, overtaken = [], []
+        dropped, overtaken, homeless = [], [], []
         for row in np.flatnonzero(places >= 0).tolist():
             decision, label = decisions[places[row]], classes[rows["label"][row]]
             if decision.action == "drop":
                 kept[row] = 0
                 dropped.append(Reject(listing.location(row), DROPPED, unreadable=False))
+            elif decision.action == "relabel" and decision.new_label not in labels:
+                homeless.append(decision)
             elif decision.action == "relabel" and label == decision.label:
                 rows["label"][row] = labels[decision.new_label]
             elif decision.action == "relabel" and label != decision.new_label:
@@ -79,6 +81,12 @@ class Corrections(Document):
             warnings.append(
                 f"{len(overtaken):,} correction(s) were not applied, because the source now gives the image another "
                 f"label than their row does, as with {overtaken[0]}. Update the row's label, or remove the row."
+            )
+        if homeless:
+            warnings.append(
+                f"{len(homeless):,} correction(s) were not applied, because their new_label is no class of this data, "
+                f"such as {homeless[0].new_label!r} for {homeless[0].path or homeless[0].image_id}. "
+                "Correct or remove those rows."
             )
         if absent := sorted(set(range(len(decisions))) - set(places.tolist())):
             warnings.append(
@@ -152,7 +160,8 @@ def _decision(cells: dict[str, str], spellings: dict[str, str], place: str) -> D
     if action not in ACTIONS:
         raise InputError(f"{place} has the action {cells['action']!r}. Use keep, relabel or drop.")
     new_label = class_in("new_label")
-    if action == "relabel" and new_label not in spellings.values():
+    # Only a slip is refused. A class that has left the data must not stop a schedule.
+    if action == "relabel" and (not new_label or _is_slip(new_label, spellings.values())):
         raise InputError(
             f"{place} has the new_label {new_label!r}, which is no class of this data."
             f"{did_you_mean(new_label, spellings.values())} Correct it, or remove the row."
@@ -166,6 +175,12 @@ def _decision(cells: dict[str, str], spellings: dict[str, str], place: str) -> D
         action=action,
         new_label=new_label,
     )
+
+
+def _is_slip(name: str, classes: Collection[str]) -> bool:
+    """Numbered classes differ from each other by as little."""
+    letters = {re.sub(r"\d", "", other) for other in classes}
+    return re.sub(r"\d", "", name) not in letters and bool(did_you_mean(name, classes))
 
 
 def _plain(name: str) -> str:

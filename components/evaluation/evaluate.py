@@ -1,7 +1,8 @@
 """The evaluate step: the new model and the champion on the same test images, the gate and the report."""
 
 import tempfile
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from components.evaluation.answers.table import write_predictions
 from components.evaluation.judging import judge, judge_trial
 from components.evaluation.on_demand import evaluate_model as evaluate_model  # where the first release had it
 from components.evaluation.release import calibrating
-from components.evaluation.release.exporting import ensure_export
+from components.evaluation.release.exporting import copy_threshold, ensure_export
 from components.evaluation.release.new_images import new_images
 from components.evaluation.run_report.charts import trust_charts
 from components.evaluation.scoring import SPLIT
@@ -28,6 +29,7 @@ from components.registry import open_registry
 from components.verdict.metrics import Scores, measure, small_confusion
 from trainer import storage
 from trainer.data.dataset import Dataset
+from trainer.errors import InputError
 from trainer.host import progress
 from trainer.prediction import export
 from trainer.prediction.trust import Calibration
@@ -36,8 +38,25 @@ from trainer.workspace import EVALUATION, PREDICTIONS, REPORT
 from trainer.workspace.embeddings import Space
 from trainer.workspace.model_folder import ModelFolder
 
+T = TypeVar("T")
+
 # Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
 CLASSES_IN_METADATA = 30
+
+
+class _Extras:
+    """Work whose failure must not cost a trained model its verdict."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def attempt(self, name: str, work: Callable[..., T], *arguments: Any) -> T | None:
+        try:
+            return work(*arguments)
+        except (InputError, FileNotFoundError, MemoryError, np.linalg.LinAlgError) as error:
+            self.warnings.append(f"This run has no {name}. {str(error) or 'Memory ran out.'}")
+            progress.warn(self.warnings[-1])
+            return None
 
 
 def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
@@ -48,12 +67,13 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
         dataset = Dataset.open(job.data, downloads)
         images, split = Images(dataset), trials.SPLIT if plan.settings.trial else SPLIT
-        calibration = calibrating.calibrate(outputs_of(plan, folder, dataset))
+        extras = _Extras()
+        calibration = extras.attempt("calibration", calibrating.calibrate, outputs_of(plan, folder, dataset))
         # Before the audit, which then finds a linear head's embeddings of the test images made.
         answers = {
             name: scores_of(plan, folder, dataset, name) for name in dict.fromkeys((trials.SPLIT, split))
         }
-        audited = _audit(plan, folder, images)
+        audited = extras.attempt("audit", _audit, plan, folder, images)
         leaked = audited.leaked if audited else with_copy_in_train(images, same_pixels(images))
         write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
         leaked = leaked[images.rows_of(split)]
@@ -66,8 +86,16 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             scores, verdict, best_version = judge(plan, registry, champion, folder, dataset, leaked)
         trust, warnings = _trust(plan, folder, calibration, scores, split)
         if verdict.passed and not plan.settings.trial:
-            warnings += ensure_export(folder, dataset)
-        added = new_images(plan, champion, dataset) if champion else None
+            warnings += extras.attempt("export", ensure_export, folder, dataset) or []
+        added = (
+            extras.attempt("look at the new images", new_images, plan, champion, dataset)
+            if champion
+            else None
+        )
+        if champion and plan.settings.target_precision != Settings().target_precision:
+            extras.attempt(
+                "new threshold for the champion", _retarget, champion.model, plan.settings.target_precision
+            )
         evaluation = Evaluation(
             dataset=dataset.location,
             dataset_fingerprint=dataset.manifest.fingerprint,
@@ -82,7 +110,13 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             verdict=verdict,
             best_version=best_version,
             class_counts=dataset.class_counts(),
-            warnings=[*plan.warnings, *plan.preparation().warnings, *warnings, *verdict.warnings],
+            warnings=[
+                *plan.warnings,
+                *plan.preparation().warnings,
+                *warnings,
+                *extras.warnings,
+                *verdict.warnings,
+            ],
             data_report=storage.join(dataset.location, data_report.REPORT),
             predictions=plan.file(PREDICTIONS),
             review=audited.review if audited else "",
@@ -128,6 +162,12 @@ def _trust(
         return trust, []
     progress.warn(warning := calibrating.shortfall(calibration, threshold))
     return trust, [warning]
+
+
+def _retarget(model: str, target: float) -> None:
+    if calibration := Calibration.of(model):
+        calibrating.set_threshold(model, calibration, target)
+        copy_threshold(model)
 
 
 def _leaks(scores: Scores, leaked: np.ndarray) -> Leaks:

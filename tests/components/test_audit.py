@@ -41,6 +41,12 @@ def test_copies_do_not_vouch_for_each_others_wrong_label():
     assert set(detect(vectors, labels, NO_PAIRS).suspects.tolist()) == set(range(6))
 
 
+def test_a_burst_of_more_frames_than_there_are_neighbours_is_a_group():
+    vectors, labels = clouds()
+    vectors[:14] = vectors[0] + vectors[14:28] / 20
+    assert detect(vectors, labels, NO_PAIRS).groups == [list(range(14))]
+
+
 def test_one_class_under_two_names_is_a_confused_pair():
     vectors, labels = clouds()
     labels[:100:2] = 5

@@ -9,6 +9,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from components.audit.findings import same_pixels
+from components.data.data_report.browsing import Images
 from components.data.versions.copies.groups import LARGEST_GROUP, Groups
 from components.data.versions.copies.likeness import alike_pairs, likeness_of
 from components.data.versions.state import State
@@ -76,6 +78,7 @@ def test_frames_that_all_look_alike_still_fill_every_split(tmp_path):
         )
     sizes = Counter(splits_of(tmp_path / "images").values())
     assert len(sizes) == 3 and sizes["train"] > 100
+    assert not len(same_pixels(Images(prepared(tmp_path / "images").dataset)))
 
 
 def test_other_pictures_and_blank_ones_are_no_copies():

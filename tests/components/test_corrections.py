@@ -81,7 +81,9 @@ def test_a_later_change_of_the_source_wins_and_is_named(images, before):
     file = written(table(*decisions(before)))
     (images / "cat/0.jpg").rename(images / "café/moved.jpg")
     (images / "cat/2.jpg").unlink()
+    Path(file).write_text(Path(file).read_text().replace("relabel,café", "relabel,retired"))
     result = prepared(images, corrections=file)
+    assert "such as 'retired' for =1+1/1.jpg" in " ".join(result.warnings)
     assert contents(result.dataset)["café/moved.jpg"].label == "café"
     said = " ".join(result.warnings)
     assert "1 correction(s) were not applied" in said and "moved.jpg" in said and "cat/2.jpg" in said

@@ -13,9 +13,10 @@ from scipy import stats
 
 import shardline
 from components.drift import comparison
+from components.evaluation.release import calibrating
 from tests.support import command
 from tests.support.colours import FOUR, Runs, draw, write_model
-from trainer.prediction.trust import CALIBRATION, Calibration, scores
+from trainer.prediction.trust import CALIBRATION, Calibration, Threshold, scores
 from trainer.prediction.trust.familiarity import Familiarity
 
 
@@ -140,6 +141,28 @@ def test_a_model_of_the_first_release_answers_as_before(runs):
         shardline.drift(record.model, runs.data)
 
 
+def test_a_rare_class_is_familiar_and_a_rejected_run_moves_the_champions_threshold(runs, monkeypatch):
+    monkeypatch.setattr(calibrating, "TRAINING_IMAGES", 10)
+    draw(runs.data, ["cyan"], per_class=4)
+    runs.prepare()
+    champion = runs.run().model
+    assert (
+        sum(
+            row.unfamiliar
+            for row in shardline.predict(champion, draw("new", ["cyan"], 10, seed=1)).predictions
+        )
+        < 8
+    )
+    assert runs.run(blind=["red"], target_precision=0.5).outcome == "rejected"
+    assert Threshold.of(champion).target_precision == 0.5
+
+
+def test_a_failed_calibration_costs_no_verdict(runs, monkeypatch):
+    monkeypatch.setattr(Familiarity, "fit", lambda *_: bytes(1 << 60))
+    record = runs.run()
+    assert record.outcome == "promoted" and "This run has no calibration. Memory ran out." in record.warnings
+
+
 def test_a_damaged_calibration_is_named(tmp_path):
     Path(model := write_model(tmp_path / "model", FOUR), CALIBRATION).write_text("PK")
     with pytest.raises(shardline.CorruptDataError, match=CALIBRATION):
@@ -149,10 +172,10 @@ def test_a_damaged_calibration_is_named(tmp_path):
 def test_the_drift_command_and_the_next_runs_report(runs):
     runs.run()
     assert not shardline.drift("default", draw("same", seed=1), out="out").drifted
-    Path(draw("same", ["cyan"], seed=1), "cyan/1-0.png").rename("same/cyan/<script>.png")
+    Path(draw("same", ["cyan"], 50, seed=1), "cyan/1-0.png").rename("same/cyan/<script>.png")
     Path("same/notes.txt").write_text("no picture")
     found = shardline.drift("default", "same", out="out")
-    assert found.drifted and found.count == 125 and 0.2 <= found.unfamiliar_fraction < 0.35
+    assert found.drifted and found.count == 150 and 0.33 <= found.unfamiliar_fraction < 0.45
     assert all("/cyan/" in item.path for item in found.strangest) and "/cyan/" in found.to_label[0].path
     assert len({item.path for item in found.to_label}) == 48 and found.unreadable[0].reason == "not an image"
     assert found.class_shares[0].share > 0.28 and "<script>" not in Path(found.report).read_text()

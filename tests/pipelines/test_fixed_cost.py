@@ -43,14 +43,14 @@ def test_only_steps_that_run_a_network_import_torch_or_timm(shapes, tmp_path, mo
         seen = Path("seen").read_text()
         return result, *(set(re.findall(rf"{what} '(.*)'", seen)) for what in ("started", "imported"))
 
-    first, started, imported = run(min_accuracy=1.0)
+    first, started, imported = run()
     assert {"prepare", "evaluate"} <= imported
     assert {"plan", "register", "result", "pipelines.local.job.launcher"} <= started - imported
 
-    again, started, imported = run()
+    again, started, imported = run(target_precision=0.5)
     assert (first["outcome"], again["outcome"], again["metrics"]) == (
-        "rejected",
         "promoted",
+        "unchanged",
         first["metrics"],
     )
     assert "evaluate" in started and "trainer.task" not in started

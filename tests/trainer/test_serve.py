@@ -208,7 +208,9 @@ def test_work_is_dropped_only_when_its_client_has_gone(in_this_process, images, 
         begun.set()
         go_on.wait(30)
 
-    service.predictor = SimpleNamespace(batch_size=8, square=square, rank=lambda found, _: [[]] * len(found))
+    service.predictor = SimpleNamespace(
+        batch_size=8, square=square, answers=lambda found, _: [[]] * len(found)
+    )
     body = json.dumps({"instances": [images["red"]] * 5})
     with socket.create_connection(address, timeout=30) as client:
         client.sendall(

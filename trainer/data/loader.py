@@ -71,7 +71,10 @@ def batches(
 
 
 class Loader(contextlib.ExitStack):
-    """Reads any rows of the given splits. `cache` may be the path of a cache that other ranks share."""
+    """Reads any rows of the given splits. `cache` may be the path of a cache that other ranks share.
+
+    With `only_rows`, no other shard is fetched.
+    """
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class Loader(contextlib.ExitStack):
         image_size: int,
         workers: int,
         cache: bool | str,
+        only_rows: np.ndarray | None = None,
     ) -> None:
         super().__init__()
         self._batch_size, self._image_size = batch_size, image_size
@@ -93,6 +97,11 @@ class Loader(contextlib.ExitStack):
             self.index["shard"][span.start : span.stop] += len(locations)
             locations += dataset.shard_locations(split)
             start = span.stop
+        if only_rows is not None:
+            used, self.index["shard"][only_rows] = np.unique(
+                self.index["shard"][only_rows], return_inverse=True
+            )
+            locations = [locations[shard] for shard in used]
 
         with contextlib.ExitStack() as cleanup:
             files = cleanup.enter_context(local_copies(locations, folder=dataset.downloads))

@@ -39,7 +39,7 @@ class ModelConfig(Document):
     """`architecture`, `num_classes`, `label_names`, `model_args` and `pretrained_cfg` are what timm reads."""
 
     FORMAT = "shardline.model"
-    FORMAT_VERSION = 2  # adds `fit`
+    FORMAT_VERSION = 2  # adds `fit` and `resize`
 
     architecture: str
     classes: list[str]
@@ -52,7 +52,7 @@ class ModelConfig(Document):
     weights_licence: str = ""  # of the weights that training began with; blank when it began with none
 
     def version_needed(self) -> int:
-        return 1 if self.preprocessing.fit == "crop" else 2
+        return 1 if (self.preprocessing.fit, self.preprocessing.resize) == ("crop", "opencv") else 2
 
 
 class Epoch(BaseModel):

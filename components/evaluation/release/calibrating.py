@@ -9,9 +9,9 @@ from trainer import storage
 from trainer.prediction.trust import THRESHOLD, Calibration, Header, Threshold, scores
 from trainer.prediction.trust.familiarity import Familiarity
 
-# Rows lie in the order of their images' hashes, so the first ones are a random sample.
-MOST_IMAGES, MOST_SCORES = 5000, 1 << 23
-FEWEST_TRAINING_IMAGES, FOR_EACH_CLASS = 400, 10
+MOST_IMAGES, MOST_SCORES = 5000, 1 << 23  # of validation
+AMPLE = 10  # times the fewest validation images that could promise a precision
+TRAINING_IMAGES, FEWEST_OF_A_CLASS, MOST_CLASSES = 300, 5, 2000
 
 
 def calibrate(outputs: Outputs) -> Calibration | None:
@@ -22,13 +22,15 @@ def calibrate(outputs: Outputs) -> Calibration | None:
     if config.preprocessing.resize != "pillow" or not dataset.count("validation"):
         return None
 
-    def sample(split: str, most: int) -> tuple[np.ndarray, ...]:
-        rows = np.arange(min(dataset.count(split), most, MOST_IMAGES, MOST_SCORES // config.num_classes))
-        logits, features = map(np.concatenate, zip(*outputs.of(split, "Calibrating", rows), strict=True))
-        return logits, features, dataset.index(split)["label"][rows].astype(np.int64)
-
-    logits, features, labels = sample("validation", MOST_IMAGES)
-    _, known, groups = sample("train", max(FEWEST_TRAINING_IMAGES, FOR_EACH_CLASS * config.num_classes))
+    # Rows lie in the order of their images' hashes, so the first ones are a random sample.
+    rows = np.arange(min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes))
+    logits, features = map(np.concatenate, zip(*outputs.of("validation", "Calibrating", rows), strict=True))
+    labels, training = dataset.index("validation")["label"][rows], dataset.index("train")
+    rows = _some_of_each_class(training)
+    known = np.concatenate(
+        [features for _, features in outputs.of("train", "Sampling the training images", rows)]
+    )
+    groups = training["label"][rows]
     if not all(np.isfinite(values).all() for values in (logits, features, known)):
         return None
     ids = {name: id_ for id_, name in enumerate(config.classes)}
@@ -44,6 +46,14 @@ def calibrate(outputs: Outputs) -> Calibration | None:
         np.bincount(predicted, minlength=config.num_classes) / len(predicted),
     ).save_once(model.location)
     return Calibration.of(model.location)
+
+
+def _some_of_each_class(index: np.ndarray) -> np.ndarray:
+    """Of the largest classes, and from the first shards, since each costs a download."""
+    order, counts = np.lexsort((index["shard"], index["label"])), np.bincount(index["label"])
+    largest = np.argsort(-counts, kind="stable")[: min(MOST_CLASSES, np.count_nonzero(counts))]
+    each, starts = max(FEWEST_OF_A_CLASS, TRAINING_IMAGES // len(largest)), np.cumsum(counts) - counts
+    return np.sort(np.concatenate([order[starts[label] :][: min(each, counts[label])] for label in largest]))
 
 
 def set_threshold(model: str, calibration: Calibration, target: float, replace: bool = True) -> Threshold:
@@ -84,6 +94,8 @@ def shortfall(calibration: Calibration, threshold: Threshold) -> str:
         return ""
     if threshold.score is None:
         return f"No score reaches {target} on validation, so every prediction is unsure. Lower it, or improve the model."
+    if len(calibration.correct) > AMPLE * scores.fewest_to_promise(threshold.target_precision):
+        return f"The model is not right often enough to promise {target}. Lower it, or improve the model."
     return (
         f"Validation is too small to promise {target}: it has {len(calibration.correct):,} images, and that takes "
         f"{scores.fewest_to_promise(threshold.target_precision):,} answers with no mistake, or more with some."

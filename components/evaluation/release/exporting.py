@@ -22,6 +22,7 @@ from trainer.workspace.model_folder import ModelFolder
 
 if TYPE_CHECKING:
     from trainer.prediction.classifier import Classifier
+    from trainer.prediction.export.runtime import Runtime
 
 LEAST_AGREEMENT, LARGEST_GAP = 0.995, 0.01  # of labels, and between any two scores
 # The scores show a fault on a few images, so a run spends little on this.
@@ -35,7 +36,7 @@ class _Check(NamedTuple):
     agreement: float
     gap: float
     lost_accuracy: float
-    count: int
+    images: int
 
 
 def dataset_of(model: ModelFolder) -> Dataset | None:
@@ -58,14 +59,22 @@ def ensure_export(model: ModelFolder, dataset: Dataset | None) -> list[str]:
         and stored.temperature == temperature_of(model.location)
         and export.graph_in(model.location, stored)
     ):
-        if stored.unsure_below != (score := _unsure_below(model)):
-            stored.model_copy(update={"unsure_below": score}).save(storage.join(target, export.DESCRIPTION))
+        copy_threshold(model.location)
         return []
     try:
         return export_model(model, dataset, target, most_checked=CHECKED_IN_A_RUN)[1]
     except ExportError as error:
         progress.warn(str(error))
         return [str(error)]
+
+
+def copy_threshold(model: str) -> None:
+    """Into the model's own export, if it has one."""
+    stored, score = export.description_in(model), _unsure_below(model)
+    if stored and stored.unsure_below != score:
+        stored.model_copy(update={"unsure_below": score}).save(
+            storage.join(export.folder_in(model), export.DESCRIPTION)
+        )
 
 
 class ExportError(PermanentError):
@@ -81,6 +90,10 @@ def export_model(
 ) -> tuple[export.Description, list[str]]:
     """What was stored, and the warnings."""
     dataset = dataset if dataset and dataset.count(SPLIT) else None
+    if int8 and target == export.folder_in(model.location):
+        raise InputError(
+            f"{target} is what `serve` runs, and the gate has not judged int8. Choose another --out."
+        )
     if int8 and not dataset:
         raise InputError(
             "int8 is kept only if accuracy holds, and the model's dataset is gone. Name one with --dataset."
@@ -106,7 +119,7 @@ def export_model(
     if not (check.agreement >= LEAST_AGREEMENT and check.gap <= LARGEST_GAP):
         raise _unexportable(
             classifier,
-            f"it gives PyTorch's label for {check.agreement:.1%} of {check.count:,} images, with scores up to "
+            f"it gives PyTorch's label for {check.agreement:.1%} of {check.images:,} images, with scores up to "
             f"{check.gap:.3f} apart, and needs {LEAST_AGREEMENT:.1%} and {LARGEST_GAP}",
         )
     if smaller and not (smaller[1].agreement >= INT8_AGREEMENT and smaller[1].lost_accuracy <= INT8_LOSS):
@@ -147,18 +160,32 @@ def _checked(classifier: "Classifier", graph: bytes, dataset: Dataset | None, mo
     size = classifier.config.preprocessing.image_size
     runtime, answers, gaps = Runtime(graph, size), [], []
     for squares in _squares(classifier, dataset, SPLIT, most) if dataset else _drawn(size):
-        theirs, ours = classifier.outputs(squares)[0], runtime.outputs(squares)[0]
+        theirs, ours = classifier.outputs(squares)[0], _one_and_the_rest(runtime, squares)
         answers.append(np.stack([theirs.argmax(axis=1), ours.argmax(axis=1)]))
         gaps.append(np.abs(theirs - ours).max())
     theirs, ours = np.array(classifier.config.classes)[np.concatenate(answers, axis=1)]
-    labels = np.array(dataset.classes)[dataset.index(SPLIT)["label"][:most]] if dataset else theirs
+    labels = (
+        np.array(dataset.classes)[dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)]]
+        if dataset
+        else theirs
+    )
     lost = int((theirs == labels).sum() - (ours == labels).sum()) / len(labels)
     return _Check(float((theirs == ours).mean()), float(np.max(gaps)), lost, len(labels))
 
 
+def _one_and_the_rest(runtime: "Runtime", squares: np.ndarray) -> np.ndarray:
+    """Some networks go wrong only on a batch of one."""
+    return np.concatenate([runtime.outputs(part)[0] for part in (squares[:1], squares[1:]) if len(part)])
+
+
 def _squares(classifier: "Classifier", dataset: Dataset, split: str, most: int) -> Iterator[np.ndarray]:
-    rows = np.arange(min(most, dataset.count(split)))
+    rows = _first_rows(dataset, split, most)
     return (images.transpose(0, 2, 3, 1) for images in batches_for(classifier, dataset, split, rows))
+
+
+def _first_rows(dataset: Dataset, split: str, most: int) -> np.ndarray:
+    """From as few shards as may be."""
+    return np.argsort(dataset.index(split)["shard"], kind="stable")[:most]
 
 
 def _drawn(size: int) -> Iterable[np.ndarray]:
@@ -166,8 +193,8 @@ def _drawn(size: int) -> Iterable[np.ndarray]:
     return [np.stack([np.asarray(Image.fromarray(pixels).resize((size, size))) for pixels in patches])]
 
 
-def _unsure_below(model: ModelFolder) -> float | None:
-    if (threshold := Threshold.of(model.location)) is None:
+def _unsure_below(model: str) -> float | None:
+    if (threshold := Threshold.of(model)) is None:
         return None
     return NEVER_SURE if threshold.score is None else threshold.score
 
@@ -179,12 +206,12 @@ def _store(
         classes=classifier.config.classes,
         preprocessing=classifier.config.preprocessing,
         temperature=classifier.temperature,
-        unsure_below=_unsure_below(classifier.folder),
+        unsure_below=_unsure_below(classifier.folder.location),
         weights_sha256=classifier.folder.weights_sha256,
         onnx_sha256=hashlib.sha256(graph).hexdigest(),
         int8=int8,
         agreement=check.agreement,
-        checked_images=check.count,
+        checked_images=check.images,
     )
     storage.write_bytes(storage.join(target, export.GRAPH), graph)
     storage.write_bytes(

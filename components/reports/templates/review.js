@@ -85,7 +85,7 @@ function article(item, place) {
   const other = element("input", { placeholder: "Another class", value: new_label === suggested ? "" : new_label });
   other.setAttribute("list", "classes");
   other.onchange = () => {
-    other.setCustomValidity(review.classes.includes(other.value) ? "" : "Choose one of the classes.");
+    other.setCustomValidity(review.present.includes(other.value) ? "" : "Choose one of the classes.");
     if (other.reportValidity()) {
       other.onchange = null;
       decide(place, "relabel", other.value);
@@ -166,6 +166,7 @@ window.onstorage = () => {
   show(current, false);
 };
 byId("download").onclick = download;
-for (const name of review.classes) byId("classes").append(element("option", { value: name }));
+for (const name of review.present) byId("classes").append(element("option", { value: name }));
 forgetApplied();
+remember();
 openSection(section);

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 SHRINKAGE = 0.1  # of the covariance, towards a sphere, since there may be fewer images than features
+MOST_DIRECTIONS = 256  # along the others, images are taken to vary alike
 FAMILIAR_SHARE = 0.95
 
 
 class Familiarity(NamedTuple):
-    whitening: np.ndarray  # features x features
+    directions: np.ndarray  # in which a class's images vary, each scaled by how little that counts
     centres: np.ndarray  # whitened
     usual: np.ndarray  # the validation images' distances, sorted
 
@@ -22,28 +23,38 @@ class Familiarity(NamedTuple):
         means = np.zeros((group_of.max() + 1, unit.shape[1]), np.float32)
         np.add.at(means, group_of, unit)
         means /= np.bincount(group_of)[:, None]
-        spread = unit - means[group_of]
-        covariance = (spread.T @ spread).astype(float) / len(unit)
-        sphere = np.eye(len(covariance)) * max(1e-9, covariance.diagonal().mean())
-        root = np.linalg.cholesky((1 - SHRINKAGE) * covariance + SHRINKAGE * sphere)
-        whitening = np.linalg.inv(root).T.astype(np.float32)
-        fitted = cls(whitening, means @ whitening, np.empty(0))
+        _, spreads, directions = np.linalg.svd(unit - means[group_of], full_matrices=False)
+        variances = spreads.astype(float) ** 2
+        sphere = max(1e-12, (SHRINKAGE * variances.sum() + variances[MOST_DIRECTIONS:].sum()) / unit.shape[1])
+        kept = np.sqrt(sphere / (sphere + variances[:MOST_DIRECTIONS]))
+        scaled = (directions[:MOST_DIRECTIONS] * np.sqrt(1 - kept)[:, None]).astype(np.float32)
+        fitted = cls(scaled, _whitened(means, scaled), np.empty(0))
         return fitted._replace(usual=np.sort(fitted.distances(held_out)))
 
     def distances(self, features: np.ndarray) -> np.ndarray:
-        points, centres = (_unit(features) @ self.whitening).astype(float), self.centres.astype(float)
-        nearest = ((centres**2).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
-        return np.linalg.norm(points - centres[nearest], axis=1)
+        points = _whitened(_unit(features), self.directions)
+        centres = self.centres
+        nearest = (np.einsum("ij,ij->i", centres, centres) - 2 * _product(points, centres.T)).argmin(axis=1)
+        return np.linalg.norm(points - centres[nearest], axis=1).astype(float)
 
     @property
     def limit(self) -> float:
         """A further image like the validation ones passes it about once in twenty times."""
         rank = min(len(self.usual), math.ceil(FAMILIAR_SHARE * (len(self.usual) + 1)))
-        return max(1e-3, float(self.usual[rank - 1]))
+        return max(1e-6, float(self.usual[rank - 1]))
 
     def strangeness(self, features: np.ndarray) -> np.ndarray:
         """Above 1 an image is unfamiliar."""
         return self.distances(features) / self.limit
+
+
+def _whitened(unit: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    return unit - _product(_product(unit, directions.T), directions)
+
+
+def _product(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """A server asks about one image at a time, and BLAS's threads would then take cores from the network."""
+    return np.einsum("ij,jk->ik", rows, matrix) if len(rows) == 1 else rows @ matrix
 
 
 def _unit(features: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from trainer.prediction.trust import Threshold
 
 COLDEST, HOTTEST, SEARCH_STEPS = 0.02, 50.0, 24
 RISK = 0.05  # that a promised precision does not hold
-BINS = 10
+BINS, STEPS = 10, 1000
 
 
 def log_probabilities(logits: np.ndarray, untrained: list[int], temperature: float = 1.0) -> np.ndarray:
@@ -43,13 +43,16 @@ def threshold_for(confidence: np.ndarray, correct: np.ndarray, target: float) ->
     if not target:
         return Threshold(target_precision=0, score=0, promised=True)
     order = np.argsort(-confidence, kind="stable")
-    scores, wrong = confidence[order], np.cumsum(~correct[order])
+    # On a grid, since serving computes the same image's score a little differently.
+    scores, wrong = (
+        np.floor(STEPS * confidence[order]).clip(max=STEPS - 1) / STEPS,
+        np.cumsum(~correct[order]),
+    )
     can_cut = np.r_[scores[:-1] > scores[1:], True]
     reaches = can_cut & (1 - wrong / np.arange(1, len(wrong) + 1) >= target)
     promises = reaches & (_chances_of_so_few(wrong, 1 - target) <= RISK)
     cuts = np.flatnonzero(promises if promises.any() else reaches)
-    # Rounded down, since serving computes the same image's score a little differently.
-    score = math.floor(1000 * scores[cuts[-1]]) / 1000 if len(cuts) else None
+    score = scores[cuts[-1]] if len(cuts) else None
     return Threshold(target_precision=target, score=score, promised=bool(promises.any()))
 
 

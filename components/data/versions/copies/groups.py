@@ -6,19 +6,23 @@ LARGEST_GROUP = 16
 
 
 class Groups:
-    def __init__(self) -> None:
+    def __init__(self, largest: int = LARGEST_GROUP) -> None:
+        self._largest = largest
         self._parents: dict[int, int] = {}
         self._sizes: dict[int, int] = defaultdict(lambda: 1)
 
     def root(self, member: int) -> int:
         while member in self._parents:
-            member = self._parents[member]
+            self._parents[member] = member = self._parents.get(self._parents[member], self._parents[member])
         return member
+
+    def size(self, member: int) -> int:
+        return self._sizes[self.root(member)]
 
     def join(self, first: int, second: int) -> bool:
         """Whether two groups became one. Its root is the lower of theirs."""
         kept, joined = sorted((self.root(first), self.root(second)))
-        if kept == joined or self._sizes[kept] + self._sizes[joined] > LARGEST_GROUP:
+        if kept == joined or self._sizes[kept] + self._sizes[joined] > self._largest:
             return False
         self._parents[joined] = kept
         self._sizes[kept] += self._sizes[joined]
