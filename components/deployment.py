@@ -20,6 +20,7 @@ FORMS = {
     "cpu_image": _IMAGE,
     "gpu_image": _IMAGE,
     "tpu_image": _IMAGE,
+    "serving_image": _IMAGE,
     "prebuilt_image": _IMAGE,
     "package_uri": (r"gs://.+\.(tar\.gz|whl)", "gs://BUCKET/NAME.tar.gz"),
     "service_account": (r"[\w.-]+@[\w.-]+\.gserviceaccount\.com", "NAME@PROJECT.iam.gserviceaccount.com"),
@@ -36,9 +37,10 @@ FORMS = {
 
 
 class Deployment(BaseModel):
-    cpu_image: str = UNPUBLISHED_IMAGE  # the steps, serving, and training on CPUs
+    cpu_image: str = UNPUBLISHED_IMAGE  # the steps, training on CPUs, and serving without an export
     gpu_image: str = UNPUBLISHED_IMAGE
     tpu_image: str = UNPUBLISHED_IMAGE
+    serving_image: str = UNPUBLISHED_IMAGE  # serves a model's export, without PyTorch
     default_gpu_build: bool = False  # the GPU image is known to have the Dockerfile's own CUDA build
     # With a package, the job runs it on a pre-built container and not in the images above.
     package_uri: str = ""

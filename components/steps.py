@@ -53,7 +53,7 @@ def plan(
             f"The image is older than this template ({error}). Run `shardline publish`."
         ) from None
 
-    return entries.plan(steps_version=2, **arguments)
+    return entries.plan(steps_version=3, **arguments)
 
 
 PLACEHOLDERS = {
@@ -119,8 +119,18 @@ def register(run: str, model: Input[Model] = None, objection: str = "") -> str:
 
 
 @step
-def result(run: str, model: Output[Model]) -> NamedTuple("Outputs", [("outcome", str), ("version", int)]):  # type: ignore[valid-type]
-    """How the run ended, and the champion after it. The version is 0 when there is none."""
+def result(run: str, model: Output[Model]) -> NamedTuple(
+    "Outputs", [("outcome", str), ("version", int), ("Output", bool)]
+):  # type: ignore[valid-type]
+    """How the run ended, the champion after it (version 0 when there is none), and whether to deploy it."""
     from components.run import entries
 
-    return entries.result(run, model)
+    return entries.result(run, model, with_condition=True)
+
+
+@step
+def deploy(run: str) -> str:
+    """Brings the run's endpoint to the default version. Gives the endpoint's name, or nothing without one."""
+    from components.run import entries
+
+    return entries.deploy(run)

@@ -50,6 +50,7 @@ class Config(BaseModel):
     cpu_image: str = ""  # images built elsewhere, which `publish` then does not build
     gpu_image: str = ""
     tpu_image: str = ""
+    serving_image: str = ""
     prebuilt_image: str = ""
     labels: dict[str, str] = {}
     build: dict[str, str] = {}  # the Dockerfile's build arguments

@@ -49,7 +49,14 @@ def image_classifier(deployment: Deployment, defaults: Mapping[str, Any] | None 
 
     about = "Labelled images in, a registered PyTorch model out."
     return _with_result(
-        tasks, work, "shardline", about, form_fields(custom_loop=False), defaults, DESCRIPTIONS
+        tasks,
+        work,
+        "shardline",
+        about,
+        form_fields(custom_loop=False),
+        defaults,
+        DESCRIPTIONS,
+        deploying=True,
     )
 
 
@@ -115,8 +122,9 @@ def _with_result(
     fields: Mapping[str, type],
     defaults: Mapping[str, Any] | None,
     descriptions: Mapping[str, str],
+    deploying: bool = False,
 ) -> Any:
-    """The condition lies in a pipeline of its own, so that the last step runs whether it holds or not."""
+    """The condition lies in a pipeline of its own, so that the result step runs whether it holds or not."""
     deployment = tasks.deployment
     values = {"root": deployment.root or "auto"}
     values |= {field: kind(Settings.model_fields[field].default) for field, kind in fields.items()}
@@ -131,7 +139,11 @@ def _with_result(
     def body(**arguments: Any) -> Outputs:
         # Its inputs are the same every week, so a runner that cached it would never see new images.
         whole = inner(**arguments).set_caching_options(False)
-        return Outputs(**tasks.result(whole.output).outputs)
+        result = tasks.result(whole.output)
+        if deploying:
+            with tasks.if_deploying(result):
+                tasks.deploy(whole.output)
+        return Outputs(*(result.outputs[name] for name in Outputs._fields))
 
     pipeline = _pipeline(
         body,

@@ -63,6 +63,14 @@ class Tasks:
         """`run` is plan's output of that name, returned by a pipeline that holds all the steps before this."""
         return self._step(steps.result(run=run))
 
+    def if_deploying(self, result: dsl.PipelineTask) -> dsl.If:
+        """Holds when the run has an endpoint and a default version, whatever its outcome."""
+        return dsl.If(result.outputs["Output"] == True, name="endpoint")  # noqa: E712
+
+    def deploy(self, run: Any) -> dsl.PipelineTask:
+        """`run` is as for `result`. Without an endpoint, the step starts and does nothing."""
+        return self._step(steps.deploy(run=run))
+
     def _sized(self, step: Any, plan: dsl.PipelineTask, **inputs: Any) -> dsl.PipelineTask:
         """A step that reads every image, on a machine that follows the data's size."""
         cpu, memory = plan.outputs["cpu"], plan.outputs["memory"]

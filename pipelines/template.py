@@ -79,6 +79,15 @@ class Template:
         return bool(self._source("custom_loop").value)
 
     @property
+    def has_deploy_step(self) -> bool:
+        containers = (
+            executor.get("container", {}) for executor in self.spec["deploymentSpec"]["executors"].values()
+        )
+        return any(
+            "entries.deploy(" in word for container in containers for word in container.get("command", [])
+        )
+
+    @property
     def form_defaults(self) -> dict[str, Any]:
         return {name: field.get("defaultValue") for name, field in _inputs(self.spec["root"]).items()}
 

@@ -13,6 +13,7 @@ from pipelines.api.cloud import (
     resume_schedule,
     submit,
 )
+from pipelines.api.cloud.serving import Batch, batch, deploy
 from pipelines.api.local import audit, compile, demo, plan, prepare, run, train
 from pipelines.api.production import Drift, Export, drift, export
 from pipelines.api.results import (
@@ -22,6 +23,7 @@ from pipelines.api.results import (
     Cleaned,
     Compiled,
     ConfusedClasses,
+    Deployed,
     Diagnosis,
     Epoch,
     Evaluation,
@@ -85,12 +87,14 @@ else:
 __all__ = [
     "AppliedSchedule",
     "Audit",
+    "Batch",
     "BudgetError",
     "ClassMetrics",
     "Cleaned",
     "Compiled",
     "ConfusedClasses",
     "CorruptDataError",
+    "Deployed",
     "Diagnosis",
     "DiskFullError",
     "DivergedError",
@@ -130,11 +134,13 @@ __all__ = [
     "Training",
     "apply_schedule",
     "audit",
+    "batch",
     "clean",
     "compile",
     "components",
     "delete_schedule",
     "demo",
+    "deploy",
     "doctor",
     "drift",
     "evaluate",

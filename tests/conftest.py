@@ -20,6 +20,7 @@ pytest_plugins = [
     "tests.support.services.storage",
     "tests.support.services.google",
     "tests.support.services.model_registry",
+    "tests.support.services.endpoints",
 ]
 
 

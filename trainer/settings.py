@@ -18,13 +18,14 @@ from trainer.typed_text import parse_overrides as parse_overrides
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 # A group says what a change of the setting invalidates: see docs/settings.md.
-Group = Literal["run", "data", "training", "gate", "machines"]
+Group = Literal["run", "data", "training", "gate", "machines", "serving"]
 
 CENTRE_CROP_FRACTION = 0.875
+MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 SPLIT_LISTS = ("train_list", "validation_list", "test_list")
 _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
-    *("label_pattern", "exclude", "class_names", "corrections", *SPLIT_LISTS),
+    *("label_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 # At their defaults these are in no signature, so that a run from before they existed is still unchanged.
 _SIGNED_ONLY_IF_SET = (
@@ -275,6 +276,30 @@ class Settings(BaseModel):
         "machines", 30.0, "How long debug holds a failed replica, which is billed; 0 to 240.", ge=0, le=240
     )
 
+    endpoint: str = _setting(
+        "serving",
+        "none",
+        "The id of a Vertex AI endpoint that follows the default version, and is billed all day: up to 63 "
+        "lower-case letters, digits or '-', starting with a letter; or an existing endpoint's number.",
+        pattern=r"^([a-z]([a-z0-9-]{0,61}[a-z0-9])?|[1-9][0-9]{0,18})$",
+    )
+    endpoint_traffic: int = _setting(
+        "serving",
+        100,
+        "Percent of requests for a new version, 1 to 100. The one before keeps the rest.",
+        ge=1,
+        le=100,
+    )
+    endpoint_machine: str = _setting(
+        "serving",
+        "auto",
+        "The endpoint's machine type. auto: as now, or n1-standard-4.",
+        pattern=f"^(auto|{MACHINE_TYPE})$",
+    )
+    endpoint_replicas: Annotated[int, Field(ge=1, le=1000)] | Auto = _setting(
+        "serving", "auto", "Machines that always serve a version, 1 to 1,000. auto: as now, or one."
+    )
+
     @model_validator(mode="before")
     @classmethod
     def _accept_any_letter_case(cls, values: Any) -> Any:
@@ -289,7 +314,13 @@ class Settings(BaseModel):
                 tidied[name] = word
             elif name == "retire_classes":
                 continue  # a class may be called Auto
-            elif word == "auto" or name in ("hardware", "class_weights", "precision", "fit"):
+            elif word == "auto" or name in (
+                "hardware",
+                "class_weights",
+                "precision",
+                "fit",
+                "endpoint_machine",
+            ):
                 tidied[name] = value.lower()
             elif name == "freeze" and word in ("true", "backbone", "false", "none"):
                 tidied[name] = float(word in ("true", "backbone"))

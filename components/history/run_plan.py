@@ -50,6 +50,10 @@ class RunPlan(Document):
         return Workspace.of(self.root, self.settings.model_name)
 
     @property
+    def parent(self) -> str:
+        return f"projects/{self.project}/locations/{self.region}"
+
+    @property
     def folder(self) -> str:
         return self.workspace.run(self.run_id)
 

@@ -32,12 +32,14 @@ class _Taken(Exception):
 
 
 @contextlib.contextmanager
-def held(workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS) -> Iterator[Callable[[], None]]:
+def held(
+    workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS, guarding: str = "registry"
+) -> Iterator[Callable[[], None]]:
     """Waits for the lease and keeps it alive. Yields `confirm()`, which raises LeaseLost if it has gone.
 
     A holder that dies loses the lease after `seconds`, or at once to its own next attempt.
     """
-    location = storage.join(workspace.location, "registry", "lease.json")
+    location = storage.join(workspace.location, guarding, "lease.json")
     token = uuid.uuid4().hex
 
     def take(current: Lease | None) -> Lease:
@@ -48,7 +50,7 @@ def held(workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS) -> I
     def extend(by: float = seconds) -> None:
         def change(current: Lease | None) -> Lease:
             if current is None or current.token != token:
-                raise LeaseLost(f"Another writer took over the registry's lease ({location}). Try again.")
+                raise LeaseLost(f"Another writer took over the {guarding}'s lease ({location}). Try again.")
             return current.model_copy(update={"expires": time.time() + by})
 
         Lease.update(location, change)
@@ -58,7 +60,7 @@ def held(workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS) -> I
             with contextlib.suppress(OSError):  # confirm() tells the holder
                 extend()
 
-    _acquire(location, take)
+    _acquire(location, take, guarding)
     done = threading.Event()
     renewer = threading.Thread(target=keep_alive, daemon=True)
     renewer.start()
@@ -71,7 +73,7 @@ def held(workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS) -> I
             extend(-seconds)
 
 
-def _acquire(location: str, take: Callable[[Lease | None], Lease]) -> None:
+def _acquire(location: str, take: Callable[[Lease | None], Lease], guarding: str) -> None:
     waiting_for = ""
     while True:
         try:
@@ -80,5 +82,5 @@ def _acquire(location: str, take: Callable[[Lease | None], Lease]) -> None:
         except _Taken as taken:
             if str(taken) != waiting_for:
                 waiting_for = str(taken)
-                progress.say(f"Waiting for {waiting_for} to finish with the registry")
+                progress.say(f"Waiting for {waiting_for} to finish with the {guarding}")
             time.sleep(POLL_SECONDS)

@@ -11,14 +11,17 @@ from google.api_core import exceptions
 from google.auth.exceptions import GoogleAuthError
 from google.cloud import aiplatform_v1 as api
 
-from components.deployment import Deployment
+from components.deployment import UNPUBLISHED_IMAGE, Deployment
 from components.platforms.vertex import clients
+from components.platforms.vertex.clients import operations
+from components.platforms.vertex.clients.operations import LONGEST_POLL_SECONDS as LONGEST_POLL_SECONDS
 from components.platforms.vertex.job_spec import label_value
 from components.registry.base import Lineage, Registry, Version
 from components.verdict.metrics import Metrics, small_confusion
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
+from trainer.prediction.export import has_export
 from trainer.settings import digest
 from trainer.storage.documents import Document
 from trainer.workspace import Workspace
@@ -30,7 +33,6 @@ CLASSES_IN_EVALUATION = 50
 UPLOAD_SECONDS = 2 * 3600
 LOST_REPLY_SECONDS = 15 * 60  # for the version of an upload whose operation is not known
 EVALUATION_SECONDS = 60
-LONGEST_POLL_SECONDS = 15
 # A version's description ends with the location of its lineage, which is too large for labels.
 _LINEAGE = re.compile(r"Lineage: (.+\.json)")
 
@@ -50,7 +52,6 @@ class VertexRegistry(Registry):
         self._model_id = storage.name(workspace.location)
         self._parent = f"projects/{project}/locations/{region}"
         self._name = f"{self._parent}/models/{self._model_id}"
-        self._address = f"https://{region}-aiplatform.googleapis.com/v1"
         self._client = clients.client(api.ModelServiceClient, region)
 
     def versions(self) -> list[Version]:
@@ -104,9 +105,8 @@ class VertexRegistry(Registry):
             storage.delete(upload_file)  # refused, so there is nothing to wait for
             raise
         Upload(operation=operation).save(upload_file)
-        finished = self._wait(operation)
-        if error := finished.get("error"):
-            raise exceptions.from_grpc_status(error.get("code"), error.get("message", ""))
+        finished = operations.wait(operation, UPLOAD_SECONDS)
+        operations.raise_for_error(finished)
         number = int(finished["response"]["modelVersionId"])
         return Version(version=number, default=not request.parent_model, model=lineage.model, lineage=lineage)
 
@@ -114,21 +114,13 @@ class VertexRegistry(Registry):
         """The version that an earlier attempt's upload makes, if it makes one."""
         if earlier.operation:
             with contextlib.suppress(exceptions.NotFound):  # operations are forgotten after a while
-                self._wait(earlier.operation)
+                operations.wait(earlier.operation, UPLOAD_SECONDS)
             return self.holding(lineage)
         progress.say("An earlier upload got no reply. Looking for its version before sending another.")
-        for _ in _polls(earlier.sent + LOST_REPLY_SECONDS - time.time()):
+        for _ in operations.polls(earlier.sent + LOST_REPLY_SECONDS - time.time()):
             if version := self.holding(lineage):
                 return version
         return None
-
-    def _wait(self, name: str) -> dict[str, Any]:
-        # The model client would ask at /ui/..., and the operations client refuses fields that are new to it.
-        for _ in _polls(UPLOAD_SECONDS):
-            operation: dict[str, Any] = clients.http("GET", f"{self._address}/{name}").json()
-            if operation.get("done"):
-                return operation
-        raise OSError(f"Vertex has not finished the upload {name} after {UPLOAD_SECONDS} seconds.")
 
     def _model(self, lineage: Lineage, lineage_file: str, deployment: Deployment) -> api.Model:
         own_labels = {
@@ -143,7 +135,7 @@ class VertexRegistry(Registry):
             f"{lineage.test_images:,} test images. Lineage: {lineage_file}",
             artifact_uri=lineage.model,
             container_spec=api.ModelContainerSpec(
-                image_uri=deployment.cpu_image,
+                image_uri=_serving_image(lineage, deployment),
                 command=["python", "-m", "trainer.serve"],
                 args=["--host", "0.0.0.0"],
                 ports=[api.Port(container_port=8080)],
@@ -188,14 +180,10 @@ class VertexRegistry(Registry):
             ) from None
 
 
-def _polls(seconds: float) -> Iterator[None]:
-    """Yields at once, then at growing intervals until the time is up."""
-    deadline, pause = time.monotonic() + seconds, 0.1
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        pause = min(2 * pause, LONGEST_POLL_SECONDS)
-        yield
+def _serving_image(lineage: Lineage, deployment: Deployment) -> str:
+    """The small image has no PyTorch, so it can serve only an export."""
+    is_small = deployment.serving_image != UNPUBLISHED_IMAGE and has_export(lineage.model)
+    return deployment.serving_image if is_small else deployment.cpu_image
 
 
 def _as_version(model: api.Model) -> Version:

@@ -10,12 +10,13 @@ from kfp.dsl import HTML, ClassificationMetrics, Dataset, Metrics, Model
 
 from components.history.run_plan import RunPlan
 from components.run.step_runtime import one_message, running, start_run
+from components.serving.record import DEPLOYED, deploys
 from trainer import storage
 from trainer.data import dataset as datasets
 from trainer.errors import InputError
 
 # Raise it, here and in the plan step's declaration, when an older image could not run the declarations.
-STEPS_VERSION = 2
+STEPS_VERSION = 3
 
 
 def plan(steps_version: int, **arguments: Any) -> Any:
@@ -70,7 +71,8 @@ def register(run: str, model: Model | None, objection: str) -> str:
         return register_run(run_plan, objection).outcome
 
 
-def result(run: str, model: Model) -> Any:
+def result(run: str, model: Model, with_condition: bool = False) -> Any:
+    """KFP counts a step's outputs, and earlier templates declare no condition."""
     from components.run.run_result import run_result
 
     with running(run) as run_plan:
@@ -82,7 +84,25 @@ def result(run: str, model: Model) -> Any:
         model.metadata["version"] = version
         if version and run_plan.project:
             model.metadata["resourceName"] = _resource_name(run_plan, version)
-    return _outputs(outcome=ending["outcome"], version=version)
+    condition = {"Output": bool(version and run_plan.project) and deploys(run_plan.settings)}
+    return _outputs(outcome=ending["outcome"], version=version, **condition if with_condition else {})
+
+
+def deploy(run: str) -> str:
+    from components.registry import open_registry
+    from components.serving.rollout import roll_out
+
+    with running(run) as run_plan:
+        if not (run_plan.project and deploys(run_plan.settings)):
+            return ""
+        registry = open_registry(run_plan.workspace, run_plan.project, run_plan.region)
+        if registry.champion() is None:
+            return ""
+        deployed = roll_out(
+            registry, run_plan.parent, run_plan.settings, run_plan.deployment, run_plan.run_id
+        )
+        deployed.save(run_plan.file(DEPLOYED))
+    return deployed.endpoint
 
 
 def _point_at(model: Model, folder: str) -> None:
@@ -91,8 +111,7 @@ def _point_at(model: Model, folder: str) -> None:
 
 
 def _resource_name(run_plan: RunPlan, version: int) -> str:
-    parent = f"projects/{run_plan.project}/locations/{run_plan.region}"
-    return f"{parent}/models/{run_plan.settings.model_name}@{version}"
+    return f"{run_plan.parent}/models/{run_plan.settings.model_name}@{version}"
 
 
 def _refuse_another(artifact: Dataset | Model | None, field: str, expected: str, step: str) -> None:

@@ -23,6 +23,7 @@ from components.jobs.training_job import store_code, training_key, unused_force_
 from components.platforms.vertex import hardware, job_spec
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.registry import open_registry
+from components.serving.record import deploys, why_ignored
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
@@ -119,6 +120,8 @@ def plan_run(
         from components.platforms.vertex.tracking import join_experiment  # Google's client is slow to import
 
         plan.warnings = join_experiment(project, region, settings.model_name, run_id)
+    if ignored := why_ignored(settings, project):
+        plan.warnings.append(ignored)
     plan.code = store_code(packed, plan.workspace)
 
     if isinstance(found, OwnRecords):
@@ -136,6 +139,10 @@ def plan_run(
         from components.platforms.vertex.quota import check_quota  # Google's client is slow to import
 
         check_quota(project, region, settings)
+        if deploys(settings):
+            from components.serving.rollout import check_endpoint
+
+            check_endpoint(plan.parent, settings)
     plan.save(plan.file(PLAN))
     return plan, changed
 

@@ -5,6 +5,7 @@ from typing import Any
 from components.history.run_plan import RunPlan
 from components.history.run_record import RunRecord
 from components.run.prepare_step import draft_job
+from components.serving.record import DEPLOYED, Deployed
 from trainer import storage
 from trainer.errors import InputError
 from trainer.workspace import JOB, RECORD, model_folder
@@ -14,7 +15,8 @@ def run_result(run: str) -> dict[str, Any]:
     plan = RunPlan.of_run(run)
     if plan.settings.entry_point == "none":
         if record := RunRecord.find(plan.file(RECORD)):
-            return record.result()
+            deployed = Deployed.find(plan.file(DEPLOYED))
+            return record.result() | ({"deployed": deployed.model_dump()} if deployed else {})
         raise InputError(
             f"The run {plan.run_id} has no result, because its pipeline ended without the register step. To "
             "stop a model, give that step an objection."

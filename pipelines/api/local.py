@@ -178,6 +178,7 @@ def compile(
     cpu_image: str | None = None,
     gpu_image: str | None = None,
     tpu_image: str | None = None,
+    serving_image: str | None = None,
     package_uri: str | None = None,
     prebuilt_image: str | None = None,
     email: str | Iterable[str] = (),
@@ -195,6 +196,7 @@ def compile(
         cpu_image=cpu_image,
         gpu_image=gpu_image,
         tpu_image=tpu_image,
+        serving_image=serving_image,
         package_uri=package_uri,
         prebuilt_image=prebuilt_image,
     )

@@ -109,6 +109,17 @@ class Trust(Result):
     precision: float | None
 
 
+class Deployed(Result):
+    endpoint: str
+    version: int
+    changed: bool
+    traffic: dict[str, int]  # percent, by version
+    removed: list[int]
+    try_out: str
+    summary: str
+    warnings: list[str]
+
+
 class Run(Result):
     """A custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
 
@@ -137,6 +148,7 @@ class Run(Result):
     calibration: Trust | None = None
     drift: str = ""
     export: str = ""
+    deployed: Deployed | None = None
 
 
 class Submitted(Run):
@@ -161,6 +173,7 @@ class Plan(Result):
     batch_size: int | None = None
     steps: int | None = None
     candidates: list[dict[str, Any]] = []  # what model=auto would try
+    endpoint: str = ""  # what it would rent, in a sentence
 
 
 class Outlier(Result):
@@ -261,6 +274,7 @@ class ModelVersions(Result):
 class Promotion(Result):
     version: int
     previous: int | None
+    deployed: Deployed | None = None
 
 
 class Removal(Result):

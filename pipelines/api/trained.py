@@ -114,13 +114,24 @@ def promote_model(
     version: int | None = None,
     *,
     run: str | None = None,
+    deploy: bool = False,
     out: Location | None = None,
     config: Location | None = None,
     **settings: Any,
 ) -> results.Promotion:
-    """Makes a version, or the model of the run with this id, the default without the gate."""
-    from components.run import register
+    """Makes a version, or the model of the run with this id, the default without the gate.
 
+    With `deploy`, the endpoint of the setting `endpoint` follows.
+    """
+    from components.run import register
+    from pipelines.api.cloud import serving
+
+    if deploy and out is not None:
+        raise InputError(
+            "Only a version in Vertex Model Registry can be deployed. Leave out --out or --deploy."
+        )
+    if deploy:
+        serving.deploy_settings(config, settings)  # refused before the default moves
     if version is not None and run is None:
         previous = register.promote(_registry(out, config, settings), version)
     elif run is not None and version is None:
@@ -128,7 +139,15 @@ def promote_model(
         version = promoted.version
     else:
         raise InputError("Give either a version or run=RUN_ID.")
-    return results.Promotion(version=version, previous=previous.version if previous else None)
+    promotion = results.Promotion(version=version, previous=previous.version if previous else None)
+    if deploy:
+        from trainer.host import progress
+
+        progress.say(
+            f"Version {version} is the default. Should deploying it fail, `shardline deploy` tries again."
+        )
+        promotion.deployed = serving.deploy(config=config, **settings)
+    return promotion
 
 
 @public()

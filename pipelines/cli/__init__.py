@@ -33,6 +33,8 @@ COMMANDS = {
     "publish": "cloud",
     "submit": "cloud",
     "schedule": "cloud",
+    "deploy": "cloud.serving",
+    "batch": "cloud.serving",
 }
 
 

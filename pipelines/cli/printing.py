@@ -1,6 +1,6 @@
 """Results in words, for the commands that print alike."""
 
-from pipelines.api.results import Run, Training
+from pipelines.api.results import Deployed, Run, Training
 
 
 def run_summary(run: Run) -> str:
@@ -18,7 +18,12 @@ def run_summary(run: Run) -> str:
     return "\n".join(
         lines
         + places(model=run.model, export=run.export, report=run.report, champion=champion, run=run.run_id)
+        + deployed(run.deployed)
     )
+
+
+def deployed(result: Deployed | None) -> list[str]:
+    return places(endpoint=result.summary, tried=result.try_out, name=result.endpoint) if result else []
 
 
 def accuracy(run: Run) -> list[str]:

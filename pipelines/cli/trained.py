@@ -161,10 +161,12 @@ def show(
 @click.option(
     "--run", "run_id", metavar="RUN", help="In place of VERSION: this run's model, even if rejected."
 )
+@click.option("--deploy", is_flag=True, help="Also move the endpoint to it, as `shardline deploy` does.")
 @registry_options
 def promote(
     version: int | None,
     run_id: str | None,
+    deploy: bool,
     out: str | None,
     config_file: str | None,
     assignments: Sequence[str],
@@ -173,10 +175,15 @@ def promote(
     """Make VERSION the default, without the gate: a rollback. The next run must beat it."""
     if (version is None) == (run_id is None):
         raise click.UsageError("Give either VERSION or --run RUN.")
-    result = api.promote_model(version, run=run_id, out=out, **keywords(config_file, assignments))
+    result = api.promote_model(
+        version, run=run_id, deploy=deploy, out=out, **keywords(config_file, assignments)
+    )
     text = f"Version {result.version} is the default."
     if result.previous not in (None, result.version):
-        text += f" It replaces version {result.previous}. An endpoint keeps serving what was deployed to it."
+        text += f" It replaces version {result.previous}."
+        text += "" if deploy else " An endpoint follows with `shardline deploy`."
+    if result.deployed:
+        text += f" {result.deployed.summary}"
     finish(as_json, result, text)
 
 

@@ -8,6 +8,7 @@ from urllib.parse import quote
 from google.api_core import exceptions
 from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions, CloudBuildClient
 
+from components.deployment import UNPUBLISHED_IMAGE, Deployment
 from components.platforms.vertex import clients
 from pipelines.cloud.build import packing
 from pipelines.cloud.calls import pauses, require_repository
@@ -65,15 +66,21 @@ def pinned(image: str) -> str:
     return image
 
 
-def require_registrable(cpu_image: str, region: str) -> None:
+def require_registrable(cpu_image: str, region: str, kind: str = "CPU") -> None:
     """The Model Registry would say so only after the training has been paid for."""
     parts = _IN_ARTIFACT_REGISTRY.fullmatch(cpu_image)
     if not parts or parts["location"] != region:
         raise InputError(
-            f"No model can be registered with the CPU image {cpu_image}: Vertex serves only from Artifact "
+            f"No model can be registered with the {kind} image {cpu_image}: Vertex serves only from Artifact "
             f"Registry in the model's region. Push it to {region}-docker.pkg.dev/PROJECT/REPOSITORY/NAME and "
-            "publish with that as --cpu-image."
+            f"publish with that as --{kind.lower()}-image."
         )
+
+
+def require_servable(deployment: Deployment, region: str) -> None:
+    for kind, image in (("CPU", deployment.cpu_image), ("serving", deployment.serving_image)):
+        if image != UNPUBLISHED_IMAGE:
+            require_registrable(image, region, kind)
 
 
 def can_look_up(image: str) -> bool:

@@ -10,7 +10,7 @@ from components.deployment import UNPUBLISHED_IMAGE, Deployment
 from components.platforms.vertex.hardware import machine_for
 from components.platforms.vertex.job_spec import refuse_missing_kernels, training_image
 from pipelines.cloud.calls import console_link, require_repository
-from pipelines.cloud.images import build_images, pinned, require_registrable
+from pipelines.cloud.images import build_images, pinned, require_servable
 from pipelines.cloud.templates import CLASSIFIER, CUSTOM_LOOP, ENTRY_POINT_RULE, check_tags, upload_template
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.compiler import compile_template
@@ -18,6 +18,9 @@ from pipelines.config import Config
 from pipelines.template import Template
 from trainer.errors import InputError
 from trainer.settings import parse_settings
+
+# Each target of the Dockerfile, and its field in a Deployment.
+IMAGE_FIELDS = {"cpu": "cpu_image", "gpu": "gpu_image", "tpu": "tpu_image", "serve": "serving_image"}
 
 
 def publish_template(
@@ -45,8 +48,8 @@ def publish_template(
     machine = machine_for(settings)
     if settings.entry_point != "none" and not custom_loop:
         raise InputError(ENTRY_POINT_RULE)
-    if deployment.published and not custom_loop:
-        require_registrable(deployment.cpu_image, config.region)
+    if not custom_loop:
+        require_servable(deployment, config.region)
     require_repository(config, config.template_repository, "KFP")
     defaults = with_files_uploaded(config.root, typed)
     if package:
@@ -55,13 +58,18 @@ def publish_template(
         training_image(machine, deployment)
     refuse_missing_kernels(machine, deployment)
 
-    given = {target: getattr(deployment, f"{target}_image") for target in ("cpu", "gpu", "tpu")}
+    given = {target: getattr(deployment, field) for target, field in IMAGE_FIELDS.items()}
     images = {target: pinned(image) for target, image in given.items() if image != UNPUBLISHED_IMAGE}
     needed = ["cpu"]
     if not deployment.package_uri:
         needed += ["gpu", "tpu"] if tpu or machine.accelerator == "tpu" else ["gpu"]
+    # Whoever brings a CPU image may have no Cloud Build, or a server of their own in it.
+    if not custom_loop and "cpu" not in images:
+        needed.append("serve")
     images |= build_images(config, [target for target in needed if target not in images])
-    deployment = deployment.model_copy(update={f"{target}_image": image for target, image in images.items()})
+    deployment = deployment.model_copy(
+        update={IMAGE_FIELDS[target]: image for target, image in images.items()}
+    )
 
     return {
         "template": upload_template(

@@ -15,6 +15,7 @@ from components.platforms.vertex.hardware import caution, machine_for
 from components.platforms.vertex.job_spec import training_image
 from components.platforms.vertex.quota import check_quota
 from components.run.plan import refuse_managed
+from components.serving.record import deploys
 from pipelines.cloud.calls import console_link
 from pipelines.cloud.templates import ENTRY_POINT_RULE, require_suitable
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
@@ -70,6 +71,11 @@ def pipeline_job(
     training_image(machine_for(settings), deployment)
     if template.is_custom_loop != (settings.entry_point != "none"):
         raise InputError(ENTRY_POINT_RULE)
+    if deploys(settings) and not template.has_deploy_step:
+        raise InputError(
+            f"The template has no deploy step, so nothing would reach the endpoint {settings.endpoint}. Publish "
+            "again, add steps.deploy to a pipeline of your own, or set endpoint=none."
+        )
     check_quota(config.project, config.region, settings)
     if doubt := caution(settings):
         progress.warn(doubt)

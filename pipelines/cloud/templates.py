@@ -10,7 +10,7 @@ from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
 
 from components.platforms.vertex import clients
 from pipelines.cloud.calls import require_repository
-from pipelines.cloud.images import require_registrable
+from pipelines.cloud.images import require_servable
 from pipelines.compiler import compile_template
 from pipelines.config import Config
 from pipelines.template import Template
@@ -78,7 +78,7 @@ def require_suitable(config: Config, template: Template) -> None:
             "(or compile again, for a file)."
         )
     if not template.is_custom_loop:
-        require_registrable(deployment.cpu_image, config.region)
+        require_servable(deployment, config.region)
 
 
 def published_tags(config: Config, name: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from components.platforms.vertex.datasets import data_location
 from components.registry import Registry
 from components.run import plan
 from components.run.prepare_step import device_count, spare_hardware
+from components.serving.record import billing, deploys
 from components.verdict import gate
 from pipelines.local.settings import for_this_machine
 from trainer import storage
@@ -95,7 +96,11 @@ def dry_run(
         limit += f": at most {result['max_gpu_hours']:,g} GPU-hours"
     if result["max_cost"]:
         limit += f", or {result['max_cost']:,.2f} at your price_per_hour"
-    return result, "\n".join([*lines, limit])
+    lines.append(limit)
+    if deploys(settings):
+        result["endpoint"] = billing(settings)
+        lines.append(f"Endpoint  {result['endpoint']}")
+    return result, "\n".join(lines)
 
 
 def _warm_start(settings: Settings, registry: Registry | None) -> str | None:

@@ -53,7 +53,11 @@ def test_init_never_changes_a_file_that_is_there(cli):
 def test_images_are_built_once_and_named_by_digest(project, cli):
     first = cli("publish", "--tag", "latest", "--tag", "v1.0")
     deployment = published().deployment
-    assert first["images"] == {"cpu": deployment.cpu_image, "gpu": deployment.gpu_image}
+    assert first["images"] == {
+        "cpu": deployment.cpu_image,
+        "gpu": deployment.gpu_image,
+        "serve": deployment.serving_image,
+    }
     assert deployment.gpu_image.startswith(f"{IMAGES}/shardline-gpu@sha256:")
     assert first["template"] == published().uri
     assert f"project={PROJECT}" in first["console"]
@@ -61,14 +65,14 @@ def test_images_are_built_once_and_named_by_digest(project, cli):
         f"projects/{PROJECT}/serviceAccounts/shardline-build@{PROJECT}.iam.gserviceaccount.com"
     }
     assert cli("publish")["template"] == first["template"]
-    assert len(project.artifacts.builds) == 2
+    assert len(project.artifacts.builds) == 3
 
     with open("shardline.toml", "a") as file:
         file.write('[build]\ngpu_architecture = "sm_80"\n')
     changed = cli("publish", "--tpu")["images"]
     assert changed["cpu"] == deployment.cpu_image and changed["gpu"] != deployment.gpu_image
-    assert "--build-arg=GPU_ARCHITECTURE=sm_80" in list(project.artifacts.builds.values())[2].steps[0].args
-    assert sorted(project.artifacts.contexts) == ["cpu", "gpu", "tpu"]
+    assert "--build-arg=GPU_ARCHITECTURE=sm_80" in list(project.artifacts.builds.values())[3].steps[0].args
+    assert sorted(project.artifacts.contexts) == ["cpu", "gpu", "serve", "tpu"]
 
 
 def test_the_registry_on_loopback_also_suits_kfps_own_client(project, cli):
@@ -91,6 +95,9 @@ def test_a_cpu_image_that_cannot_be_registered_is_refused_unless_nothing_is_regi
     for host in ("registry.example", "europe-docker.pkg.dev", "us-central1-docker.pkg.dev"):
         error = cli("publish", "--cpu-image", f"{host}/{PROJECT}/images/cpu:1", status=2)["error"]
         assert f"Push it to {REGION}-docker.pkg.dev" in error
+    assert (
+        "--serving-image" in cli("publish", "--serving-image", "registry.example/serve:1", status=2)["error"]
+    )
     assert not project.artifacts.builds
     cli("publish", "--custom-loop", "--cpu-image", "registry.example/cpu:1", entry_point="a.b:c")
     cli("submit", f"{BUCKET}/records", "--custom-loop")
@@ -114,7 +121,7 @@ def test_mistakes_are_refused_before_any_build(project, cli, mistake):
 def test_the_package_holds_the_trainer_alone(project, cli):
     uri = cli("publish", "--package")["package"]
     assert published().deployment.package_uri == uri == cli("publish", "--package")["package"]
-    assert list(project.artifacts.contexts) == ["cpu"]
+    assert list(project.artifacts.contexts) == ["cpu", "serve"]
     with tarfile.open(fileobj=io.BytesIO(storage.read_bytes(uri))) as sdist:
         names = [name.partition("/")[2] for name in sdist.getnames()]
         metadata = sdist.extractfile(f"{sdist.getnames()[0]}/PKG-INFO").read().decode()
@@ -148,7 +155,11 @@ def test_an_installed_wheel_publishes_the_same_sources(tmp_path):
 
 def test_the_images_install_the_projects_own_dependencies():
     declared = set(tomli.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"])
-    in_images = {*packing.requirements("trainer"), *packing.requirements("step")}
+    in_images = {
+        *packing.requirements("trainer"),
+        *packing.requirements("step"),
+        *packing.requirements("serve"),
+    }
     assert in_images <= declared
     by_build_argument = {"torch", "torchvision"}
     for_the_command_alone = {

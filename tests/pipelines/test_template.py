@@ -53,7 +53,7 @@ def test_compiling_gives_the_same_bytes_and_says_when_it_has_no_images(tmp_path)
 def test_the_graph(template):
     spec = yaml.safe_load(template)
     found = tasks(spec)
-    steps = {name: task for name, task in found.items() if name not in ("steps", "condition-1")}
+    steps = {name: task for name, task in found.items() if name != "steps" and "condition" not in name}
     assert {name: task.get("dependentTasks") for name, task in steps.items()} == {
         "plan": None,
         "prepare": None,
@@ -61,7 +61,13 @@ def test_the_graph(template):
         "evaluate": ["custom-training-job", "prepare"],
         "register": ["evaluate"],
         "result": ["steps"],
+        "deploy": None,
     }
+    beside_result = spec["root"]["dag"]["tasks"]["condition-1"]
+    assert beside_result["dependentTasks"] == ["result", "steps"]
+    assert "result-Output'] == true" in beside_result["triggerPolicy"]["condition"]
+    assert list(spec["components"][beside_result["componentRef"]["name"]]["dag"]["tasks"]) == ["deploy"]
+    assert "deploy" not in tasks(yaml.safe_load(compile_template(DEPLOYMENT, custom_loop=True)))
     outputs = spec["root"]["outputDefinitions"]
     assert set(outputs["parameters"]) == {"outcome", "version"}
     assert outputs["artifacts"]["model"]["artifactType"]["schemaTitle"] == "system.Model"

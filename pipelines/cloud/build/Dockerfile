@@ -1,6 +1,6 @@
-# Three targets: cpu (the pipeline's steps, serving, training on CPUs), gpu and tpu (training only).
+# Four targets: cpu (the pipeline's steps, training on CPUs), serve (a model's export), gpu and tpu (training only).
 # `shardline publish` builds them with Cloud Build. By hand: docker build --target gpu .
-# Each installs its lock, which `make lock` writes, and then PyTorch, which finds its libraries already there.
+# Each installs its lock, which `make lock` writes, and all but serve then PyTorch, which finds its libraries already there.
 ARG BASE=python:3.11.16-slim-bookworm
 
 FROM ${BASE} AS base
@@ -20,6 +20,17 @@ COPY components components
 COPY pipelines pipelines
 COPY shardline shardline
 RUN python -c "import kfp, shardline, pipelines.config, components.steps, components.evaluation.evaluate, trainer.serve, trainer.launch.rank"
+
+
+FROM base AS serve
+COPY pipelines/cloud/build/serve-lock.txt /requirements/
+RUN pip install --no-deps -r /requirements/serve-lock.txt
+COPY trainer trainer
+RUN python -m compileall -q trainer && useradd --create-home --uid 10001 shardline
+USER 10001
+RUN python -c "import onnxruntime, pillow_heif, trainer.serve, trainer.prediction.predictor, trainer.storage.bucket"
+EXPOSE 8080
+CMD ["python", "-m", "trainer.serve", "--host", "0.0.0.0"]
 
 
 FROM base AS gpu

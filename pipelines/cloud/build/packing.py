@@ -48,7 +48,7 @@ include = ["trainer*"]
 
 
 def requirements(name: str) -> list[str]:
-    return _entries(f"{name}-requirements.txt")
+    return _entries(f"requirements/{name}.txt")
 
 
 def locked(target: str) -> dict[str, str]:

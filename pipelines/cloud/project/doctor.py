@@ -219,7 +219,8 @@ class Doctor:
         self.template = load_template(self.config, self.reference, self.custom_loop)
         deployment = self.template.deployment
         yield Finding("ok", f"Found {self.template.uri or self.reference}.")
-        for image in dict.fromkeys((deployment.cpu_image, deployment.gpu_image, deployment.tpu_image)):
+        named = (deployment.cpu_image, deployment.gpu_image, deployment.tpu_image, deployment.serving_image)
+        for image in dict.fromkeys(named):
             if images.can_look_up(image) and not images.find_image(image):
                 yield Finding("problem", f"Its image {image} is gone. Run `shardline publish`.")
             elif not images.can_look_up(image) and image != UNPUBLISHED_IMAGE:

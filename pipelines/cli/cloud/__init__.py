@@ -45,9 +45,10 @@ prebuilt_option = click.option(
     help="The pre-built container for the package, if not Google's newest.",
 )
 image_options = _options(
-    click.option("--cpu-image", metavar="IMAGE", help="The image for the steps, serving and CPU training."),
+    click.option("--cpu-image", metavar="IMAGE", help="The image for the steps and CPU training."),
     click.option("--gpu-image", metavar="IMAGE", help="The image for training on GPUs."),
     click.option("--tpu-image", metavar="IMAGE", help="The image for training on TPUs."),
+    click.option("--serving-image", metavar="IMAGE", help="The image that serves a model's export."),
     click.option(
         "--package-uri", metavar="URI", help="Train with this gs:// package on a pre-built container."
     ),
@@ -160,6 +161,7 @@ def submit(
         facts = {"version": result.version, "model": result.model, "report": result.report}
         lines = [f"Outcome: {result.outcome or 'finished'}", *result.reasons, *printing.accuracy(result)]
         lines += [f"{name}: {value}" for name, value in facts.items() if value]
+        lines += printing.deployed(result.deployed)
     finish(as_json, result, "\n".join(lines))
 
 

@@ -48,11 +48,11 @@ def is_above_quota(message: str) -> bool:
     return "exceed quota limits" in message
 
 
-def _may_pass(error: Exception) -> bool:
+def may_pass(error: Exception) -> bool:
     return (_PASSING_FAULTS(error) and not is_above_quota(str(error))) or is_sign_in_outage(error)
 
 
-RETRY = retry.Retry(_may_pass, initial=0.5, maximum=20, timeout=120)
+RETRY = retry.Retry(may_pass, initial=0.5, maximum=20, timeout=120)
 # The clients neither retry nor time out by themselves. Pass these to calls that are safe to repeat.
 PATIENT: dict[str, Any] = {"retry": RETRY, "timeout": 60}
 

@@ -1,0 +1,55 @@
+"""Vertex's long operations.
+
+The generated clients would ask at /ui/..., and the operations client refuses fields that are new to it.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from google.api_core import exceptions
+
+from components.platforms.vertex import clients
+
+FIRST_POLL_SECONDS = 0.1
+LONGEST_POLL_SECONDS = 15
+
+
+def polls(seconds: float) -> Iterator[None]:
+    """Yields at once, then at growing intervals until the time is up."""
+    deadline, pause = time.monotonic() + seconds, FIRST_POLL_SECONDS
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(pause)
+        pause = min(2 * pause, LONGEST_POLL_SECONDS)
+        yield
+
+
+def address(name: str) -> str:
+    """Of any resource named projects/PROJECT/locations/REGION/..."""
+    return f"https://{name.split('/')[3]}-aiplatform.googleapis.com/v1/{name}"
+
+
+def wait(name: str, seconds: float) -> dict[str, Any]:
+    """The operation once it has ended, well or not."""
+    for _ in polls(seconds):
+        operation: dict[str, Any] = clients.http("GET", address(name)).json()
+        if operation.get("done"):
+            return operation
+    raise OSError(f"Vertex has not finished {name} after {seconds:g} seconds.")
+
+
+def raise_for_error(operation: dict[str, Any]) -> None:
+    if error := operation.get("error"):
+        raise exceptions.from_grpc_status(error.get("code"), error.get("message", ""))
+
+
+def under_way(resource: str) -> list[str]:
+    names, token = [], ""
+    while True:
+        page = clients.http(
+            "GET", f"{address(resource)}/operations", params={"pageToken": token or None}
+        ).json()
+        names += [operation["name"] for operation in page.get("operations", []) if not operation.get("done")]
+        if not (token := page.get("nextPageToken", "")):
+            return names

@@ -1,0 +1,102 @@
+"""From a batch job's output files, whose lines come in any order, to one CSV."""
+
+import base64
+import csv
+import functools
+import hashlib
+import io
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from trainer import storage
+from trainer.host.parallel import BUCKET_REQUESTS, bounded_map
+
+COLUMNS = ("path", "label", "score", "error", "unsure", "unfamiliar")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+READ_BYTES = 8 << 20
+
+Answer = dict[str, Any]
+
+
+def read_output(folder: str, paths: Sequence[str]) -> tuple[dict[str, Answer], str]:
+    """Each file's prediction or error, and the first complaint that names no file."""
+    answers: dict[str, Answer] = {}
+    complaint = ""
+    by_content = functools.cache(lambda: _by_content(paths))
+    for line in _lines(folder) if folder else ():
+        try:
+            row = json.loads(line)
+            answer, instance = _answer(row), row.get("instance", row)
+            # Whether Vertex repeats a listed file's address or its bytes is not documented.
+            given = instance if isinstance(instance, str) else instance["b64"]
+            named = [given] if storage.is_bucket(given) else by_content()[_hash(base64.b64decode(given))]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            complaint = complaint or line[:300].decode(errors="replace").strip()
+            continue
+        for path in named:
+            if path not in answers or answers[path].get("error"):  # a retry may have succeeded
+                answers[path] = answer
+    return answers, complaint
+
+
+def write_table(location: str, answers: Iterable[tuple[str, Answer]]) -> int:
+    """Returns how many rows hold an error."""
+    text, failed = io.StringIO(), 0
+    writer = csv.writer(text, lineterminator="\n")
+    quoting_writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
+    writer.writerow(COLUMNS)
+    for path, answer in answers:
+        failed += bool(answer.get("error"))
+        cells = csv_row(path, answer)
+        # Older Pythons leave a lone carriage return unquoted, which would start a new row.
+        (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
+    storage.write_bytes(location, text.getvalue().encode(errors="backslashreplace"))
+    return failed
+
+
+def csv_row(path: str, answer: Answer) -> list[str]:
+    score = "" if answer.get("score") is None else f"{answer['score']:.6f}"
+    marks = (
+        "" if answer.get(name) is None else str(answer[name]).lower() for name in ("unsure", "unfamiliar")
+    )
+    return [_as_text(path), _as_text(answer.get("label")), score, _as_text(answer.get("error")), *marks]
+
+
+def _as_text(cell: str | None) -> str:
+    return f"'{cell}" if cell and cell.startswith(FORMULA_STARTS) else cell or ""
+
+
+def _answer(row: dict[str, Any]) -> Answer:
+    if "prediction" in row:
+        return dict(row["prediction"])
+    error = row["error"]
+    return {"error": str(error.get("message", error) if isinstance(error, dict) else error)}
+
+
+def _lines(folder: str) -> Iterator[bytes]:
+    """Of every file, because Google's documents name the files in two ways. One may be gigabytes long."""
+    for entry in sorted(storage.list_files(folder)):
+        rest = b""
+        with storage.open_read(storage.join(folder, entry.path)) as file:
+            while entry.size and (chunk := file.read(READ_BYTES)):
+                *lines, rest = (rest + chunk).split(b"\n")
+                yield from lines
+        yield rest
+
+
+def _by_content(paths: Sequence[str]) -> dict[bytes, list[str]]:
+    def hash_of(path: str) -> bytes:
+        try:
+            return _hash(storage.read_bytes(path))
+        except FileNotFoundError:  # deleted since
+            return b""
+
+    found: dict[bytes, list[str]] = {}
+    for path, hash_ in zip(paths, bounded_map(hash_of, paths, BUCKET_REQUESTS), strict=True):
+        found.setdefault(hash_, []).append(path)
+    return found
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()

@@ -1,0 +1,54 @@
+"""endpoint.json: what a run's deploy step left on the endpoint. Nothing here needs Google's client."""
+
+from trainer.settings import Settings
+from trainer.storage.documents import Document
+
+DEPLOYED = "endpoint.json"  # in the run's folder
+DEFAULT_MACHINE = "n1-standard-4"
+
+
+class Deployed(Document):
+    FORMAT = "shardline.deployed"
+
+    endpoint: str  # its resource name
+    version: int
+    changed: bool
+    traffic: dict[str, int]  # percent of the endpoint's requests, for each of this model's versions on it
+    removed: list[int]
+    try_out: str  # blank when the version was serving already
+    summary: str
+    warnings: list[str]
+
+
+def deploys(settings: Settings) -> bool:
+    """Whether a run on Vertex AI with these settings does."""
+    return settings.endpoint != "none" and not settings.trial and settings.entry_point == "none"
+
+
+def why_ignored(settings: Settings, project: str) -> str:
+    """Only a warning, because one shardline.toml serves the laptop, the custom loop and the schedule."""
+    if settings.endpoint == "none" or settings.trial:
+        return ""
+    if settings.entry_point != "none":
+        return (
+            f"A custom loop registers no model, so nothing is deployed to the endpoint {settings.endpoint}."
+        )
+    if not project:
+        return (
+            f"A run on this machine deploys nothing to the endpoint {settings.endpoint}. `shardline submit` "
+            "does, and `shardline serve` answers requests here."
+        )
+    return ""
+
+
+def billing(settings: Settings) -> str:
+    replicas = "1" if settings.endpoint_replicas == "auto" else settings.endpoint_replicas
+    machine = DEFAULT_MACHINE if settings.endpoint_machine == "auto" else settings.endpoint_machine
+    kept = " (or the machines that it has now)" * (
+        "auto" in (settings.endpoint_replicas, settings.endpoint_machine)
+    )
+    twice = " Two versions share the traffic, and each is billed." * (settings.endpoint_traffic < 100)
+    return (
+        f"{settings.endpoint}: {replicas} x {machine}{kept}, billed all day, with or without requests, "
+        f"until you undeploy the model.{twice}"
+    )
