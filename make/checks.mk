@@ -30,7 +30,7 @@ check-package: install .envs/prebuilt/installed
 
 # Builds the images with buildah, as root, and runs the template's steps in them.
 # BUILD_FLAGS go to `buildah bud`, such as --build-arg BASE=... where the default cannot be pulled.
-TARGETS ?= cpu gpu tpu
+TARGETS ?= cpu serve gpu tpu
 
 check-images: install
 	$(BIN)/python -m tests.slow.images $(TARGETS) -- $(BUILD_FLAGS)

@@ -57,6 +57,8 @@ def _overview(workspace: Workspace, run_id: str) -> Overview:
         if record := find_record(workspace, run_id):
             for name in vars(run).keys() & type(record).model_fields.keys():
                 setattr(run, name, getattr(record, name))
+            if plan and plan.settings.endpoint != "none" and (failure := find_failure(folder)):
+                run.warnings = [*run.warnings, f"Deploying failed: {failure.message}"]
         else:
             _without_record(run, workspace)
     if run.started is None or run.outcome == "failed":

@@ -145,13 +145,12 @@ class _Rollout:
             f"{self.parent}/endpoints/{TRY_OUT_LABEL}-{secrets.token_hex(6)}", self.confirm_lease
         )
         progress.say(f"Trying version {version.version} on the temporary endpoint {apart.id}")
-        machines = api.DedicatedResources(
+        single = api.DeployedModel(model)
+        single.dedicated_resources = api.DedicatedResources(
             machine_spec=model.dedicated_resources.machine_spec, min_replica_count=1
         )
         apart.create(self.deployment, self.labels | {TRY_OUT_LABEL: self.try_out_mark})
-        apart.deploy(
-            api.DeployedModel(model, dedicated_resources=machines), lambda now: bool(now.deployed_models)
-        )
+        apart.deploy(single, lambda now: bool(now.deployed_models))
         apart.shift(lambda now: {now.deployed_models[0].id: 100})
         passed = try_out(version.version, examination, apart.predict)
         passed.save(location)

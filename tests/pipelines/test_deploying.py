@@ -69,6 +69,14 @@ def test_promote_reject_promote_roll_back(runs, endpoints, cli):
     assert "endpoint cannot be" in cli("deploy", endpoint="my_shop", status=2)["error"]
 
 
+def test_a_run_whose_deployment_fails_stays_promoted_and_says_why(runs, endpoints):
+    endpoints.deploy_errors["shop"] = (9, "Model server exited unexpectedly")
+    with pytest.raises(SystemExit):
+        ended(runs, GOOD, endpoint="shop")
+    shown = shardline.show_run("run-1")
+    assert shown.outcome == "promoted" and "exited unexpectedly" in shown.warnings[-1]
+
+
 def test_no_deploy_step_starts_without_an_endpoint_or_in_a_trial(runs):
     for settings in ({}, {"endpoint": "shop", "trial": True}):
         assert ended(runs, GOOD, **settings).deployed is None
@@ -107,6 +115,19 @@ def test_a_template_without_the_step_is_refused_an_endpoint(project, cli):
         f"{CHECKOUT}/examples/pipelines/own_check.py:checked_training",
     )
     assert "no deploy step" in cli("submit", data, "--pipeline", own, endpoint="shop", status=2)["error"]
+    steps = shardline.components()
+
+    @dsl.pipeline
+    def only_plan(data: str) -> str:
+        return steps.plan(data=data).outputs["run"]
+
+    @dsl.pipeline(name="with-deploy")
+    def with_deploy(data: str):
+        run = only_plan(data=data).output
+        with steps.if_deploying(steps.result(run)):
+            steps.deploy(run)
+
+    shardline.submit(data, pipeline=with_deploy, endpoint="shop")
     cli("submit", data, endpoint="shop")
 
 

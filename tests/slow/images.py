@@ -33,6 +33,7 @@ from trainer.workspace import Workspace, model_folder
 
 IMAGES = {target: f"localhost/shardline-{target}" for target in ("cpu", "gpu", "tpu")}
 DEPLOYMENT = Deployment(**{f"{target}_image": image for target, image in IMAGES.items()})
+IMAGES["serve"] = "localhost/shardline-serve"
 SETTINGS = {
     "model": "test_resnet",
     "pretrained": False,
@@ -113,9 +114,9 @@ def run_pipeline(bucket):
     return RunPlan.of_run(Workspace.of(f"{bucket}/root", "image-classifier").run("in-images"))
 
 
-def served_label(model, image):
+def served_label(model, image, target="cpu"):
     url = f"http://127.0.0.1:{(port := free_port())}"
-    with inside(IMAGES["cpu"], AIP_STORAGE_URI=model, AIP_HTTP_PORT=port) as prefix:
+    with inside(IMAGES[target], AIP_STORAGE_URI=model, AIP_HTTP_PORT=port) as prefix:
         server = psutil.Popen([*prefix, "python", "-m", "trainer.serve", "--host", "127.0.0.1"])
         try:
             while server.poll() is None:
@@ -141,7 +142,11 @@ def check(targets, bucket):
     with inside(IMAGES["cpu"]) as prefix:
         subprocess.run([*prefix, "python", "-c", USERS_STEP, bucket], check=True)
     print(f"Passed: every step ran in the cpu image, to accuracy {record.metrics.accuracy:.2f}; it serves.")
-    for target in sorted(set(targets) - {"cpu"}):
+    if "serve" in targets:
+        answer = served_label(record.model, next(Path("images/blue").iterdir()).read_bytes(), "serve")
+        assert '"label": "blue"' in answer, answer
+        print("Passed: the serve image serves the export.")
+    for target in sorted(set(targets) - {"cpu", "serve"}):
         # There is no accelerator here: the GPU image trains on the CPU, and the TPU image on XLA's CPU device.
         job = plan.job().model_copy(
             update={"key": target, "accelerator": "tpu" if target == "tpu" else "cpu"}

@@ -235,7 +235,7 @@ class Endpoints:
         return {"name": name} | ({"done": True, **state["result"]} if state["result"] else {})
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def containers():
     with Containers() as running:
         yield running
