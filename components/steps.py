@@ -119,9 +119,10 @@ def register(run: str, model: Input[Model] = None, objection: str = "") -> str:
 
 
 @step
-def result(run: str, model: Output[Model]) -> NamedTuple(
-    "Outputs", [("outcome", str), ("version", int), ("Output", bool)]
-):  # type: ignore[valid-type]
+def result(run: str, model: Output[Model]) -> NamedTuple(  # type: ignore[valid-type]
+    "Outputs",
+    [("outcome", str), ("version", int), ("Output", bool)],
+):
     """How the run ended, the champion after it (version 0 when there is none), and whether to deploy it."""
     from components.run import entries
 
