@@ -34,6 +34,7 @@ _SIGNED_ONLY_IF_SET = (
     "exclude",
     "class_names",
     "corrections",
+    "task",
     "progressive",
     "target_precision",
     *SPLIT_LISTS,
@@ -63,6 +64,11 @@ class Settings(BaseModel):
         "Try settings: score on the validation split, and leave the test split and the registry.",
     )
 
+    task: Literal["auto", "single_label", "multi_label"] = _setting(
+        "data",
+        "auto",
+        "single_label, or multi_label for any number of labels. auto: the champion's, else the data's.",
+    )
     validation_fraction: float = _setting(
         "data", 0.1, "Share of new images that go to validation; above 0, at most 0.4.", gt=0, le=0.4
     )
@@ -192,7 +198,11 @@ class Settings(BaseModel):
     )
 
     min_accuracy: float = _setting(
-        "gate", 0.0, "A model with a lower test accuracy is never promoted; 0 to 1.", ge=0, le=1
+        "gate",
+        0.0,
+        "A model with a lower test accuracy (with several labels: mean average precision) is never promoted; 0 to 1.",
+        ge=0,
+        le=1,
     )
     confidence: float = _setting(
         "gate",
@@ -324,7 +334,7 @@ class Settings(BaseModel):
                 tidied[name] = value.lower()
             elif name == "freeze" and word in ("true", "backbone", "false", "none"):
                 tidied[name] = float(word in ("true", "backbone"))
-            elif name in ("strategy", "augment"):
+            elif name in ("strategy", "augment", "task"):
                 tidied[name] = value.lower().replace("-", "_")
         return tidied
 

@@ -2,7 +2,8 @@
 
 import functools
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from components.data.sources.rows import (
 )
 from trainer import storage
 from trainer.errors import InputError
+from trainer.labels import Task, sets_named, task_named
 from trainer.settings import Settings, digest
 from trainer.storage.documents import Document
 
@@ -49,6 +51,8 @@ class ListingHeader(Document):
     count: int
     class_count: int
     record_image: str
+    # With several labels, `classes` holds the names of sets, and this their labels, in the order of new ids.
+    labels: list[str] = []
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +69,24 @@ class Listing:
     indexes: str = ""  # the folder that keeps the lists of tars, if any
 
     @property
+    def task(self) -> Task:
+        return task_named("multi_label" if self.header.labels else "single_label")
+
+    def classes_among(self, labels: np.ndarray) -> list[str]:
+        """The classes of rows with these values of `label`, in the order of new ids."""
+        found = {
+            name for label in np.unique(labels) for name in self.task.labels_in(self.header.classes[label])
+        }
+        return [name for name in self.header.labels or self.header.classes if name in found]
+
+    def relabelled(self, names: Mapping[int, str]) -> "Listing":
+        """With other labels for these rows. A name may be that of a new set."""
+        classes = list(dict.fromkeys([*self.header.classes, *names.values()]))
+        places, rows = {name: place for place, name in enumerate(classes)}, self.rows.copy()
+        rows["label"][list(names)] = [places[name] for name in names.values()]
+        return replace(self, header=self.header.model_copy(update={"classes": classes}), rows=rows)
+
+    @property
     def count(self) -> int:
         return self.header.count
 
@@ -79,11 +101,14 @@ class Listing:
     @functools.cached_property
     def fingerprint(self) -> str:
         rows = self.rows.take(np.argsort(self.rows["key"], kind="stable"))
-        return digest(self.header.classes, hashlib.sha256(rows.tobytes()).hexdigest())
+        return digest(self.header.classes + self.header.labels, hashlib.sha256(rows.tobytes()).hexdigest())
 
     def class_counts(self) -> dict[str, int]:
-        counts = np.bincount(self.rows["label"], minlength=len(self.header.classes))
-        return dict(zip(self.header.classes, counts.tolist(), strict=True))
+        classes = self.header.labels or self.header.classes
+        counts = (
+            sets_named(self.task, self.header.classes, classes).take(self.rows["label"]).counts(len(classes))
+        )
+        return dict(zip(classes, counts.tolist(), strict=True))
 
     def expected_test_count(self, test_fraction: float) -> int:
         """Of a first preparation, if every image is readable."""
@@ -127,7 +152,7 @@ def scan(data: str, settings: Settings, datasets: str = "") -> Listing:
     """
     indexes = storage.join(datasets, "indexes") if datasets else ""
     listing, splits, likely = _listed(storage.absolute(data), settings, indexes)
-    present = [listing.header.classes[label] for label in np.unique(listing.rows["label"][likely])]
+    present = listing.classes_among(listing.rows["label"][likely])
     refuse_few_classes(listing.data, present, listing.rejects, listing.warnings)
     listing.rows["allowed"] = _allowed_splits(splits, likely, listing.data)
     return listing

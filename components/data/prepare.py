@@ -79,6 +79,7 @@ class _Preparation:
         header = StateHeader(
             fingerprint=fingerprint,
             classes=selection.classes,
+            label_sets=selection.label_sets,
             conversion=conversion,
             restart_markers=last.header.restart_markers,
             shards=layout.shards,
@@ -126,8 +127,7 @@ class _Preparation:
         except InputError:
             data_report.write_left_out(full_list, rejects, [])
             raise
-        labels = np.unique(listing.rows["label"][image_ids > 0])
-        refuse_few_classes(listing.data, [listing.header.classes[label] for label in labels], rejects)
+        refuse_few_classes(listing.data, listing.classes_among(listing.rows["label"][image_ids > 0]), rejects)
         return rejects
 
 

@@ -37,7 +37,7 @@ def write_as_test_split(
     shard.parent.mkdir()
     corrections = corrections_for(settings, listing)
     index, listed, rejects = _write_shard(listing, settings, shard, restart_markers, render)
-    index = _corrected(index, listed, listing, corrections)
+    index, listing = _corrected(index, listed, listing, corrections)
     refuse_many_rejects(rejects, len(index), settings.max_reject_fraction)
     refuse_no_images(listing.data, len(index), rejects)
     splits = {}
@@ -48,7 +48,8 @@ def write_as_test_split(
         splits[split] = Split(shards=shards, index_sha256=hashlib.sha256(rows).hexdigest())
     Manifest(
         fingerprint=listing.fingerprint,
-        classes=listing.header.classes,
+        classes=listing.header.labels or listing.header.classes,
+        label_sets=listing.header.classes if listing.header.labels else [],
         shorter_side=settings.shorter_side,
         background=settings.background,
         restart_markers=restart_markers,
@@ -83,9 +84,11 @@ def _write_shard(
     return index[:count], rows[:count], sorted(rejects)
 
 
-def _corrected(index: np.ndarray, rows: np.ndarray, listing: Listing, corrections: Corrections) -> np.ndarray:
+def _corrected(
+    index: np.ndarray, rows: np.ndarray, listing: Listing, corrections: Corrections
+) -> tuple[np.ndarray, Listing]:
     image_ids = np.zeros(len(listing.rows), np.uint64)
     image_ids[rows] = index["image_id"]
     corrected = corrections.apply(listing, image_ids)
     index["label"] = corrected.listing.rows["label"][rows]
-    return index[corrected.image_ids[rows] > 0]
+    return index[corrected.image_ids[rows] > 0], corrected.listing

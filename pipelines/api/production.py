@@ -63,7 +63,6 @@ def export(
     Where `out` is that folder itself, the export goes to `<model_name>/exports/` in it.
     """
     from components.evaluation.release.exporting import dataset_of, export_model
-
     from trainer import storage
     from trainer.data.dataset import Dataset
     from trainer.prediction.export import EXAMPLE, GRAPH
@@ -101,7 +100,6 @@ def drift(
 ) -> Drift:
     """Whether unlabelled images still look like those that the model was trained on."""
     from components.drift.survey import survey
-
     from trainer import storage
 
     folder = find_model(model, out, config, {"model_name": model_name})

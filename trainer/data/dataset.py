@@ -6,6 +6,7 @@ datasets/<fingerprint>/manifest.json  written last
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -20,6 +21,8 @@ from trainer import storage
 from trainer.data import records
 from trainer.errors import CorruptDataError, InputError
 from trainer.host import progress
+from trainer.labels import Task, sets_named, task_named
+from trainer.labels.sets import LabelSets
 from trainer.settings import digest
 from trainer.storage.documents import Document
 
@@ -58,6 +61,7 @@ class Split(BaseModel):
 
 class Manifest(Document):
     FORMAT = "shardline.dataset"
+    FORMAT_VERSION = 2  # adds `label_sets`
 
     fingerprint: str  # the same fingerprint means the same records in the same index order
     classes: list[str]  # in id order; a class keeps its place after its last image has gone
@@ -65,6 +69,14 @@ class Manifest(Document):
     background: str
     restart_markers: bool = False
     splits: dict[str, Split]
+    # Only with several labels. An index's `label` is then a position here, and not in `classes`.
+    label_sets: list[str] = []
+
+    def to_bytes(self, exclude: set[str] | None = None) -> bytes:
+        return super().to_bytes(None if self.label_sets else {"label_sets"})
+
+    def version_needed(self) -> int:
+        return 2 if self.label_sets else 1
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,23 @@ class Dataset:
         return self.manifest.classes
 
     @property
+    def task(self) -> Task:
+        return task_named("multi_label" if self.manifest.label_sets else "single_label")
+
+    @property
+    def label_names(self) -> list[str]:
+        """What each value of an index's `label` stands for."""
+        return self.manifest.label_sets or self.classes
+
+    @functools.cached_property
+    def label_sets(self) -> LabelSets:
+        """The class ids of each of `label_names`."""
+        return sets_named(self.task, self.label_names, self.classes)
+
+    def labels(self, split: str) -> LabelSets:
+        return self.label_sets.take(self.index(split)["label"])
+
+    @property
     def size(self) -> int:
         return sum(shard.size for split in self.manifest.splits.values() for shard in split.shards)
 
@@ -97,7 +126,7 @@ class Dataset:
 
     def class_counts(self) -> dict[str, int]:
         """Over all splits, of the classes that have images."""
-        counts = np.bincount(np.concatenate([self.index(split)["label"] for split in SPLITS]))
+        counts = LabelSets.joined(map(self.labels, SPLITS)).counts(len(self.classes))
         return {self.classes[label]: int(counts[label]) for label in np.flatnonzero(counts)}
 
     def shard_locations(self, split: str) -> list[str]:
@@ -121,7 +150,9 @@ class Dataset:
         return self.manifest.splits[split]
 
 
-def image_record(jpeg: bytes, height: int, width: int, label: int, class_name: str, source: str) -> bytes:
+def image_record(
+    jpeg: bytes, height: int, width: int, label: int | list[int], class_name: str | list[str], source: str
+) -> bytes:
     """One framed record of a shard."""
     features: dict[str, records.Value] = {
         "image/encoded": jpeg,

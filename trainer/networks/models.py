@@ -90,7 +90,7 @@ def describe(
 def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
     manifest = dataset.manifest
     fit = _usual_fit(dataset) if settings.fit == "auto" else settings.fit
-    return describe(
+    config = describe(
         settings.model,
         manifest.classes,
         settings.image_size,
@@ -99,6 +99,7 @@ def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
         fit,
         manifest.restart_markers,
     )
+    return config.model_copy(update={"task": dataset.task.name})
 
 
 def _usual_fit(dataset: Dataset) -> str:

@@ -32,9 +32,9 @@ class Document(BaseModel):
         """Lower than FORMAT_VERSION where an older release would read this very file rightly."""
         return self.FORMAT_VERSION
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, exclude: set[str] | None = None) -> bytes:
         header = {"format": self.FORMAT, "format_version": self.version_needed()}
-        return json.dumps(header | self.model_dump(mode="json"), indent=1).encode()
+        return json.dumps(header | self.model_dump(mode="json", exclude=exclude), indent=1).encode()
 
     @classmethod
     def from_bytes(cls: type[D], data: bytes, location: str) -> D:

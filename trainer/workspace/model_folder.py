@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from trainer import storage
 from trainer.errors import CorruptDataError, InputError
+from trainer.labels import TaskName
 from trainer.storage.documents import Document
 
 WEIGHTS = "model.safetensors"
@@ -39,10 +40,11 @@ class ModelConfig(Document):
     """`architecture`, `num_classes`, `label_names`, `model_args` and `pretrained_cfg` are what timm reads."""
 
     FORMAT = "shardline.model"
-    FORMAT_VERSION = 2  # adds `fit` and `resize`
+    FORMAT_VERSION = 2  # adds `fit`, `resize` and `task`
 
     architecture: str
     classes: list[str]
+    task: TaskName = "single_label"
     untrained_classes: list[int] = []  # ids that had no training image, and are never predicted
     preprocessing: Preprocessing
     num_classes: int

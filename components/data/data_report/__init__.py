@@ -38,8 +38,8 @@ def write_report(
     said: Sequence[str] = (),
 ) -> tuple[str, list[str]]:
     """Returns the report's location and its warnings."""
-    classes, records = dataset.classes, state.records
-    counts = np.bincount(records["label"] * 3 + records["split"], minlength=3 * len(classes)).reshape(-1, 3)
+    classes = dataset.classes
+    counts = np.column_stack([dataset.labels(split).counts(len(classes)) for split in SPLITS])
     totals = counts.sum(axis=1)
     samples = _samples(dataset, state)
     left_out = storage.join(dataset.location, LEFT_OUT)
@@ -60,13 +60,13 @@ def write_report(
         data=listing.data,
         source=listing.source,
         dataset=dataset,
-        split_counts=dict(zip(SPLITS, counts.sum(axis=0).tolist(), strict=True)),
+        split_counts={split: dataset.count(split) for split in SPLITS},
         class_count=np.count_nonzero(totals),
         classes=[(label, classes[label], counts[label].tolist()) for label in shown.tolist()],
         sizes=np.percentile(totals[totals > 0], [0, 50, 100], method="lower").tolist(),
         samples=[
             (
-                classes[label],
+                dataset.label_names[label],
                 [simplejpeg.encode_jpeg(pixels, 75, colorsubsampling="420") for pixels in images],
             )
             for label, images in sorted(samples.items())
@@ -106,7 +106,7 @@ def _warnings_on_images(
     if unreadable := sum(reject.unreadable for reject in rejects):
         yield f"Left out {unreadable:,} unreadable image(s), listed in {file}."
     if selection.conflicts:
-        yield f"Left out {len(selection.conflicts):,} file(s) whose image has several labels; see {file}."
+        yield f"Left out {len(selection.conflicts):,} file(s) whose image has several labels; see {file}. If that is meant, set task=multi_label."
     if selection.across_splits:
         yield f"{selection.across_splits:,} image(s) were in several of your splits. Each is kept in one."
     if state.header.changes and state.header.changes.moved:

@@ -14,6 +14,8 @@ from components.data.versions import splits
 from components.data.versions.copies.joining import joined
 from components.data.versions.state import EDIT, NAME, RECORD, State, past_splits, table_of
 from trainer.errors import InputError
+from trainer.labels import sets_named
+from trainer.labels.sets import LabelSets
 from trainer.settings import Settings, digest
 
 
@@ -25,6 +27,8 @@ class Duplicate(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Selection:
     classes: list[str]
+    label_sets: list[str]  # as in a manifest
+    members: LabelSets  # the class ids for each value of a record's `label`
     records: np.ndarray  # sorted by image id; where the pixels lie is not filled in
     rows: np.ndarray  # each record's row of the listing
     history: np.ndarray
@@ -35,7 +39,9 @@ class Selection:
     across_splits: int  # images that the user had put in more than one split
 
     def fingerprint(self, conversion: str) -> str:
-        return digest(conversion, self.classes, hashlib.sha256(self.records.tobytes()).hexdigest())
+        return digest(
+            conversion, self.classes + self.label_sets, hashlib.sha256(self.records.tobytes()).hexdigest()
+        )
 
 
 def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Settings) -> Selection:
@@ -43,15 +49,18 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     order = _copies_together(listing, image_ids, state)
     starts = columns.run_starts(image_ids[order])
     copies = np.diff(np.r_[starts, len(order)])
+    listing = _with_labels_merged(listing, order, starts, copies)
     labels = listing.rows["label"][order]
     agreed = np.minimum.reduceat(labels, starts) == np.maximum.reduceat(labels, starts)
     conflicts, duplicates = _left_out(listing, order, starts, copies, agreed)
     rows = order[starts[agreed]]
 
-    present = [listing.header.classes[label] for label in np.unique(listing.rows["label"][rows])]
+    present = listing.classes_among(listing.rows["label"][rows])
     refuse_few_classes(listing.data, present, conflicts)
     classes = list(dict.fromkeys([*state.header.classes, *present]))
-    ids = {name: index for index, name in enumerate(classes)}
+    label_sets = _label_sets(listing, rows, state)
+    members = sets_named(listing.task, label_sets or classes, classes)
+    ids = {name: index for index, name in enumerate(label_sets or classes)}
     class_ids = np.array([ids.get(name, 0) for name in listing.header.classes], np.uint32)
 
     records = np.zeros(len(rows), RECORD)
@@ -68,9 +77,16 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     allowed[torn] = _one_of(given[torn], either[torn], earlier[torn])
     units = np.where(groups > 0, groups, records["image_id"])
     units, earlier = joined(records["image_id"], units, allowed, earlier, state.likenesses, state.history)
+    of_images = members.take(records["label"])
     try:
         records["split"] = splits.assign(
-            units, records["label"], allowed, earlier, settings.validation_fraction, settings.test_fraction
+            units,
+            of_images.rarest(len(classes)),
+            allowed,
+            earlier,
+            settings.validation_fraction,
+            settings.test_fraction,
+            of_images,
         )
     except splits.TornGroup as group:
         members = {allowed[member]: listing.location(rows[member]) for member in group.members}
@@ -89,7 +105,41 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     edits = columns.merged(
         "key", state.edits, table_of(EDIT, records["image_id"][edited], state.originals(replaced[edited]))
     )
-    return Selection(classes, records, rows, history, names, edits, conflicts, duplicates, int(torn.sum()))
+    return Selection(
+        classes,
+        label_sets,
+        members,
+        records,
+        rows,
+        history,
+        names,
+        edits,
+        conflicts,
+        duplicates,
+        int(torn.sum()),
+    )
+
+
+def _with_labels_merged(
+    listing: Listing, order: np.ndarray, starts: np.ndarray, copies: np.ndarray
+) -> Listing:
+    """Copies of an image share their labels, where the task lets them."""
+    names = {}
+    for image in np.flatnonzero(copies > 1):
+        rows = order[starts[image] : starts[image] + copies[image]]
+        if merged := listing.task.merged(
+            listing.header.classes[label] for label in listing.rows["label"][rows]
+        ):
+            names |= dict.fromkeys(rows.tolist(), merged)
+    return listing.relabelled(names) if names else listing
+
+
+def _label_sets(listing: Listing, rows: np.ndarray, state: State) -> list[str]:
+    """A set keeps its number, as a class does, so that shards can stay."""
+    if not listing.header.labels:
+        return []
+    present = sorted(listing.header.classes[label] for label in np.unique(listing.rows["label"][rows]))
+    return list(dict.fromkeys([*state.header.label_sets, *present]))
 
 
 def _copies_together(listing: Listing, image_ids: np.ndarray, state: State) -> np.ndarray:

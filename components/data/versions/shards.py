@@ -67,7 +67,11 @@ def write_layout(listing: Listing, selection: Selection, catalogue: Catalogue, s
     for field in ("offset", "length", "shard", "height", "width"):
         records[field] = stored[field]
     shards = dict(enumerate(state.header.shards))
-    loose = np.flatnonzero(~_stays(records, stored, state.header.shards, len(catalogue.locations)))
+    # Under another task, the same numbers stand for other labels.
+    is_same_task = bool(state.header.label_sets) == bool(selection.label_sets)
+    loose = np.flatnonzero(
+        ~(_stays(records, stored, state.header.shards, len(catalogue.locations)) & is_same_task)
+    )
     loose = loose[np.lexsort((stored["offset"][loose], stored["shard"][loose]))]
 
     def write(members: dict[int, bytes]) -> tuple[Shard, list[int], list[int]]:
@@ -75,8 +79,9 @@ def write_layout(listing: Listing, selection: Selection, catalogue: Catalogue, s
         framed = []
         facts = records[order][["height", "width", "label"]].tolist()
         for member, (height, width, label) in zip(order, facts, strict=True):
-            name, path = selection.classes[label], listing.paths[selection.rows[member]]
-            framed.append(image_record(members.pop(member), height, width, label, name, path))
+            ids, path = selection.members.of_image(label), listing.paths[selection.rows[member]]
+            names = [selection.classes[id_] for id_ in ids]
+            framed.append(image_record(members.pop(member), height, width, ids, names, path))
         data = b"".join(framed)
         name = f"{SPLITS[records['split'][order[0]]]}-{hashlib.sha256(data).hexdigest()[:24]}.tfrecord"
         storage.write_bytes(storage.join(catalogue.datasets, "shards", name), data)
@@ -116,6 +121,7 @@ def publish(location: str, state: State, settings: Settings) -> None:
         background=settings.background.lower(),
         restart_markers=state.header.restart_markers,
         splits=splits,
+        label_sets=state.header.label_sets,
     ).save(storage.join(location, MANIFEST))
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from components.data.columns import run_starts
 from components.data.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION
+from trainer.labels.sets import LabelSets
 
 # For each set of splits, as bits, the first of train, validation and test.
 _FIRST_OF = np.array([NO_SPLIT, TRAIN, VALIDATION, TRAIN, TEST, TRAIN, VALIDATION, TRAIN], np.uint8)
@@ -28,8 +29,12 @@ def assign(
     earlier: np.ndarray,
     validation_fraction: float,
     test_fraction: float,
+    every_label: LabelSets | None = None,
 ) -> np.ndarray:
-    """Each argument has a value for each image: its unit's hash, class, allowed splits and earlier split."""
+    """Each argument has a value for each image: its unit's hash, class, allowed splits and earlier split.
+
+    Shares are kept by `labels`, and each split gets an image of each class in `every_label`.
+    """
     order = np.argsort(units, kind="stable")
     starts = run_starts(units[order])
     keys, sizes = units[order][starts], np.diff(np.r_[starts, len(units)])
@@ -52,7 +57,8 @@ def assign(
         free = chosen[pool] == NO_SPLIT
         chosen[pool[_share(unit_labels[pool], sizes[pool], free, draws, fraction)]] = split
     chosen = np.where(chosen == NO_SPLIT, _FIRST_OF[may], chosen)
-    _cover(chosen, np.where(new, may, 0), sizes, labels, unit_of, labels[order], starts)
+    by_unit = (LabelSets.one_each(labels) if every_label is None else every_label).take(order)
+    _cover(chosen, np.where(new, may, 0), sizes, by_unit.ids, unit_of[order][by_unit.owners])
     return chosen[unit_of]
 
 
@@ -76,10 +82,12 @@ def _cover(
     sizes: np.ndarray,
     labels: np.ndarray,
     unit_of: np.ndarray,
-    labels_by_unit: np.ndarray,
-    starts: np.ndarray,
 ) -> None:
-    """Moves new units into the splits that their classes lack. Train matters most, then test."""
+    """Moves new units into the splits that their classes lack. Train matters most, then test.
+
+    `labels` and `unit_of` have a value for each label of each image, in the order of the units.
+    """
+    starts = np.searchsorted(unit_of, np.arange(len(chosen) + 1))
     counts = np.zeros((int(labels.max()) + 1, 3), np.int64)
     np.add.at(counts, (labels, chosen[unit_of]), 1)
     candidates = np.flatnonzero(movable[unit_of])
@@ -94,7 +102,7 @@ def _cover(
             for unit in units[np.lexsort((-counts[label, chosen[units]], sizes[units]))]:
                 if counts[label, split]:
                     break
-                members = labels_by_unit[starts[unit] : starts[unit] + sizes[unit]]
+                members = labels[starts[unit] : starts[unit + 1]]
                 classes, moving = np.unique(members, return_counts=True)
                 origin = chosen[unit]
                 if origin not in needs[:rank] or (counts[classes, origin] > moving).all():

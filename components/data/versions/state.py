@@ -38,6 +38,7 @@ class StateHeader(Document):
 
     fingerprint: str = ""
     classes: list[str] = []
+    label_sets: list[str] = []  # as in the latest version's manifest
     conversion: str = ""  # names all that decides the stored pixels
     # Settled as a workspace begins, so that all its models and versions have one encoder's pixels.
     restart_markers: bool = False
@@ -109,6 +110,10 @@ def _recovered(datasets: str) -> State:
     for dataset, _ in versions(datasets):
         splits = (past_splits(dataset.index(name)["image_id"], split) for split, name in enumerate(SPLITS))
         classes = max(state.header.classes, dataset.classes, key=len)
-        header = StateHeader(classes=classes, restart_markers=dataset.manifest.restart_markers)
+        header = StateHeader(
+            classes=classes,
+            label_sets=dataset.manifest.label_sets,
+            restart_markers=dataset.manifest.restart_markers,
+        )
         state = State(header, history=columns.merged("key", *splits, state.history))
     return state

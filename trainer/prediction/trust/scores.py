@@ -1,4 +1,4 @@
-"""From a network's outputs to probabilities that mean what they say, and the score below which one is unsure."""
+"""The score below which an answer is unsure, and how well scores mean what they say."""
 
 import math
 
@@ -6,36 +6,8 @@ import numpy as np
 
 from trainer.prediction.trust import Threshold
 
-COLDEST, HOTTEST, SEARCH_STEPS = 0.02, 50.0, 24
 RISK = 0.05  # that a promised precision does not hold
 BINS, STEPS = 10, 1000
-
-
-def log_probabilities(logits: np.ndarray, untrained: list[int], temperature: float = 1.0) -> np.ndarray:
-    """Minus infinity for a class without training images; a row of NaN where the network broke down."""
-    scaled = (
-        np.where(np.isfinite(logits).all(axis=1, keepdims=True), logits, np.nan).astype(float) / temperature
-    )
-    scaled[:, untrained] = -np.inf
-    scaled -= scaled.max(axis=1, keepdims=True)
-    return scaled - np.log(np.exp(scaled).sum(axis=1, keepdims=True))
-
-
-def fit_temperature(logits: np.ndarray, labels: np.ndarray, untrained: list[int]) -> float:
-    """By likelihood, with one more mistake imagined: else a validation split with none would make every score 1."""
-    known = np.flatnonzero(~np.isin(labels, [-1, *untrained]))
-    doubt = 1 / (len(known) + 2)
-
-    def loss(log_temperature: float) -> float:
-        of_label = log_probabilities(logits, untrained, math.exp(log_temperature))[known, labels[known]]
-        of_others = np.log(np.maximum(1e-300, -np.expm1(of_label)))
-        return float(-((1 - doubt) * of_label + doubt * of_others).sum())
-
-    low, high = math.log(COLDEST), math.log(HOTTEST)
-    for _ in range(SEARCH_STEPS if len(known) else 0):
-        third = (high - low) / 3
-        low, high = (low, high - third) if loss(low + third) < loss(high - third) else (low + third, high)
-    return math.exp((low + high) / 2)
 
 
 def threshold_for(confidence: np.ndarray, correct: np.ndarray, target: float) -> Threshold:

@@ -1,0 +1,90 @@
+"""Each image's class ids, in memory that follows their number and not images times classes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class LabelSets:
+    sizes: np.ndarray  # for each image
+    ids: np.ndarray  # image after image, each one's in rising order
+
+    @classmethod
+    def of(cls, sets: Iterable[Sequence[int]]) -> "LabelSets":
+        ordered = [sorted(ids) for ids in sets]
+        return cls(
+            np.array(list(map(len, ordered)), np.int64),
+            np.array([id_ for ids in ordered for id_ in ids], np.int64),
+        )
+
+    @classmethod
+    def one_each(cls, ids: np.ndarray) -> "LabelSets":
+        return cls(np.ones(len(ids), np.int64), ids.astype(np.int64))
+
+    @classmethod
+    def marked(cls, marks: np.ndarray) -> "LabelSets":
+        return cls(marks.sum(axis=1), np.nonzero(marks)[1])
+
+    @classmethod
+    def joined(cls, parts: Iterable["LabelSets"]) -> "LabelSets":
+        every = [cls.of([]), *parts]
+        return cls(
+            np.concatenate([part.sizes for part in every]), np.concatenate([part.ids for part in every])
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.sizes) - self.sizes
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The image of each of `ids`."""
+        return np.repeat(np.arange(len(self)), self.sizes)
+
+    def of_image(self, image: int) -> list[int]:
+        return self.ids[self.starts[image] :][: self.sizes[image]].tolist()
+
+    def take(self, images: np.ndarray) -> "LabelSets":
+        sizes = self.sizes[images]
+        offsets = np.repeat(self.starts[images] - (np.cumsum(sizes) - sizes), sizes)
+        return LabelSets(sizes, self.ids[offsets + np.arange(len(offsets))])
+
+    def renumbered(self, new_ids: np.ndarray) -> "LabelSets":
+        """A class whose new id is -1 is left out."""
+        ids, owners = new_ids[self.ids], self.owners
+        ids, owners = ids[ids >= 0], owners[ids >= 0]
+        return LabelSets(np.bincount(owners, minlength=len(self)), ids[np.lexsort((ids, owners))])
+
+    def counts(self, class_count: int) -> np.ndarray:
+        return np.bincount(self.ids, minlength=class_count)
+
+    def marks(self, class_count: int) -> np.ndarray:
+        """Images x classes, so only for a batch."""
+        marks = np.zeros((len(self), class_count), bool)
+        marks[self.owners, self.ids] = True
+        return marks
+
+    def images_by_class(self, class_count: int) -> list[np.ndarray]:
+        return np.split(
+            self.owners[np.argsort(self.ids, kind="stable")], np.cumsum(self.counts(class_count))[:-1]
+        )
+
+    def shared_with(self, other: "LabelSets") -> "LabelSets":
+        shared = np.isin(self.owners << 32 | self.ids, other.owners << 32 | other.ids)
+        return LabelSets(np.bincount(self.owners[shared], minlength=len(self)), self.ids[shared])
+
+    def equals(self, other: "LabelSets") -> np.ndarray:
+        return (self.sizes == other.sizes) & (self.shared_with(other).sizes == self.sizes)
+
+    def rarest(self, class_count: int) -> np.ndarray:
+        """Each image's rarest class, or `class_count` where it has none."""
+        order = np.lexsort((self.counts(class_count)[self.ids], self.owners))
+        rarest = np.full(len(self), class_count)
+        rarest[self.sizes > 0] = self.ids[order][self.starts[self.sizes > 0]]
+        return rarest
