@@ -23,6 +23,8 @@ from components.data.sources.rows import (
     refuse_many_rejects,
     some_of,
 )
+from components.data.sources.several.choice import read_for_task
+from components.data.sources.several.sets import TASK, SetRows
 from trainer import storage
 from trainer.errors import InputError
 from trainer.labels import Task, sets_named, task_named
@@ -175,8 +177,11 @@ def refuse_no_images(data: str, count: int, rejects: list[Reject]) -> None:
 
 def _listed(data: str, settings: Settings, indexes: str = "") -> tuple[Listing, np.ndarray, np.ndarray]:
     """The listing, the split that the source gives each row, and which rows are likely to be images."""
-    found, containers = packed.read_anywhere(data, settings, read_source, indexes)
-    classes = _in_order(found)
+    found, containers = read_for_task(
+        settings, lambda chosen: packed.read_anywhere(data, chosen, read_source, indexes)
+    )
+    labels = _in_order(found) if isinstance(found, SetRows) else []
+    classes = sorted(found.classes) if labels else _in_order(found)
     rows = np.empty(len(found.paths), LISTED)
     rows["key"], rows["size"], rows["group"] = found.keys, found.sizes, found.groups
     rows["name"] = np.fromiter(map(columns.hash64, found.paths), np.uint64, len(rows))
@@ -186,12 +191,21 @@ def _listed(data: str, settings: Settings, indexes: str = "") -> tuple[Listing, 
 
     likely = ~np.fromiter(map(is_companion, found.paths), bool, len(rows))
     refuse_many_rejects(found.rejects, int(likely.sum()), settings.max_reject_fraction)
-    present = np.unique(rows["label"][likely])
+    if labels:
+        sets = sets_named(TASK, classes, labels).take(rows["label"][likely])
+        counts, bare = sets.counts(len(labels)), int((sets.sizes == 0).sum())
+    else:
+        counts, bare = np.bincount(rows["label"][likely], minlength=len(classes)), None
+    present = {name: count for name, count in zip(labels or classes, counts.tolist(), strict=True) if count}
     header = ListingHeader(
-        classes=classes, count=int(likely.sum()), class_count=len(present), record_image=found.record_image
+        classes=classes,
+        count=int(likely.sum()),
+        class_count=len(present),
+        record_image=found.record_image,
+        labels=labels,
     )
     splits = np.asarray(found.splits)
-    source = _sentence(data, found.source, classes, rows["label"][likely], splits[likely])
+    source = _sentence(data, found.source, present, splits[likely], bare)
     listing = Listing(
         header,
         data,
@@ -207,24 +221,28 @@ def _listed(data: str, settings: Settings, indexes: str = "") -> tuple[Listing, 
     return listing, splits, likely
 
 
-def _sentence(data: str, how: str, classes: list[str], labels: np.ndarray, splits: np.ndarray) -> str:
-    counts = [f"{classes[label]} {count:,}" for label, count in enumerate(np.bincount(labels)) if count]
+def _sentence(data: str, how: str, present: dict[str, int], splits: np.ndarray, bare: int | None) -> str:
+    """`bare` counts the images with no label, in multi-label data."""
+    counts = [f"{name} {count:,}" for name, count in present.items()]
     more = f" and {len(counts) - NAMED_CLASSES:,} more" if len(counts) > NAMED_CLASSES else ""
     marked = zip(("train", "validation", "test"), np.bincount(splits, minlength=3), strict=False)
     given = ", ".join(f"{count:,} as {name}" for name, count in marked if count)
-    return (
-        f"Read {data}{f' as {how}' if how else ''}: {len(labels):,} image{'s' * (len(labels) != 1)} in "
-        f"{len(counts):,} class{'es' * (len(counts) != 1)} ({', '.join(counts[:NAMED_CLASSES])}{more})"
-        f"{f', with {given}' if given else ''}."
-    )
+    images, named = f"image{'s' * (len(splits) != 1)}", f"({', '.join(counts[:NAMED_CLASSES])}{more})"
+    if bare is None:
+        held = f"{images} in {len(counts):,} class{'es' * (len(counts) != 1)} {named}"
+    else:
+        labels = f"{len(counts):,} label{'s' * (len(counts) != 1)}"
+        held = f"multi-label {images} with {labels} {named}, {bare:,} of them with no label"
+    return f"Read {data}{f' as {how}' if how else ''}: {len(splits):,} {held}{f', with {given}' if given else ''}."
 
 
 def _in_order(found: Rows) -> list[str]:
+    names = dict.fromkeys(found.label_names())
     if found.class_order:
-        return [name for name in dict.fromkeys([*found.class_order, *found.classes]) if name in found.classes]
-    if all(name.isdecimal() for name in found.classes):
-        return sorted(found.classes, key=lambda name: (len(name.lstrip("0")), name.lstrip("0"), name))
-    return sorted(found.classes)
+        return [name for name in dict.fromkeys([*found.class_order, *names]) if name in names]
+    if all(name.isdecimal() for name in names):
+        return sorted(names, key=lambda name: (len(name.lstrip("0")), name.lstrip("0"), name))
+    return sorted(names)
 
 
 def _allowed_splits(splits: np.ndarray, likely: np.ndarray, data: str) -> np.ndarray:

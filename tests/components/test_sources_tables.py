@@ -238,9 +238,6 @@ def test_datumaros_tables(table):
     assert [label for _, label in listed(single)] == ["dog", "cat", "dog", "cat", "cat"]
     with pytest.raises(InputError, match="the same image is labelled 'cat' and 'dog'"):
         prepared(single)  # its five files have the same bytes
-    for source in (folder / "kaggle_dataset/image_csv_multi_label" / table, folder / "roboflow_dataset"):
-        with pytest.raises(InputError, match="Multi-label"):
-            listed(source)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_settings_name_other_features(tmp_path):
         (packed(simple)[:-9], "damaged"),
         (gzip.compress(packed(simple))[:-99], "cut short"),
         (records.frame(b"\xff\xff"), r"not tf\.train\.Example"),
-        (packed(lambda i, n: simple(i, [n, 2])), "Multi-label"),
+        (packed(lambda i, n: simple(i, [n, 2])), "use the label 2"),
         (packed(lambda i, n: simple(i, n + 1)), r"label 2.*labels\.txt"),
         (b"just some text", "not a TFRecord"),
     ],

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from components.data.managed import scan_any
 from components.deployment import Deployment
 from components.platforms.vertex.datasets import data_location
 from components.run import plan
@@ -68,6 +69,22 @@ def test_a_run_is_unchanged_until_a_label_changes(datasets, cli, monkeypatch):
     assert not changed and "12 images" in second.source and "unlabelled" in second.warnings[0]
     datasets.labels[f"{BUCKET}/photos/0.jpg"] = "dog"
     assert planned("third")[1]
+
+
+def test_a_multi_label_dataset_and_vertexs_import_csv(datasets):
+    given = dict(zip(datasets.labels, [["dog", "cat"], ["cat"], ["None_of_the_above"], []] * 3, strict=True))
+    datasets.labels.update(given)
+    table = put(BUCKET, "import.csv", "\n".join(",".join(["training", uri, *given[uri]]) for uri in given))
+    names = {"dog": "cat|dog", "cat": "cat", "None_of_the_above": "(no label)"}
+    for data in (NAME, table):
+        listing = scan_any(data, Settings(), [BUCKET])
+        found = {
+            storage.name(path): at for path, at in zip(listing.paths, listing.rows["label"], strict=True)
+        }
+        assert {name: listing.header.classes[at] for name, at in found.items()} == {
+            storage.name(uri): names[labels[0]] for uri, labels in given.items() if labels
+        }
+        assert "9 multi-label images" in listing.source and "unlabelled" in listing.warnings[0]
 
 
 def test_one_of_several_annotation_sets_must_be_named(datasets, cli):

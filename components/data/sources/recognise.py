@@ -18,6 +18,7 @@ from components.data.sources.folders import (
 from components.data.sources.formats import workbook
 from components.data.sources.patterns import exclusion, pattern_advice, read_by_pattern, without_excluded
 from components.data.sources.rows import MAX_IMAGES, Rows, is_companion, located, too_many_images
+from components.data.sources.several.table import table_at
 from components.data.sources.tables.combining import label_the_rest, one_reading, read_tables, whole_of
 from components.data.sources.tables.label_table import LabelTable
 from components.data.sources.tables.table_layout import NotALabelTable
@@ -81,7 +82,7 @@ def _read_file(location: str, settings: Settings) -> Rows:
         raise InputError(
             f"{location} is a table, and label_pattern is set. Pass the folder, or leave that out."
         )
-    base, table, warnings = _table_at(location, settings)
+    base, table, warnings = _with_its_images(location, settings)
     rows = read_tables(base, [table])
     rows.warnings += warnings
     apply_split_lists(rows, Neighbours(base, [], settings), settings)
@@ -90,13 +91,13 @@ def _read_file(location: str, settings: Settings) -> Rows:
     return rows
 
 
-def _table_at(location: str, settings: Settings) -> tuple[str, LabelTable, list[str]]:
+def _with_its_images(location: str, settings: Settings) -> tuple[str, LabelTable, list[str]]:
     """The images lie below the table's folder, or, as for annotations/labels.csv, in a folder beside it."""
     folder = storage.parent(location)
     above, is_excluded = storage.parent(folder), exclusion(settings)
     mask = None
     try:
-        table = LabelTable(location, Finder(folder, lambda: _files_in(folder), is_excluded), settings)
+        table = table_at(location, Finder(folder, lambda: _files_in(folder), is_excluded), settings)
         if not (mask := table.first_mask()):
             return folder, table, []
     except NotALabelTable:
@@ -108,7 +109,7 @@ def _table_at(location: str, settings: Settings) -> tuple[str, LabelTable, list[
         for file in _files_in(storage.join(above, name))
     ]
     try:
-        beside = LabelTable(location, Finder(above, lambda: images, is_excluded), settings)
+        beside = table_at(location, Finder(above, lambda: images, is_excluded), settings)
     except NotALabelTable:
         if not mask:
             raise
@@ -267,9 +268,7 @@ def _tables_in(
         if classes and is_notes(path) and not (classes.rejects and neighbours.names_images(path)):
             continue
         try:
-            table = LabelTable(
-                located(finder.base, path), finder, settings, classes.classes if classes else ()
-            )
+            table = table_at(located(finder.base, path), finder, settings, classes.classes if classes else ())
             if classes and table.is_guesswork and not neighbours.names_images(path):
                 continue
             if classes and classes.rejects and label_the_rest(classes, table):

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from components.data.columns import hash64
@@ -34,6 +34,27 @@ _COMPANION_ENDINGS = tuple(
         *("html", "pdf", "py", "ipynb", "sh", "aae", "db", "cache", "npy", "mat", "xlsx", "docx"),
         *("xlsm", "xlsb", "xls", "ods", "parquet", "names", "lst"),
     )
+)
+
+
+class SeveralLabels(InputError):
+    """Data that was read as single-label may be multi-label."""
+
+    is_sure = True
+
+
+class MaybeSeveralLabels(SeveralLabels):
+    """The labels may as well be other cells."""
+
+    is_sure = False
+
+
+class TooManyClasses(InputError):
+    may_be_sets = False
+
+
+NEEDS_TASK = (
+    "Multi-label data needs task=multi_label; for a single-label model, keep one label for each image."
 )
 
 
@@ -106,6 +127,7 @@ class Rows:
         self.labels, self.splits = array("I"), array("B")
         self.classes: dict[str, int] = {}
         self.class_order: list[str] = []  # where the source numbers its classes
+        self.label_file, self.label_title = "", ""  # the table and the column of the labels, if any
         self.record_image = ""  # for TFRecords, the feature that holds the image
         self.is_packed = False  # read from containers, whose readers have seen to the files beside the images
         self.rejects: list[Reject] = []
@@ -116,9 +138,10 @@ class Rows:
     def add(
         self, path: str, size: int, stamp: str, label: str, split: int = NO_SPLIT, group: str = ""
     ) -> None:
-        if not (label := class_name(label)):
+        if not (label := self._class_of(label)):
             return self.reject(path, "no label", unreadable=False)
-        if label not in self.classes and means_no_label(label):
+        if (is_new := label not in self.classes) and self._means_no_label(label):
+            label = class_name(label)
             self.unlabelled[label] += 1
             return self.reject(path, f"no label: '{label}' is no class", unreadable=False)
         if fault := size_fault(size):
@@ -131,11 +154,27 @@ class Rows:
         self.groups.append(hash64(f"group {class_name(group)}") if group else 0)
         if len(self.paths) > MAX_IMAGES:
             raise too_many_images(self.base)
+        if is_new:
+            self._check_new_class(label)
+
+    def _class_of(self, label: str) -> str:
+        return class_name(label)
+
+    def _means_no_label(self, name: str) -> bool:
+        return means_no_label(name)
+
+    def _check_new_class(self, name: str) -> None:
         if len(self.classes) > MAX_CLASSES:
-            raise InputError(
-                f"{self.base} has more than {MAX_CLASSES:,} classes, which is the limit. "
-                "Check that the folders or the label column really name classes."
-            )
+            fault = too_many_classes(self.base)
+            fault.may_be_sets = any(re.search(r"[\s|;,]", name) for name in self.classes)
+            raise fault
+
+    def label_names(self) -> list[str]:
+        return list(self.classes)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """`names` has a new one for each of `label_names`."""
+        self.classes = {names[name]: id_ for name, id_ in self.classes.items()}
 
     def take(self, other: "Rows") -> None:
         """Adds another reading of the same base, whose classes are among these."""
@@ -155,7 +194,9 @@ class Rows:
         self.accounted_for |= other.accounted_for
 
     def drop(self, is_unwanted: Callable[[str], bool]) -> None:
-        kept = [at for at, path in enumerate(self.paths) if not is_unwanted(path)]
+        self.keep([at for at, path in enumerate(self.paths) if not is_unwanted(path)])
+
+    def keep(self, kept: list[int]) -> None:
         names = list(self.classes)
         self.classes = {}
         self.labels = array(
@@ -171,6 +212,13 @@ class Rows:
 
 def too_many_images(location: str) -> InputError:
     return InputError(f"{location} holds more than {MAX_IMAGES:,} images, which is the limit. Use a part.")
+
+
+def too_many_classes(location: str) -> TooManyClasses:
+    return TooManyClasses(
+        f"{location} has more than {MAX_CLASSES:,} classes, which is the limit. Check that the folders or the "
+        "label column really name classes. Several labels in a cell need task=multi_label."
+    )
 
 
 def some_of(rejects: list[Reject]) -> str:

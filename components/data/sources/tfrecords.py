@@ -13,7 +13,18 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import google_crc32c
 from PIL import Image
 
-from components.data.sources.rows import NO_SPLIT, TRAIN, Rows, split_named, split_within
+from components.data.sources.rows import (
+    NEEDS_TASK,
+    NO_SPLIT,
+    TRAIN,
+    Rows,
+    SeveralLabels,
+    class_name,
+    split_named,
+    split_within,
+)
+from components.data.sources.several.cells import listed
+from components.data.sources.several.sets import is_multi_label, rows_for
 from components.data.sources.tables.table_text import TextFile
 from trainer import storage
 from trainer.data import records
@@ -42,7 +53,7 @@ class _Found(NamedTuple):
     size: int
     stamp: str
     label: Any
-    number: int | None
+    numbers: tuple[tuple[Any, int], ...]  # of the labels, where the record numbers them
     split: int
 
 
@@ -93,11 +104,12 @@ def image_in(example: Example, feature: str) -> bytes:
 def read_tfrecords(base: str, files: list[Entry], neighbours: list[Entry], settings: Settings) -> Rows:
     locations = [storage.join(base, file.path) for file in files]
     first, image, label = _labelled_example(base, files, settings)
+    several = is_multi_label(settings)
 
     def summarise(location: str) -> list[_Found]:
-        return [_summary(example, image, label, location) for example in examples(location)]
+        return [_summary(example, image, label, location, several) for example in examples(location)]
 
-    rows = Rows(base)
+    rows = rows_for(base, settings)
     rows.record_image = image
     rows.source = f"{len(files):,} TFRecord file(s), with images in '{image}' and classes in '{label}'"
     list_location, names = (
@@ -108,13 +120,19 @@ def read_tfrecords(base: str, files: list[Entry], neighbours: list[Entry], setti
         own_split = split_within(storage.name(file.path))
         own_split = split_within(file.path) if own_split == NO_SPLIT else own_split
         for position, record in enumerate(found):
-            name = _class_of(record.label, names, list_location)
-            if record.number is not None:
-                numbers.setdefault(name, record.number)
+            # Lists are named afterwards, since 0 and 1 may be marks and not numbers.
+            name = _class_of(record.label, {} if several else names, list_location)
+            for value, number in record.numbers:
+                numbers.setdefault(_class_of(value, {} if several else names, list_location), number)
             split = own_split if record.split == NO_SPLIT and len(files) > 1 else record.split
             split = split if settings.split_column == "auto" else NO_SPLIT
             rows.add(f"{file.path}#{position}", record.size, record.stamp, name, split)
     rows.class_order = sorted(numbers, key=lambda name: (numbers[name], name))
+    if several and isinstance(_first(first, label), int):
+        found_numbers = sorted(filter(str.isdecimal, rows.label_names()), key=int)
+        named = {number: class_name(_class_of(int(number), names, list_location)) for number in found_numbers}
+        rows.rename({name: named.get(name, name) for name in rows.label_names()})
+        rows.class_order = list(named.values())
     if unlabelled := sum(reject.reason == "no label" for reject in rows.rejects):
         rows.warnings.append(f"Left out {unlabelled:,} record(s) with no label in '{label}'.")
     return rows
@@ -125,7 +143,7 @@ def _labelled_example(base: str, files: list[Entry], settings: Settings) -> tupl
     fault = None
     for file in sorted(files, key=lambda file: split_within(file.path) != TRAIN):
         location = storage.join(base, file.path)
-        if (first := next(examples(location), None)) is not None:
+        if (first := _first_with_labels(location, settings)) is not None:
             try:
                 return first, *_features(location, first, settings)
             except InputError as error:
@@ -133,19 +151,34 @@ def _labelled_example(base: str, files: list[Entry], settings: Settings) -> tupl
     raise fault or InputError(f"The TFRecords in {base} are empty. Write them again.")
 
 
-def _summary(example: Example, image: str, label: str, location: str) -> _Found:
-    if len(example.get(label, ())) > 1:
-        raise InputError(
-            f"{location} has several values of '{label}' in one record. Multi-label data is not supported: "
-            "write one label for each image, or choose another feature with --set label_feature=NAME."
+def _first_with_labels(location: str, settings: Settings) -> Example | None:
+    """An empty list of labels does not show whether they are names or numbers."""
+    usual = (*_NAME_FEATURES, *_NUMBER_FEATURES)
+    features = usual if settings.label_feature == "auto" else (settings.label_feature,)
+    first = None
+    for example in examples(location):
+        given = [example[name] for name in features if name in example]
+        if not given or any(given):
+            return example
+        first = first or example
+    return first
+
+
+def _summary(example: Example, image: str, label: str, location: str, several: bool) -> _Found:
+    values = example.get(label, [])
+    if len(values) > 1 and not several:
+        raise SeveralLabels(
+            f"{location} has several values of '{label}' in one record. {NEEDS_TASK} To read another feature, "
+            "set label_feature."
         )
     data, split = image_in(example, image), _first(example, "split")
-    numbers = [_first(example, name) for name in (label, *_NUMBER_FEATURES)]
+    numbered = (name for name in (label, *_NUMBER_FEATURES) if isinstance(_first(example, name), int))
+    is_list = several and label in example and len(values) != 1
     return _Found(
         len(data),
         stamp_of(data),
-        _first(example, label),
-        next((number for number in numbers if isinstance(number, int)), None),
+        listed(_class_of(value, {}, "") for value in values) if is_list else _first(example, label),
+        tuple(dict(zip(values, example.get(next(numbered, ""), ()), strict=False)).items()),
         split_named(split.decode(errors="replace")) if isinstance(split, bytes) else NO_SPLIT,
     )
 
@@ -192,6 +225,8 @@ def _class_list(base: str, neighbours: list[Entry]) -> tuple[str, dict[int, str]
 
 
 def _class_of(label: Any, names: dict[int, str], list_location: str) -> str:
+    if isinstance(label, str):
+        return label
     if isinstance(label, bytes):
         return label.decode(errors="backslashreplace")
     if label is None or label < 0:  # TensorFlow Datasets gives -1 to a test set without labels

@@ -27,7 +27,7 @@ class Datasets:
         api.route("GET", rf"{HOST}/v1/({LOCATION}/datasets/\d+/operations/\d+)", self._finish)
 
     def create(self, name, labels, kind="image"):
-        """`labels` gives each image's class, or None. They are the annotation set 1."""
+        """`labels` gives each image's class, a list of them, or None. They are the annotation set 1."""
         self.kinds[name], self.sets[name] = kind, {"1": labels}
 
     def _get(self, request, name):
@@ -80,4 +80,7 @@ class Datasets:
         if label is None:
             return row | {"classificationAnnotations": []}
         of_set = {"aiplatform.googleapis.com/annotation_set_name": number}
+        if isinstance(label, list):
+            annotations = [{"displayName": name, "annotationResourceLabels": of_set} for name in label]
+            return row | {"classificationAnnotations": annotations}
         return row | {"classificationAnnotation": {"displayName": label, "annotationResourceLabels": of_set}}

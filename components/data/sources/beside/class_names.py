@@ -29,7 +29,8 @@ def may_name_classes(path: str) -> bool:
 
 
 def is_numbered(rows: Rows) -> bool:
-    return bool(rows.classes) and all(name.isdecimal() and len(name) < 10 for name in rows.classes)
+    names = rows.label_names()
+    return bool(names) and all(name.isdecimal() and len(name) < 10 for name in names)
 
 
 def apply_class_names(rows: Rows, paths: list[str], settings: Settings) -> None:
@@ -39,7 +40,7 @@ def apply_class_names(rows: Rows, paths: list[str], settings: Settings) -> None:
         raise InputError(f"class_names is set, but the classes in {rows.base} are not numbers. Leave it out.")
     if settings.class_names == "none" or not is_numbered(rows):
         return
-    numbers = [int(name) for name in rows.classes]
+    numbers = [int(name) for name in rows.label_names()]
     if typed:
         locations = [file_of_setting(rows.base, "class_names", settings.class_names)]
     else:
@@ -61,7 +62,7 @@ def apply_class_names(rows: Rows, paths: list[str], settings: Settings) -> None:
         ]
     elif readings:
         location, names = next(iter(readings.items()))
-        rows.classes = dict(zip(names, rows.classes.values(), strict=True))
+        rows.rename(dict(zip(rows.label_names(), names, strict=True)))
         rows.class_order = [name for _, name in sorted(zip(numbers, names, strict=True))]
         rows.source += f", with class names from {storage.name(location)}"
         rows.accounted_for.update(readings)

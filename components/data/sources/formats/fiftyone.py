@@ -3,7 +3,7 @@
 from typing import Any
 
 from components.data.sources.formats.table import FaultyExport, HeldTable
-from components.data.sources.tables.table_text import LIST_SEPARATOR, TextFile, as_cell
+from components.data.sources.tables.table_text import EMPTY_LIST, LIST_SEPARATOR, TextFile, as_cell
 from trainer import storage
 
 
@@ -24,7 +24,7 @@ def read(text: TextFile, document: dict[str, Any]) -> HeldTable:
 
     def label(stem: str, target: Any) -> str:
         if isinstance(target, list):
-            return LIST_SEPARATOR.join(label(stem, one) for one in target)
+            return LIST_SEPARATOR.join(label(stem, one) for one in target) if target else EMPTY_LIST
         if isinstance(target, dict):
             if "bounding_box" in target or "label" not in target:
                 raise FaultyExport(
@@ -47,4 +47,6 @@ def read(text: TextFile, document: dict[str, Any]) -> HeldTable:
 
     labelled = ([stem, label(stem, target)] for stem, target in document["labels"].items())
     rows = [(0, ["image", "label"]), *enumerate(labelled, 1)]
-    return HeldTable(text.location, f"the FiftyOne export {storage.name(text.location)}", rows, text.warnings)
+    return HeldTable(
+        text.location, f"the FiftyOne export {storage.name(text.location)}", rows, text.warnings, {"label"}
+    )

@@ -3,14 +3,16 @@
 import itertools
 import json
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
 from components.data.sources.finder import looks_like_image
 from components.data.sources.formats.table import FaultyExport, HeldTable
+from components.data.sources.several.sets import is_multi_label
 from components.data.sources.tables.table_layout import GROUP_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
-from components.data.sources.tables.table_text import LIST_SEPARATOR, TextFile, as_cell
+from components.data.sources.tables.table_text import EMPTY_LIST, LIST_SEPARATOR, TextFile, as_cell
 from trainer import storage
 from trainer.settings import Settings
 
@@ -23,10 +25,13 @@ class _Task:
     line: int
     data: dict[str, str] = field(default_factory=dict)
     answers: dict[str, set[str]] = field(default_factory=dict)  # to each question, by all annotators
+    annotations: int = 0
+    answered: Counter[str] = field(default_factory=Counter)
 
     def answer(self, question: str, label: str) -> None:
         if label:
             self.answers.setdefault(question, set()).add(label)
+            self.answered[question] += 1
 
 
 def is_full_export(document: Any) -> bool:
@@ -43,6 +48,7 @@ def read_full(text: TextFile, document: list[Any], settings: Settings) -> HeldTa
             task = _Task(number, {name: _path(as_cell(value)) for name, value in item["data"].items()})
             done = [one for one in item.get("annotations") or [] if not one.get("was_cancelled")]
             for annotation in [one for one in done if one.get("ground_truth")] or done:
+                task.annotations += 1
                 results = annotation.get("result") or []
                 # A choice that shares a region's id describes that region, not the image.
                 regions = {result.get("id") for result in results if _chosen(result.get("value")) is None}
@@ -88,6 +94,7 @@ def read_flat(text: TextFile, settings: Settings) -> HeldTable | None:
     for line, row in records:
         data = {name: _path(row.get(name, "")) for name in kept if name not in questions}
         task = tasks.setdefault(tuple(data[name] for name in images if name in data), _Task(line, data))
+        task.annotations += any(cell for name, cell in row.items() if plain(name) == "annotationid")
         for question in questions:
             task.answer(question, _in_cell(row.get(question, "")))
     return _table(text, list(tasks.values()), settings)
@@ -101,6 +108,8 @@ def _table(text: TextFile, tasks: list[_Task], settings: Settings) -> HeldTable:
     rows, disputed = [(0, [*columns, title])], []
     for task in tasks:
         answers = sorted(task.answers.get(question, ()))
+        if is_multi_label(settings) and task.answered[question] < task.annotations:
+            answers.append(EMPTY_LIST)  # submitted with nothing ticked
         if len(answers) > 1:
             name = next(filter(looks_like_image, task.data.values()), f"task {task.line:,}")
             disputed.append(f"{name} ({', '.join(answers[:5])})".replace(LIST_SEPARATOR, " and "))
@@ -114,7 +123,7 @@ def _table(text: TextFile, tasks: list[_Task], settings: Settings) -> HeldTable:
             raise FaultyExport(f"There are only {said} {remedy}")
         warnings.append(f"Left out {said} {remedy}")
     description = f"the Label Studio export {storage.name(text.location)}, answers to '{question}'"
-    return HeldTable(text.location, description, rows, warnings)
+    return HeldTable(text.location, description, rows, warnings, {title})
 
 
 def _question(location: str, tasks: list[_Task], typed: str) -> str:

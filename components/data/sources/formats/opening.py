@@ -8,8 +8,10 @@ from typing import Any
 from components.data.sources.finder import looks_like_image
 from components.data.sources.formats import fiftyone, label_studio, parquet, workbook
 from components.data.sources.formats.table import FaultyExport, HeldTable, Table
+from components.data.sources.rows import NEEDS_TASK, SeveralLabels
+from components.data.sources.several.sets import is_multi_label
 from components.data.sources.tables.table_layout import NotALabelTable
-from components.data.sources.tables.table_text import TextFile, as_cell
+from components.data.sources.tables.table_text import TextFile, as_label
 from trainer.settings import Settings
 
 TABLE_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet", *workbook.ENDINGS, ".txt", ".json")
@@ -41,8 +43,11 @@ def open_table(
             f"{location} is in COCO's form, which is not read. Write a CSV of file and label, and pass that."
         )
     if _maps_images_to_labels(document):
-        rows = [["image", "label"], *([name, as_cell(label)] for name, label in document.items())]
-        return HeldTable(location, text.description, list(enumerate(rows)), text.warnings)
+        lists = {"label" for label in document.values() if isinstance(label, list)}
+        if lists and not is_multi_label(settings):
+            raise SeveralLabels(f"{location} gives images lists of labels. {NEEDS_TASK}")
+        rows = [["image", "label"], *([name, as_label(label)] for name, label in document.items())]
+        return HeldTable(location, text.description, list(enumerate(rows)), text.warnings, lists)
     if label_studio.is_full_export(document):
         return label_studio.read_full(text, document, settings)
     return label_studio.read_flat(text, settings) or text
@@ -52,7 +57,9 @@ def _maps_images_to_labels(document: Any) -> bool:
     return (
         isinstance(document, dict)
         and bool(document)
-        and all(looks_like_image(name) and isinstance(label, str | int) for name, label in document.items())
+        and all(
+            looks_like_image(name) and isinstance(label, str | int | list) for name, label in document.items()
+        )
     )
 
 

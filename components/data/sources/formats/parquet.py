@@ -7,7 +7,7 @@ from typing import Any
 from components.data.sources.formats.table import HeldTable
 from components.data.sources.rows import MAX_IMAGES
 from components.data.sources.tables.table_layout import NotALabelTable
-from components.data.sources.tables.table_text import MAX_TABLE_BYTES, as_cell
+from components.data.sources.tables.table_text import MAX_TABLE_BYTES, as_label
 from trainer import storage
 from trainer.errors import InputError
 
@@ -22,15 +22,18 @@ class HoldsImages(NotALabelTable):
 def read(location: str) -> HeldTable:
     import pyarrow  # slow to import
 
+    lists: set[str] = set()
     try:
-        rows = list(enumerate(_rows(location)))
+        rows = list(enumerate(_rows(location, lists)))
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and not _is_about_content(error):
             raise
         raise InputError(
             f"{location} is not a Parquet file, or is damaged ({str(error).strip()}). Write it again."
         ) from None
-    return HeldTable(location, f"the Parquet table {storage.name(location)}", rows)
+    return HeldTable(
+        location, f"the Parquet table {storage.name(location)}", rows, list_columns=lists, has_nulls=True
+    )
 
 
 def _is_about_content(error: OSError) -> bool:
@@ -38,7 +41,8 @@ def _is_about_content(error: OSError) -> bool:
     return type(error) is OSError and error.errno is None and error.__cause__ is None
 
 
-def _rows(location: str) -> Iterator[list[str]]:
+def _rows(location: str, lists: set[str]) -> Iterator[list[str]]:
+    """Adds the columns of lists to `lists`."""
     from pyarrow import parquet, types
 
     too_large = InputError(
@@ -57,6 +61,7 @@ def _rows(location: str) -> Iterator[list[str]]:
         if size > MAX_TABLE_BYTES or reader.metadata.num_rows > MAX_IMAGES:
             raise too_large
         names = _class_names(reader.schema_arrow.metadata or {})
+        lists.update(column.name for column in reader.schema_arrow if "list<" in str(column.type)[:16])
         yield columns
         size = 0
         # As dictionaries, a long value that every row repeats is held once.
@@ -84,7 +89,9 @@ def _holds_words(column: Any) -> bool:
         return kind.get_field_index("path") >= 0
     if column.name.startswith("__index_level_") and types.is_integer(kind):
         return False
-    return not (types.is_nested(kind) and types.is_floating(getattr(kind, "value_type", kind)))
+    return column.name == "labels" or not (
+        types.is_nested(kind) and types.is_floating(getattr(kind, "value_type", kind))
+    )
 
 
 def _holds_images(reader: Any) -> bool:
@@ -100,12 +107,23 @@ def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
     """Hugging Face stores a ClassLabel as a number, and its names in the schema."""
     try:
         features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name: list(of["names"]) for name, of in features.items() if "names" in of}
+        return {name: names for name, feature in features.items() if (names := names_of(feature))}
     except (KeyError, ValueError, TypeError, AttributeError):
         return {}
 
 
+def names_of(feature: Any) -> list[str]:
+    """Of a ClassLabel, or a list of them in either of Hugging Face's spellings."""
+    if isinstance(feature, list):
+        return names_of(feature[0]) if feature else []
+    if not isinstance(feature, dict):
+        return []
+    return list(feature.get("names") or names_of(feature.get("feature")))
+
+
 def _cell(value: Any, names: list[str] | None) -> str:
+    if isinstance(value, list):
+        value = [_cell(one, names) if names or isinstance(one, bytes) else one for one in value]
     if isinstance(value, dict):
         value = value.get("path")
     if isinstance(value, bytes):
@@ -114,4 +132,4 @@ def _cell(value: Any, names: list[str] | None) -> str:
         value = int(value)
     if names and type(value) is int and value < len(names):
         value = names[value] if value >= 0 else None
-    return as_cell(value)
+    return as_label(value)

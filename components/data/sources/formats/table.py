@@ -14,6 +14,8 @@ class FaultyExport(InputError):
 
 class Table(Protocol):
     location: str
+    list_columns: set[str]  # whose labels the file itself keeps apart; known once the rows have begun
+    has_nulls: bool  # so that a blank cell is one that nobody has filled in
 
     @property
     def description(self) -> str:
@@ -32,6 +34,8 @@ class HeldTable:
     description: str
     held: list[Row]
     warnings: list[str] = field(default_factory=list)
+    list_columns: set[str] = field(default_factory=set)
+    has_nulls: bool = False
 
     def rows(self) -> Iterator[Row]:
         return tidy_rows(self.held)

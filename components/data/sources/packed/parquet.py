@@ -12,15 +12,20 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from components.data.sources.formats.parquet import names_of
 from components.data.sources.packed import members
 from components.data.sources.rows import (
     MAX_IMAGES,
+    NEEDS_TASK,
     NO_SPLIT,
     Rows,
+    SeveralLabels,
     split_named,
     split_within,
     too_many_images,
 )
+from components.data.sources.several.cells import listed
+from components.data.sources.several.sets import is_multi_label, rows_for
 from components.data.sources.tables.table_layout import GROUP_NAMES, plain
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
@@ -57,7 +62,7 @@ def image_column(location: str, settings: Settings) -> str:
 
 def read_files(base: str, files: dict[Entry, str], settings: Settings) -> Rows:
     """`files` has the image column of each."""
-    rows, used = Rows(base), {}
+    rows, used = rows_for(base, settings), {}
     unlabelled: list[str] = []
     for entry, image in files.items():
         location = storage.join(base, entry.path)
@@ -75,7 +80,7 @@ def read_files(base: str, files: dict[Entry, str], settings: Settings) -> Rows:
             split = _other_column(location, file, "split_column", settings, usual=("split", "mluse"))
             group = _other_column(location, file, "group_column", settings, usual=GROUP_NAMES)
             for number, (size, cells) in enumerate(_cells(file, image, [label, split, group])):
-                name = _class(cells.get(label), names, location)
+                name = _label(cells.get(label), names, location, settings)
                 if not name:
                     unlabelled.append(entry.path)
                 given = _split(cells.get(split), location)
@@ -88,6 +93,7 @@ def read_files(base: str, files: dict[Entry, str], settings: Settings) -> Rows:
                     "" if cells.get(group) is None else str(cells[group]),
                 )
     label = next(filter(None, used), "")
+    rows.label_title = plain(label)
     rows.source = f"{len(files):,} Parquet file(s), with images in '{used[label]}' and classes in '{label}'"
     if unlabelled:
         rows.warnings.append(
@@ -174,9 +180,9 @@ def _class_names(file: pq.ParquetFile) -> dict[str, dict[int, str]]:
     try:
         features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
         return {
-            column: dict(enumerate(map(str, feature["names"])))
+            column: dict(enumerate(map(str, names)))
             for column, feature in features.items()
-            if isinstance(feature, dict) and feature.get("names") and column in file.schema_arrow.names
+            if (names := names_of(feature)) and column in file.schema_arrow.names
         }
     except (TypeError, KeyError, ValueError, AttributeError):
         return {}
@@ -190,7 +196,10 @@ def _label_column(
         found = [name for name in present if name == settings.label_column]
     else:
         found = [name for usual in LABEL_COLUMNS for name in present if name.lower() == usual][:1]
-        found = found if found and (found[0] in named or not named) else list(named)
+        lists = [name for name in present if "list<" in str(file.schema_arrow.field(name).type)[:16]]
+        single = [name for name in named if name not in lists]
+        found = found if found and (found[0] in named or not single) else single
+        found = found or [name for name in lists if name in named or name.lower() == "tags"]
     if len(found) == 1 or (optional and not found and split_within(location) != NO_SPLIT):
         return "".join(found)
     raise InputError(
@@ -214,11 +223,20 @@ def _other_column(
     return asked
 
 
+def _label(cell: Any, names: dict[int, str], location: str, settings: Settings) -> str:
+    if not isinstance(cell, list):
+        return _class(cell, names, location)
+    if not is_multi_label(settings):
+        raise SeveralLabels(f"{location} has lists in its label column. {NEEDS_TASK}")
+    labels = [_class(value, names, location) for value in cell]
+    return listed(labels) if any(labels) or not cell else ""
+
+
 def _class(label: Any, names: dict[int, str], location: str) -> str:
     if isinstance(label, list | dict):
         raise InputError(
-            f"{location} has several values in one row of its label column. Multi-label data is not "
-            "supported: choose a column with one label for each image, with --set label_column=NAME."
+            f"{location} has boxes or other nested values in its label column. Choose a column of names or "
+            "numbers, with --set label_column=NAME."
         )
     if label is None or label != label:  # NaN is a data frame's gap
         return ""

@@ -8,12 +8,14 @@ from typing import Any
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives
 from components.data.sources.packed.members import Archive
-from components.data.sources.rows import NO_SPLIT, Rows, split_within
+from components.data.sources.rows import NEEDS_TASK, NO_SPLIT, Rows, SeveralLabels, split_within
+from components.data.sources.several.cells import listed
+from components.data.sources.several.sets import is_multi_label, rows_for
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings
 
-LABEL_FIELDS = ("label", "cls", "class", "class_name", "category")
+LABEL_FIELDS = ("label", "cls", "class", "class_name", "category", "labels")
 MAX_LABEL_BYTES = 1 << 20
 
 Sample = dict[str, str]  # member names by ending
@@ -39,7 +41,7 @@ def label_ending(shards: list[Archive], settings: Settings) -> str:
 
 
 def read_shards(base: str, shards: list[Archive], ending: str, settings: Settings) -> Rows:
-    rows = Rows(base)
+    rows = rows_for(base, settings)
     rows.source = f"{len(shards):,} WebDataset shard(s), with classes from the .{ending} files"
     unlabelled = 0
     for shard in shards:
@@ -101,10 +103,16 @@ def _labels(shard: Archive, names: list[str], settings: Settings) -> Iterator[tu
         except (ValueError, RecursionError):
             raise InputError(f"{shard.location}/{name} is not UTF-8 text or JSON. Write it again.") from None
         if isinstance(label, list) or (isinstance(label, str) and "\n" in label):
-            raise InputError(
-                f"{shard.location}/{name} gives one image several labels. Multi-label data is not supported: "
-                "keep one label for each image."
-            )
+            if not is_multi_label(settings):
+                raise SeveralLabels(f"{shard.location}/{name} gives one image several labels. {NEEDS_TASK}")
+            values = label if isinstance(label, list) else label.splitlines()
+            if any(isinstance(value, list | dict) for value in values):
+                raise InputError(
+                    f"{shard.location}/{name} has labels that are not names or numbers. Write them so."
+                )
+            label = listed(str(value) for value in values if value is not None)
+        elif data is not None and label == "" and is_multi_label(settings):
+            label = listed([])
         if isinstance(label, str) and len(label) < 19 and label.removeprefix("-").isdecimal():
             label = int(label)
         yield name, label if label is None or type(label) is int else str(label)

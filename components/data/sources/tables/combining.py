@@ -46,7 +46,7 @@ def read_tables(base: str, tables: list[LabelTable]) -> Rows:
 
 
 def _together(base: str, tables: list[LabelTable], by_split: bool) -> Rows:
-    rows = Rows(base)
+    rows = tables[0].new_rows(base)
     for table in tables:
         table.read_into(rows, table.default_split if by_split else NO_SPLIT)
     more = ", ".join(table.name for table in tables[1:4]) + " and more" * (len(tables) > 4)

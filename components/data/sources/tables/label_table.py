@@ -9,21 +9,24 @@ from typing import NamedTuple
 from components.data.sources import formats
 from components.data.sources.finder import AmbiguousName, Finder, in_mask_folder, looks_like_image
 from components.data.sources.rows import (
+    NEEDS_TASK,
     NO_SPLIT,
     TRAIN,
     VALIDATION,
+    MaybeSeveralLabels,
     Rows,
+    SeveralLabels,
     split_named,
     split_of_folders,
     split_of_list,
 )
 from components.data.sources.tables.table_layout import Layout, NotALabelTable, find_layout, plain, truth
-from components.data.sources.tables.table_text import LIST_SEPARATOR, SAMPLE_ROWS, TextFile
+from components.data.sources.tables.table_text import EMPTY_LIST, LIST_SEPARATOR, SAMPLE_ROWS, TextFile
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings
 
-_NO_VALUE = {"#N/A", "N/A", "NaN", "nan", "NULL", "null", "<NA>", "#REF!", "#VALUE!"}
+NO_VALUE = {"#N/A", "N/A", "NaN", "nan", "NULL", "null", "<NA>", "#REF!", "#VALUE!"}
 _NUMBER = re.compile(r"-?[\d.]+")
 _UNASSIGNED = ("", "unassigned")
 
@@ -78,7 +81,11 @@ class LabelTable:
             column for column in (layout.path, layout.label, layout.split, layout.group) if column is not None
         ]
         names = [layout.header[column] if layout.header else str(column + 1) for column in used]
-        names += [f"{len(layout.one_hot)} of 0 or 1"] if layout.one_hot else []
+        names += (
+            [f"{len(layout.one_hot)} of {'labels' if layout.holds_names else '0 or 1'}"]
+            if layout.one_hot
+            else []
+        )
         return f"{self._text.description} (columns {', '.join(names[:-1])} and {names[-1]})"
 
     @property
@@ -94,9 +101,13 @@ class LabelTable:
         path = self._file_named(cell)
         return path if path and in_mask_folder(f"{storage.name(self._finder.base)}/{path}") else None
 
+    def new_rows(self, base: str) -> Rows:
+        return Rows(base)
+
     def read_into(self, rows: Rows, default_split: int = NO_SPLIT) -> None:
         rows.warnings += self._text.warnings
         rows.accounted_for.add(self.location)
+        rows.label_file, rows.label_title = self.location, self._title(self._layout.label)
         self._finder.choices.clear()
         if self._layout.label_is_guessed and self._layout.label is not None:
             column = self._layout.header[self._layout.label]
@@ -108,7 +119,8 @@ class LabelTable:
         for item in self._items():
             split = default_split if item.split == NO_SPLIT else item.split
             hint = self.own_split if split == NO_SPLIT else split
-            file = self._finder.find(item.path, self._folder, hint, item.label) if item.path else None
+            label = item.label.strip(LIST_SEPARATOR)
+            file = self._finder.find(item.path, self._folder, hint, label) if item.path else None
             if file and self.own_split == hint == TRAIN and self._finder.strays_into_test(item.path, file):
                 file = None
             if self._finder.is_excluded(file.path if file else item.path):
@@ -120,7 +132,7 @@ class LabelTable:
                     rows.reject(missing, reason, unreadable=bool(item.label))
                 continue
             if split == NO_SPLIT and self._layout.split is None and self._settings.split_column == "auto":
-                split = split_of_folders(file.path, item.label)
+                split = split_of_folders(file.path, label)
             labels.setdefault(item.label, item.line)
             rows.add(file.path, file.size, file.stamp, item.label, split, item.group)
         self._refuse_lists(labels)
@@ -134,6 +146,8 @@ class LabelTable:
         if "" in labels:
             rows.warnings.append(
                 f"Left out unlabelled rows of {self.location}, the first on line {labels['']:,}."
+                + " If they are images with none of the labels, set task=multi_label."
+                * (bool(self._layout.one_hot) and self._settings.task != "multi_label")
             )
 
     def _may_name_file(self, cell: str) -> bool:
@@ -200,18 +214,30 @@ class LabelTable:
         if len(cells) > width and layout.label == width - 1 == layout.path + 1 and self._labels_hold_spaces:
             cells[width - 1 :] = [" ".join(cells[width - 1 :])]
         if layout.header and len(cells) > width and not cells[0].startswith("#"):
-            raise self._fault(
-                line,
-                f"has {len(cells)} cells under a header of {len(layout.header)}. Put quotation marks around a "
-                "name that holds the separator. Multi-label data is not supported.",
-            )
+            self._fit_extra_cells(line, cells, width)
         cells += [""] * (width - len(cells))
-        label = self._one_hot(line, cells) if layout.label is None else _tidied(cells[layout.label])
+        label = self._label(line, cells)
         if "\n" in cells[layout.path] + label:
             raise self._fault(line, "runs over several lines. Close its quotation mark.")
         split = NO_SPLIT if layout.split is None else self._split(line, cells[layout.split])
         group = "" if layout.group is None else _tidied(cells[layout.group])
         return Item(line, cells[layout.path], label, split, group)
+
+    def _fit_extra_cells(self, line: int, cells: list[str], width: int) -> None:
+        raise self._fault(
+            line,
+            f"has {len(cells)} cells under a header of {width}. Put quotation marks around a name that holds "
+            f"the separator. {NEEDS_TASK}",
+            MaybeSeveralLabels,
+        )
+
+    def _label(self, line: int, cells: list[str]) -> str:
+        if self._layout.label is not None:
+            return _tidied(cells[self._layout.label])
+        labels = [name for name in self._one_hot(line, cells) if name != "Unlabeled"]  # Roboflow's no label
+        if len(labels) > 1:
+            raise self._multi_label(line, labels)
+        return "".join(labels)
 
     def _by_shape(self, line: int, cells: list[str]) -> Item:
         """Without a header: an optional split, the path, an optional label."""
@@ -226,30 +252,32 @@ class LabelTable:
             split = labels.pop()
         if len(labels) > 1 and not before and self._labels_hold_spaces:
             labels = [" ".join(labels)]
+        label = _tidied("".join(before + labels))
         if len(before + labels) > 1:
             first = cells.index((labels or before)[0], at + 1 if labels else 0) + 1
-            raise self._multi_label(
+            label = self._several(
                 line,
                 before + labels,
                 f" If these are other columns, choose one by its number, as with --set label_column={first}."
                 + " If they are one label, put a tab before it." * self._is_spaced,
             )
         use_split = self._settings.split_column == "auto"
-        return Item(line, cells[at], _tidied("".join(before + labels)), self._split(line, split * use_split))
+        return Item(line, cells[at], label, self._split(line, split * use_split))
 
-    def _one_hot(self, line: int, cells: list[str]) -> str:
+    def _several(self, line: int, labels: list[str], more: str = "") -> str:
+        raise self._multi_label(line, labels, more, MaybeSeveralLabels)
+
+    def _one_hot(self, line: int, cells: list[str]) -> list[str]:
         header, labels = self._layout.header, []
         for column in self._layout.one_hot:
             if (marked := truth(cells[column])) is None:
                 raise self._fault(line, f"has '{cells[column]}' under '{header[column]}'. Write 0 or 1.")
-            if marked and header[column] != "Unlabeled":  # Roboflow's column for no label
+            if marked:
                 labels.append(header[column])
-        if len(labels) > 1:
-            raise self._multi_label(line, labels)
-        return "".join(labels)
+        return labels
 
     def _split(self, line: int, cell: str) -> int:
-        if cell.lower() in _UNASSIGNED or cell in _NO_VALUE:
+        if cell.lower() in _UNASSIGNED or cell in NO_VALUE:
             return NO_SPLIT
         if self._title(self._layout.split) == "isvalid":
             return VALIDATION if truth(cell) else TRAIN
@@ -273,19 +301,18 @@ class LabelTable:
     def _title(self, column: int | None) -> str:
         return plain(self._layout.header[column]) if self._layout.header and column is not None else ""
 
-    def _multi_label(self, line: int, labels: list[str], more: str = "") -> InputError:
-        return self._fault(
-            line,
-            f"gives one image several labels ({', '.join(labels[:5])}). Multi-label data is not supported: "
-            f"keep one label for each image.{more}",
-        )
+    def _multi_label(
+        self, line: int, labels: list[str], more: str = "", kind: type[InputError] = SeveralLabels
+    ) -> InputError:
+        text = f"gives one image several labels ({', '.join(labels[:5])}). {NEEDS_TASK}{more}"
+        return self._fault(line, text, kind)
 
-    def _fault(self, line: int, text: str) -> InputError:
-        return InputError(f"{self.location}, line {line:,}, {text}")
+    def _fault(self, line: int, text: str, kind: type[InputError] = InputError) -> InputError:
+        return kind(f"{self.location}, line {line:,}, {text}")
 
 
 def _tidied(cell: str) -> str:
     """Undoes what data frames do: 3.0 for 3 in a column with gaps, and ['cat'] for a list of one."""
     if match := re.fullmatch(r"(-?\d+)\.0|\[['\"]([^'\"]*)['\"]\]", cell):
         return match[1] or match[2]
-    return "" if cell in _NO_VALUE else cell
+    return "" if cell in NO_VALUE or cell == EMPTY_LIST else cell

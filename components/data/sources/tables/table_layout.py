@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from components.data.sources.finder import looks_like_image
-from components.data.sources.rows import NO_SPLIT, split_named
+from components.data.sources.rows import NEEDS_TASK, NO_SPLIT, SeveralLabels, split_named
 from components.data.sources.tables.table_text import SAMPLE_ROWS, Row
 from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings
@@ -47,6 +47,8 @@ class Layout:
     label_is_guessed: bool = False
     paths: list[str] = field(default_factory=list)  # a sample of the cells that name files
     one_hot: list[int] = field(default_factory=list)
+    holds_names: bool = False  # the columns of `one_hot` each hold a label, and not 0 or 1
+    passed_over: list[int] = field(default_factory=list)  # beside `one_hot`, where they might be labels too
     split: int | None = None
     group: int | None = None
 
@@ -184,7 +186,9 @@ class _Columns:
                 seen = {column: known for column, known in seen.items() if len(known) < SAMPLE_ROWS}
 
     def fill(self, layout: Layout) -> None:
-        layout.label = self._typed("label_column")
+        layout.one_hot = self._typed_labels()
+        layout.holds_names = bool(layout.one_hot) and not any(map(self._holds_marks, layout.one_hot))
+        layout.label = None if layout.one_hot else self._typed("label_column")
         layout.split, layout.group = self._typed("split_column"), self._typed("group_column")
         splits = self._named(SPLIT_NAMES) + [column for column in self.free if self._holds_splits(column)]
         if splits and layout.split is None:
@@ -194,7 +198,7 @@ class _Columns:
         if groups and layout.group is None:
             self.free.remove(groups[0])
             layout.group = groups[0] if self.settings.group_column == "auto" else None
-        if layout.label is None:
+        if layout.label is None and not layout.one_hot:
             self._find_labels(layout)
 
     def fill_by_number(self, layout: Layout, classes: Collection[str]) -> None:
@@ -237,6 +241,12 @@ class _Columns:
         if len(marks) > 1 and set(named) <= set(marks) and (one_a_row or (marks == others and not named)):
             layout.one_hot = marks
             return
+        numbered = [at for at in others if re.fullmatch(r"(label|tag|class|category)\d+", self.names[at])]
+        several = [] if named else marks if len(marks) > 1 else numbered if len(numbered) > 1 else []
+        if several and self.settings.task == "multi_label":
+            layout.one_hot, layout.holds_names = several, several != marks
+            layout.passed_over = [] if layout.holds_names else [at for at in others if at not in marks]
+            return
         candidates = named or others
         # A class's name beside its number is one label twice.
         if len(candidates) == 1 or (named and self._alike(named)):
@@ -249,7 +259,20 @@ class _Columns:
         raise InputError(
             f"{self.location} is ambiguous: the labels could be in any of the columns {listed}. "
             "Choose with --set label_column=NAME."
+            + " If several of them label an image together, set task=multi_label."
+            * bool(several)
         )
+
+    def _typed_labels(self) -> list[int]:
+        """The columns of a `label_column` that lists several."""
+        typed = self.settings.label_column
+        names = [name.strip() for name in typed.split(",") if name.strip()]
+        if len(names) < 2 or plain(typed) in self.names:
+            return []
+        columns = [self._column(name, "label_column") for name in names]
+        if self.settings.task != "multi_label":
+            raise SeveralLabels(f"label_column names several columns of {self.location}. {NEEDS_TASK}")
+        return columns
 
     def _holds_marks(self, column: int) -> bool:
         """A stray cell does not decide it, and is then refused by its line."""
@@ -276,6 +299,9 @@ class _Columns:
         name = getattr(self.settings, setting)
         if name == "auto" or (name.lower() == "none" and setting in ("split_column", "group_column")):
             return None
+        return self._column(name, setting)
+
+    def _column(self, name: str, setting: str) -> int:
         matches = [column for column, title in enumerate(self.header) if title == name] or [
             column for column in self.free if self.header and self.names[column] == plain(name)
         ]

@@ -17,6 +17,7 @@ MAX_TABLE_BYTES = 1 << 30
 SAMPLE_ROWS = 300
 VERTEX_SPLIT = "aiplatform.googleapis.com/ml_use"
 LIST_SEPARATOR = "\x1f"  # between the items of a JSON list
+EMPTY_LIST = "[]"  # an image with no label, where a blank is one that nobody has labelled
 
 Row = tuple[int, list[str]]  # with its line number
 
@@ -44,6 +45,8 @@ class TextFile:
     def __init__(self, location: str) -> None:
         self.location = location
         self.description = f"the table {storage.name(location)}"
+        self.list_columns: set[str] = set()
+        self.has_nulls = False
         self._data = table_bytes(location)
         self._encoding = encoding_of(self._data, location)
 
@@ -78,10 +81,15 @@ class TextFile:
             ) from None
 
     def _json_rows(self, is_array: bool) -> Iterator[Row]:
-        names = list(dict.fromkeys(name for _, item in self._objects(is_array) for name in item))
+        kinds = dict.fromkeys(
+            (name, type(value)) for _, item in self._objects(is_array) for name, value in item.items()
+        )
+        names = list(dict.fromkeys(name for name, _ in kinds))
+        self.list_columns = {name for name, kind in kinds if kind is list}
+        self.has_nulls = True
         yield 0, names
         for line, item in self._objects(is_array):
-            yield line, [as_cell(item.get(name)) for name in names]
+            yield line, [as_label(item.get(name)) for name in names]
 
     def _objects(self, is_array: bool) -> Iterator[tuple[int, dict[str, Any]]]:
         line = 1
@@ -127,6 +135,10 @@ def _flattened(item: dict[str, Any]) -> dict[str, Any]:
         "label": [annotation.get("displayName") for annotation in annotations],
         "split": (item.get("dataItemResourceLabels") or {}).get(VERTEX_SPLIT),
     }
+
+
+def as_label(value: Any) -> str:
+    return EMPTY_LIST if value == [] else as_cell(value)
 
 
 def as_cell(value: Any) -> str:

@@ -1,0 +1,1 @@
+"""Several labels for one image: how they are written, and when data is plainly of that kind."""
