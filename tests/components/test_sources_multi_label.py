@@ -202,6 +202,7 @@ def test_where_it_could_be_either_the_single_label_reading_stands(data, text):
     "text",
     [
         column(*["cat", "dog"] * 4, "cat|dog"),
+        "0.jpg,1,1\n1.jpg,0,1\n2.jpg,1,0",
         "0.jpg,cat,17\n1.jpg,dog,18\n2.jpg,dog,17",
         "file,animal,blurry,checked\n0.jpg,cat,1,1\n1.jpg,dog,1,1\n2.jpg,dog,0,1",
         '{"file": "0.jpg", "box": [1, 2, 8, 9]}\n{"file": "1.jpg", "box": [2, 1, 9, 7]}',
@@ -235,6 +236,16 @@ def test_chosen_and_numbered_columns(data):
     assert sets(listing) == SETS and "not from width" in listing.warnings[0]
     assert read(data / "labels.csv", label_column="cat,owl").header.labels == ["cat", "owl"]
     assert sets(read(put(data, "labels.csv", table(",".join, "file,label1,label2,label3")), **MULTI)) == SETS
+
+
+def test_train_is_a_label_unless_every_row_ends_in_a_split(data):
+    for text in ("0.jpg,car,train\n1.jpg,car", "0.jpg,car,train,train\n1.jpg,car,test"):
+        assert sets(read(put(data, "labels.csv", text), **MULTI)) == [["car", "train"], ["car"]]
+
+
+def test_an_open_quotation_mark_is_not_a_list(data):
+    with pytest.raises(InputError, match="Close its quotation mark"):
+        read(put(data, "labels.csv", 'file,labels\n0.jpg,cat|dog\n1.jpg,"cat\n2.jpg,dog'), **MULTI)
 
 
 def test_rows_of_one_image_share_a_split_and_a_group(data):

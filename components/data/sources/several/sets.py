@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from components.data.sources import rows as limits
 from components.data.sources.rows import NO_SPLIT, Rows, means_no_label, too_many_classes
 from components.data.sources.several.cells import are_interchangeable, cut
+from components.data.sources.tables.table_text import LIST_SEPARATOR
 from trainer.errors import InputError
 from trainer.labels.multi import NO_LABEL, SEPARATOR, MultiLabel
 from trainer.settings import Settings
@@ -59,7 +60,8 @@ class SetRows(Rows):
         found = cut(self.classes, self.label_title)
         self.is_doubtful |= not found.is_plain and any(labels[1:] for labels in found.labels)
         if self.has_loose_cells:
-            self.is_doubtful |= len(set(map(len, found.labels))) < 2 or not are_interchangeable(found.labels)
+            widths = {cell.strip(LIST_SEPARATOR).count(LIST_SEPARATOR) for cell in self.classes}
+            self.is_doubtful |= len(widths) < 2 or not are_interchangeable(found.labels)
         self.source += f", with {found.how}" * bool(found.how)
         if found.uncut:
             self.warnings.append(

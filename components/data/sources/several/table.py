@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from components.data.sources.finder import Finder, looks_like_image
-from components.data.sources.rows import NO_SPLIT, Rows
+from components.data.sources.rows import NO_SPLIT, Rows, split_named
 from components.data.sources.several.cells import listed
 from components.data.sources.several.sets import SetRows, is_multi_label
 from components.data.sources.tables.label_table import NO_VALUE, Item, LabelTable
@@ -80,7 +80,7 @@ class MultiLabelTable(LabelTable):
             return _NONE
         if self._holds_lists:  # where a blank is null
             return cell and listed(cell.split(LIST_SEPARATOR))
-        return cell.replace("\n", LIST_SEPARATOR) if cell or self._text.has_nulls else self._blank(cells)
+        return cell if cell or self._text.has_nulls else self._blank(cells)
 
     def _marked(self, line: int, cells: list[str]) -> str:
         labels = self._one_hot(line, cells)
@@ -104,6 +104,9 @@ class MultiLabelTable(LabelTable):
         self._has_loose_cells = True
         return listed(label for label in labels if label not in NO_VALUE)
 
+    def _ends_in_split(self, labels: list[str]) -> bool:
+        return bool(labels) and self._has_last_splits and split_named(labels[-1]) != NO_SPLIT
+
     def _refuse_lists(self, labels: dict[str, int]) -> None:
         pass
 
@@ -114,6 +117,11 @@ class MultiLabelTable(LabelTable):
     @functools.cached_property
     def _labelled_splits(self) -> set[int]:
         return {item.split for item in super()._items() if item.label not in ("", _BLANK)}
+
+    @functools.cached_property
+    def _has_last_splits(self) -> bool:
+        """Unless every row ends in one, `train` is a label, as in `1.jpg,person,train`."""
+        return all(split_named(cells[-1]) != NO_SPLIT for cells in self._sample() if len(cells) > 1)
 
     @functools.cached_property
     def _holds_lists(self) -> bool:

@@ -248,7 +248,7 @@ class LabelTable:
         split = ""
         if before and (labels or split_named(before[0]) != NO_SPLIT or before[0].lower() in _UNASSIGNED):
             split = before.pop(0)
-        elif len(labels) == 2 and split_named(labels[1]) != NO_SPLIT:
+        elif self._ends_in_split(labels):
             split = labels.pop()
         if len(labels) > 1 and not before and self._labels_hold_spaces:
             labels = [" ".join(labels)]
@@ -263,6 +263,9 @@ class LabelTable:
             )
         use_split = self._settings.split_column == "auto"
         return Item(line, cells[at], label, self._split(line, split * use_split))
+
+    def _ends_in_split(self, labels: list[str]) -> bool:
+        return len(labels) == 2 and split_named(labels[1]) != NO_SPLIT
 
     def _several(self, line: int, labels: list[str], more: str = "") -> str:
         raise self._multi_label(line, labels, more, MaybeSeveralLabels)
