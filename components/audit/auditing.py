@@ -6,6 +6,7 @@ import numpy as np
 
 from components.audit import findings, review
 from components.audit.detection import detect
+from components.audit.opinions import judge_for
 from components.data.corrections import Corrections
 from components.data.data_report.browsing import Images
 from trainer import storage
@@ -22,8 +23,9 @@ class Audit(NamedTuple):
 def audit(images: Images, vectors: np.ndarray, corrections: Corrections, folder: str) -> Audit:
     progress.say("Auditing the labels")
     labels = images.index["label"].astype(np.int64)
-    confirmed = corrections.confirmed(images.index["image_id"], labels, images.dataset.classes)
-    detected = findings.still_open(detect(vectors, labels, findings.same_pixels(images)), labels, confirmed)
+    confirmed = corrections.confirmed(images.index["image_id"], labels, images.dataset.label_names)
+    detected = detect(vectors, labels, findings.same_pixels(images), judge_for(images.dataset))
+    detected = findings.still_open(detected, labels, confirmed)
     found, page = findings.findings_of(images, detected), storage.join(folder, REVIEW)
     found.save(storage.join(folder, FINDINGS))
     storage.write_bytes(page, review.render(images, detected, found, corrections).encode())

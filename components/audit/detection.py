@@ -5,20 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from components.audit.neighbours import NEIGHBOURS, Neighbours, nearest
-from components.audit.opinions import Opinions, opinions_on
+from components.audit.opinions import Judge, Opinions, single
+from components.audit.opinions.single import Confusion
 from components.data.versions.copies.groups import Groups
 
 # A near copy is at most this share as far as the tenth nearest image, seen from either of the two.
 NEAR_COPY = 0.3
-SUSPECT_ODDS = 2  # how many times likelier another class must be
 STRAY_FENCE = 2.0  # in spans between the quartiles, above the upper one
-CONFUSED_SHARE, FEWEST_CONFUSED = 0.2, 5
-
-
-class Confusion(NamedTuple):
-    first: int
-    second: int
-    share: float
 
 
 class Detected(NamedTuple):
@@ -33,7 +26,9 @@ class Detected(NamedTuple):
     confused: list[Confusion]
 
 
-def detect(vectors: np.ndarray, labels: np.ndarray, same_pixels: np.ndarray) -> Detected:
+def detect(
+    vectors: np.ndarray, labels: np.ndarray, same_pixels: np.ndarray, judge: Judge = single.opinions_on
+) -> Detected:
     """`same_pixels` are pairs that are already known to be copies."""
     unit = vectors.astype(np.float32)
     unit /= np.maximum(1e-12, np.sqrt(np.einsum("ij,ij->i", unit, unit)))[:, None]
@@ -45,19 +40,18 @@ def detect(vectors: np.ndarray, labels: np.ndarray, same_pixels: np.ndarray) -> 
     for members in groups.members():
         units[members] = members[0]
 
-    opinions = opinions_on(unit, labels, units, neighbours.rows)
-    suspects = np.flatnonzero(opinions.of_rival > SUSPECT_ODDS * opinions.of_label)
+    opinions = judge(unit, labels, units, neighbours.rows)
     spread = neighbours.distances.mean(axis=1)
     lower, usual, upper = np.percentile(spread, [25, 50, 75])
     strays = np.flatnonzero(spread > upper + STRAY_FENCE * (upper - lower))
     return Detected(
         opinions,
-        suspects[np.argsort(opinions.of_label[suspects], kind="stable")],
+        opinions.suspects(),
         copies,
         groups.members(),
         strays[np.argsort(-spread[strays], kind="stable")],
         spread / max(usual, 1e-12),
-        _confused(labels, opinions),
+        opinions.confused(labels),
     )
 
 
@@ -70,17 +64,3 @@ def _near_copies(neighbours: Neighbours) -> np.ndarray:
     rows, places = np.nonzero(shares < NEAR_COPY)
     order = np.argsort(shares[rows, places], kind="stable")
     return np.column_stack([rows, neighbours.rows[rows, places]])[order]
-
-
-def _confused(labels: np.ndarray, opinions: Opinions) -> list[Confusion]:
-    """The share is the mean of each class's share that is taken for the other: 0.5 is no better than guessing."""
-    taken, sizes = opinions.of_rival > opinions.of_label, np.bincount(labels)
-    cells, counts = np.unique(np.column_stack([labels, opinions.rival])[taken], axis=0, return_counts=True)
-    mistakes = dict(zip(map(tuple, cells.tolist()), counts.tolist(), strict=True))
-    found = []
-    for first, second in sorted({tuple(sorted(cell)) for cell in mistakes}):
-        one_way, other_way = mistakes.get((first, second), 0), mistakes.get((second, first), 0)
-        share = float(one_way / sizes[first] + other_way / sizes[second]) / 2
-        if share >= CONFUSED_SHARE and one_way + other_way >= FEWEST_CONFUSED:
-            found.append(Confusion(first, second, share))
-    return sorted(found, key=lambda pair: -pair.share)

@@ -14,7 +14,7 @@ from components.data.versions.copies.groups import LARGEST_GROUP, Groups
 from components.data.versions.copies.likeness import SIZE, alike_pairs
 from components.data.versions.state import State
 from trainer import storage
-from trainer.data.dataset import SPLITS
+from trainer.data.dataset import SPLITS, Dataset
 from trainer.storage.documents import Document
 
 
@@ -27,7 +27,7 @@ class Flagged(BaseModel):
 
 
 class Suspect(Flagged):
-    """Its score is one less the probability of its label."""
+    """Its score is one less the probability of its label. With several labels, `label` and `suggested` name sets."""
 
     suggested: str
 
@@ -101,14 +101,17 @@ def findings_of(images: Images, detected: Detected) -> Findings:
             path=_printable(images.path(row)),
             image_id=id_text(int(images.index["image_id"][row])),
             split=SPLITS[images.splits[row]],
-            label=classes[images.index["label"][row]],
+            label=images.dataset.label_names[images.index["label"][row]],
             score=round(float(score), 4),
         )
 
     leaked = np.flatnonzero(with_copy_in_train(images, detected.copies) & (images.splits == TEST))
     return Findings(
         suspect_labels=[
-            Suspect(**dict(flagged(row, 1 - opinions.of_label[row])), suggested=classes[opinions.rival[row]])
+            Suspect(
+                **dict(flagged(row, 1 - opinions.of_label[row])),
+                suggested=name_of(images.dataset, opinions.suggested(row)),
+            )
             for row in detected.suspects.tolist()
         ],
         near_duplicates=[[_printable(images.path(row)) for row in group] for group in detected.groups],
@@ -119,6 +122,10 @@ def findings_of(images: Images, detected: Detected) -> Findings:
         ],
         leaked_test_images=[_printable(images.path(row)) for row in leaked.tolist()],
     )
+
+
+def name_of(dataset: Dataset, class_ids: list[int]) -> str:
+    return dataset.task.name_of(dataset.classes[id_] for id_ in class_ids)
 
 
 def _printable(path: str) -> str:

@@ -6,44 +6,48 @@ from typing import Any
 import numpy as np
 
 from components.audit.detection import Detected
-from components.audit.findings import Findings
+from components.audit.findings import Findings, name_of
 from components.data.corrections import COLUMNS, Corrections, id_text
 from components.data.data_report.browsing import Images
 from components.reports import html
 from trainer import storage
-from trainer.data.dataset import SPLITS
+from trainer.data.dataset import SPLITS, Dataset
+from trainer.labels.multi import NO_LABEL, SEPARATOR
+from trainer.labels.sets import LabelSets
 from trainer.settings import digest
 
 MOST_SUSPECTS, MOST_COPIES, MOST_STRAYS, MOST_PAIRS = 2000, 500, 200, 20
 EXAMPLES = 3
+MOST_COMPARED = 4  # classes beside one image
 MOST_ILLUSTRATED_CLASSES = 1500
 
 
 def render(images: Images, detected: Detected, findings: Findings, corrections: Corrections) -> str:
-    labels, opinions = images.index["label"], detected.opinions
+    dataset, labels, opinions = images.dataset, images.index["label"], detected.opinions
+    given = dataset.label_sets.take(labels)
     suspects = [
         {
             "row": row,
-            "suggested": int(opinions.rival[row]),
-            "note": f"{opinions.of_rival[row]:.0%} against {opinions.of_label[row]:.0%} for its label",
+            "suggested": name_of(dataset, opinions.suggested(row)),
+            "compared": _compared(given.of_image(row), opinions.suggested(row)),
+            "note": opinions.reason(row, dataset.classes),
         }
         for row in detected.suspects[:MOST_SUSPECTS].tolist()
     ]
-    copies = [_copy(row, group, labels) for group in detected.groups[:MOST_COPIES] for row in group][
+    copies = [_copy(row, group, labels, dataset) for group in detected.groups[:MOST_COPIES] for row in group][
         :MOST_COPIES
     ]
     strays = [
-        {"row": row, "note": f"{detected.strangeness[row]:.1f} times as far from its neighbours as is usual"}
+        {
+            "row": row,
+            "compared": _compared(given.of_image(row), []),
+            "note": f"{detected.strangeness[row]:.1f} times as far from its neighbours as is usual",
+        }
         for row in detected.strays[:MOST_STRAYS].tolist()
     ]
     items: list[dict[str, Any]] = [*suspects, *copies, *strays]
-    named = (
-        label
-        for item in items
-        for label in (int(labels[item["row"]]), item.get("suggested"))
-        if label is not None
-    )
-    examples = _examples(labels, opinions.of_label, list(dict.fromkeys(named))[:MOST_ILLUSTRATED_CLASSES])
+    wanted = dict.fromkeys(label for item in items for label in item.get("compared", ()))
+    examples = _examples(given, opinions.as_example, list(wanted)[:MOST_ILLUSTRATED_CLASSES])
     shown = {row for item in items for row in (item["row"], *item.get("copies", ()))}.union(
         *examples.values()
     )
@@ -54,10 +58,11 @@ def render(images: Images, detected: Detected, findings: Findings, corrections: 
     ]
     review = {
         # Another dataset version keeps the decisions, and another model's page has its own.
-        "store": f"shardline-{digest(storage.parent(images.dataset.location))}",
+        "store": f"shardline-{digest(storage.parent(dataset.location))}",
         "columns": COLUMNS,
-        "classes": images.dataset.classes,
-        "present": list(images.dataset.class_counts()),
+        "classes": dataset.classes,
+        "present": list(dataset.class_counts()),
+        "sets": _spelling_of_sets(dataset),
         "sections": sections,
         "examples": examples,
         "images": {row: _described(images, row, jpeg) for row, jpeg in images.thumbnails(shown).items()},
@@ -71,28 +76,42 @@ def render(images: Images, detected: Detected, findings: Findings, corrections: 
     )
 
 
-def _copy(row: int, group: list[int], labels: np.ndarray) -> dict[str, Any]:
+def _spelling_of_sets(dataset: Dataset) -> dict[str, Any] | None:
+    """The order is Python's, as a browser sorts some characters differently."""
+    spelling = {"separator": SEPARATOR, "none": NO_LABEL, "order": sorted(dataset.class_counts())}
+    return spelling if dataset.task.lists_labels else None
+
+
+def _compared(given: list[int], suggested: list[int]) -> list[int]:
+    """The classes in doubt: those that it would lose, then those that it would gain."""
+    return [*sorted(set(given) - set(suggested)), *sorted(set(suggested) - set(given))][:MOST_COMPARED]
+
+
+def _copy(row: int, group: list[int], labels: np.ndarray, dataset: Dataset) -> dict[str, Any]:
     others = sorted(
         (other for other in group if other != row), key=lambda other: labels[other] == labels[row]
     )
     item = {"row": row, "copies": others[:EXAMPLES], "note": f"One of {len(group)} near copies"}
     if labels[others[0]] != labels[row]:
-        item |= {"suggested": int(labels[others[0]]), "note": f"{item['note']} under different labels"}
+        item |= {
+            "suggested": dataset.label_names[labels[others[0]]],
+            "note": f"{item['note']} under different labels",
+        }
     return item
 
 
-def _examples(labels: np.ndarray, of_label: np.ndarray, wanted: list[int]) -> dict[int, list[int]]:
-    """The images whose label is surest."""
-    order = np.lexsort((-of_label, labels))
-    bounds = np.searchsorted(labels[order], np.arange(int(labels.max()) + 2))
-    return {label: order[bounds[label] : bounds[label + 1]][:EXAMPLES].tolist() for label in wanted}
+def _examples(given: LabelSets, as_example: np.ndarray, wanted: list[int]) -> dict[int, list[int]]:
+    """The images that show each class best."""
+    order = np.lexsort((-as_example, given.ids))
+    rows, bounds = given.owners[order], np.searchsorted(given.ids[order], np.arange(given.ids.max() + 2))
+    return {label: rows[bounds[label] : bounds[label + 1]][:EXAMPLES].tolist() for label in wanted}
 
 
 def _described(images: Images, row: int, jpeg: bytes) -> dict[str, Any]:
     return {
         "id": id_text(int(images.index["image_id"][row])),
         "path": images.short_path(row),
-        "label": int(images.index["label"][row]),
+        "label": images.dataset.label_names[images.index["label"][row]],
         "split": SPLITS[images.splits[row]],
         "jpeg": base64.b64encode(jpeg).decode(),
     }

@@ -1,12 +1,53 @@
 "use strict";
 // Users' text only ever reaches the page as text nodes and attribute values.
 const PAGE = 20;
+const MOST_SWITCHES = 12, MOST_COMPLETIONS = 50;
 const byId = (id) => document.getElementById(id);
 const review = JSON.parse(byId("review").textContent);
 const applied = new Map(review.applied.map((decision) => [decision.image_id, decision]));
 let section = review.sections.find((each) => each.items.length) ?? review.sections[0];
 let current = 0;
 let decided = stored();
+
+// All that depends on the task: how labels are named, typed and switched.
+const oneLabel = {
+  prompt: "Another class",
+  advice: "Choose one of the classes.",
+  caption: (name, image) => `${name === image.label ? "Its label" : "Suggested"}: ${name}`,
+  typed: (text) => (review.present.includes(text) ? text : undefined),
+  completions: () => review.present,
+  switches: () => [],
+};
+
+function severalLabels({ separator, none, order }) {
+  const labelsIn = (name) => (name === none ? [] : name.split(separator));
+  const nameOf = (labels) => order.filter((label) => labels.includes(label)).join(separator) || none;
+  return {
+    prompt: `Other labels: a${separator}b`,
+    advice: `Write labels of this data with ${separator} between them, or ${none}.`,
+    caption: (name, image) => `${labelsIn(image.label).includes(name) ? "Others with its label" : "Perhaps missing"}: ${name}`,
+    typed(text) {
+      const labels = labelsIn(text.trim()).map((label) => label.trim()).filter(Boolean);
+      return (labels.length || text.trim() === none) && labels.every((label) => order.includes(label)) ? nameOf(labels) : undefined;
+    },
+    completions(text) {
+      const done = text.slice(0, text.lastIndexOf(separator) + 1);
+      const begun = text.slice(done.length).trim().toLowerCase();
+      const open = done ? order.filter((label) => !labelsIn(done).includes(label)) : [none, ...order];
+      return open.filter((label) => label.toLowerCase().includes(begun)).slice(0, MOST_COMPLETIONS).map((label) => done + label);
+    },
+    switches(place, image, chosen) {
+      const on = labelsIn(chosen);
+      const near = [...on, ...labelsIn(image.label), ...labelsIn(section.items[place].suggested ?? none)];
+      const offered = order.length > MOST_SWITCHES ? order.filter((label) => near.includes(label)) : order;
+      const switched = (label) => nameOf(on.includes(label) ? on.filter((other) => other !== label) : [...on, label]);
+      const buttons = offered.map((label) => button(label, on.includes(label), () => decide(place, "relabel", switched(label), place)));
+      return [element("div", { className: "controls switches" }, ...buttons)];
+    },
+  };
+}
+
+const task = review.sets ? severalLabels(review.sets) : oneLabel;
 
 function stored() {
   try {
@@ -32,10 +73,10 @@ function forgetApplied() {
   }
 }
 
-function decide(place, action, newLabel = "") {
+function decide(place, action, newLabel = "", next = action ? place + 1 : place) {
   const image = review.images[section.items[place].row];
   const earlier = applied.get(image.id);
-  const shown = review.classes[image.label];
+  const shown = image.label;
   // A row always starts from the source's label, which an earlier correction may have replaced.
   const label = earlier?.action === "relabel" && earlier.new_label === shown ? earlier.label : shown;
   const wanted = action === "relabel" ? newLabel : shown;
@@ -47,7 +88,7 @@ function decide(place, action, newLabel = "") {
     decided[image.id] = { image_id: image.id, path: image.path, label, action: kind, new_label, before: JSON.stringify(earlier) };
   }
   remember();
-  show(action ? place + 1 : place);
+  show(next);
 }
 
 function element(tag, properties, ...children) {
@@ -70,36 +111,40 @@ function figure(rows, caption) {
 
 function comparisons(item, image) {
   if (item.copies) {
-    return item.copies.map((row) => figure([row], `${review.classes[review.images[row].label]}, in ${review.images[row].split}`));
+    return item.copies.map((row) => figure([row], `${review.images[row].label}, in ${review.images[row].split}`));
   }
-  const examples = (label, words) =>
-    figure((review.examples[label] ?? []).filter((row) => row !== item.row), `${words}: ${review.classes[label]}`);
-  return [examples(image.label, "Its label"), ...(item.suggested === undefined ? [] : [examples(item.suggested, "Suggested")])];
+  return item.compared.map((label) =>
+    figure((review.examples[label] ?? []).filter((row) => row !== item.row), task.caption(review.classes[label], image)));
 }
 
 function article(item, place) {
   const image = review.images[item.row];
   const { action = "", new_label = "" } = decided[image.id] ?? {};
-  const label = review.classes[image.label];
-  const suggested = review.classes[item.suggested];
-  const other = element("input", { placeholder: "Another class", value: new_label === suggested ? "" : new_label });
+  const { label } = image;
+  const { suggested } = item;
+  // To return to the source's label after a correction is stored as keeping it.
+  const chosen = action === "keep" ? decided[image.id].label : new_label || label;
+  const other = element("input", { placeholder: task.prompt, value: [label, suggested].includes(chosen) ? "" : chosen });
   other.setAttribute("list", "classes");
+  other.onfocus = other.oninput = () =>
+    byId("classes").replaceChildren(...task.completions(other.value).map((value) => element("option", { value })));
   other.onchange = () => {
-    other.setCustomValidity(review.present.includes(other.value) ? "" : "Choose one of the classes.");
+    const typed = task.typed(other.value);
+    other.setCustomValidity(typed === undefined ? task.advice : "");
     if (other.reportValidity()) {
       other.onchange = null;
-      decide(place, "relabel", other.value);
+      decide(place, "relabel", typed);
     }
   };
   const controls = element("div", { className: "controls" },
-    button(`Keep as ${label}`, action === "keep", () => decide(place, "keep")),
-    ...(suggested === undefined ? [] : [button(`Relabel as ${suggested}`, new_label === suggested, () => decide(place, "relabel", suggested))]),
+    button(`Keep as ${label}`, Boolean(action) && action !== "drop" && chosen === label, () => decide(place, "keep")),
+    ...(suggested === undefined ? [] : [button(`Relabel as ${suggested}`, chosen === suggested, () => decide(place, "relabel", suggested))]),
     other,
     button("Drop", action === "drop", () => decide(place, "drop")),
     element("button", { disabled: !action, onclick: () => decide(place, "") }, "Undo"),
     element("span", { className: "muted" }, `${item.note}. `, element("code", {}, image.path)));
   const pictures = element("div", { className: "gallery" }, figure([item.row], `${label}, in ${image.split}`), ...comparisons(item, image));
-  const made = element("article", { className: place === current ? "current" : "" }, pictures, controls);
+  const made = element("article", { className: place === current ? "current" : "" }, pictures, ...task.switches(place, image, chosen), controls);
   made.dataset.action = action;
   return made;
 }
@@ -146,8 +191,10 @@ const KEYS = {
   o: () => document.querySelector(".current input").focus(),
   r: () => {
     const { suggested } = section.items[current];
-    if (suggested !== undefined) decide(current, "relabel", review.classes[suggested]);
+    if (suggested !== undefined) decide(current, "relabel", suggested);
   },
+  ...Object.fromEntries([..."123456789"].map((digit, place) =>
+    [digit, () => document.querySelectorAll(".current .switches button")[place]?.click()])),
   arrowdown: () => show(current + 1),
   arrowup: () => show(current - 1),
 };
@@ -166,7 +213,6 @@ window.onstorage = () => {
   show(current, false);
 };
 byId("download").onclick = download;
-for (const name of review.present) byId("classes").append(element("option", { value: name }));
 forgetApplied();
 remember();
 openSection(section);

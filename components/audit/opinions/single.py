@@ -1,4 +1,4 @@
-"""What the other images say of each image's label: probabilities from a classifier that has not seen it.
+"""One label for each image: the classes' probabilities, from a classifier that has not seen it.
 
 The classifier is a linear discriminant. It has a closed form, so its time is linear, and as it goes by each class's
 mean, wrong labels sway it little.
@@ -15,6 +15,14 @@ TEMPERATURES = 2.0 ** np.arange(-1, 12, 0.5)
 ASSUMED_WRONG = 0.05  # so that wrong labels do not flatten the probabilities as the temperature is fitted
 SCORES_AT_ONCE = 1 << 22
 FEWEST_TO_JUDGE_BY = 2  # other images of the class
+SUSPECT_ODDS = 2  # how many times likelier another class must be
+CONFUSED_SHARE, FEWEST_CONFUSED = 0.2, 5
+
+
+class Confusion(NamedTuple):
+    first: int
+    second: int
+    share: float
 
 
 class Opinions(NamedTuple):
@@ -22,18 +30,51 @@ class Opinions(NamedTuple):
     rival: np.ndarray  # the likeliest other class
     of_rival: np.ndarray
 
+    @property
+    def as_example(self) -> np.ndarray:
+        return self.of_label
+
+    def suspects(self) -> np.ndarray:
+        rows = np.flatnonzero(self.of_rival > SUSPECT_ODDS * self.of_label)
+        return rows[np.argsort(self.of_label[rows], kind="stable")]
+
+    def suggested(self, suspect: int) -> list[int]:
+        return [int(self.rival[suspect])]
+
+    def reason(self, suspect: int, classes: list[str]) -> str:
+        return f"{self.of_rival[suspect]:.0%} against {self.of_label[suspect]:.0%} for its label"
+
+    def confused(self, labels: np.ndarray) -> list[Confusion]:
+        """The share is the mean of each class's share that is taken for the other: 0.5 is no better than guessing."""
+        taken, sizes = self.of_rival > self.of_label, np.bincount(labels)
+        cells, counts = np.unique(np.column_stack([labels, self.rival])[taken], axis=0, return_counts=True)
+        mistakes = dict(zip(map(tuple, cells.tolist()), counts.tolist(), strict=True))
+        found = []
+        for first, second in sorted({tuple(sorted(cell)) for cell in mistakes}):
+            one_way, other_way = mistakes.get((first, second), 0), mistakes.get((second, first), 0)
+            share = float(one_way / sizes[first] + other_way / sizes[second]) / 2
+            if share >= CONFUSED_SHARE and one_way + other_way >= FEWEST_CONFUSED:
+                found.append(Confusion(first, second, share))
+        return sorted(found, key=lambda pair: -pair.share)
+
 
 def opinions_on(unit: np.ndarray, labels: np.ndarray, units: np.ndarray, neighbours: np.ndarray) -> Opinions:
     """Images of one of `units` are near copies, which must not vouch for each other."""
-    firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)[1:]
-    folds = np.empty(len(firsts), int)
-    folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
+    folds = folds_of(labels, units)
     votes = np.where(units[neighbours] == units[:, None], -1, labels[neighbours])
-    first = _out_of_fold(unit, labels, folds[unit_of], votes, np.ones(len(labels), bool))
+    first = _out_of_fold(unit, labels, folds, votes, np.ones(len(labels), bool))
     # Once more without the doubted images, unless their class would have too few left.
     trusted = 2 * first.of_label > first.of_rival
     trusted |= (np.bincount(labels, trusted) < FOLDS)[labels]
-    return _out_of_fold(unit, labels, folds[unit_of], votes, trusted)
+    return _out_of_fold(unit, labels, folds, votes, trusted)
+
+
+def folds_of(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Each class is dealt out evenly, and each unit stays whole."""
+    firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)[1:]
+    folds = np.empty(len(firsts), int)
+    folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
+    return folds[unit_of]
 
 
 def _out_of_fold(
