@@ -3,7 +3,6 @@
 An image goes by a hash of its bytes, so a decision follows it through a rename.
 """
 
-import dataclasses
 import re
 import unicodedata
 from collections.abc import Collection, Iterator
@@ -18,6 +17,7 @@ from components.data.sources.rows import Reject
 from components.data.sources.tables.table_text import Row, TextFile
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
+from trainer.labels.multi import NO_LABEL, SEPARATOR, MultiLabel
 from trainer.settings import Settings
 from trainer.storage.documents import Document
 
@@ -62,18 +62,23 @@ class Corrections(Document):
         places = columns.positions(
             np.array([id_number(item.image_id) for item in decisions], np.uint64), image_ids
         )
-        classes, rows, kept = listing.header.classes, listing.rows.copy(), image_ids.copy()
-        labels = {name: label for label, name in enumerate(classes)}
-        dropped, overtaken, homeless = [], [], []
-        for row in np.flatnonzero(places >= 0).tolist():
-            decision, label = decisions[places[row]], classes[rows["label"][row]]
+        kept, known, task = image_ids.copy(), set(_classes(listing)), listing.task
+        rows = np.flatnonzero(places >= 0).tolist()
+        given = {row: listing.header.classes[listing.rows["label"][row]] for row in rows}
+        of_copies: dict[int, list[str]] = {}
+        for row in rows:
+            of_copies.setdefault(places[row], []).append(given[row])
+        relabelled, dropped, overtaken, homeless = {}, [], [], []
+        for row in rows:
+            # The page showed the labels of all of an image's files together, where the task merges them.
+            decision, label = decisions[places[row]], task.merged(of_copies[places[row]]) or given[row]
             if decision.action == "drop":
                 kept[row] = 0
                 dropped.append(Reject(listing.location(row), DROPPED, unreadable=False))
-            elif decision.action == "relabel" and decision.new_label not in labels:
+            elif decision.action == "relabel" and not known.issuperset(task.labels_in(decision.new_label)):
                 homeless.append(decision)
             elif decision.action == "relabel" and label == decision.label:
-                rows["label"][row] = labels[decision.new_label]
+                relabelled[row] = decision.new_label
             elif decision.action == "relabel" and label != decision.new_label:
                 overtaken.append(listing.location(row))
         warnings = []
@@ -93,13 +98,13 @@ class Corrections(Document):
                 f"{len(absent):,} correction(s) are of images that have been edited or removed, such as "
                 f"{decisions[absent[0]].path or decisions[absent[0]].image_id}. Remove those rows."
             )
-        return Corrected(dataclasses.replace(listing, rows=rows), kept, dropped, warnings)
+        return Corrected(listing.relabelled(relabelled), kept, dropped, warnings)
 
-    def confirmed(self, image_ids: np.ndarray, labels: np.ndarray, classes: list[str]) -> np.ndarray:
-        """Which of these images have the label that a person gave or kept."""
+    def confirmed(self, image_ids: np.ndarray, labels: np.ndarray, names: list[str]) -> np.ndarray:
+        """Which of these images have the label that a person gave or kept. `labels` are positions in `names`."""
         decided = {id_number(decision.image_id): decision.final_label for decision in self.decisions}
         pairs = zip(image_ids.tolist(), labels.tolist(), strict=True)
-        return np.array([decided.get(image_id) == classes[label] for image_id, label in pairs], bool)
+        return np.array([decided.get(image_id) == names[label] for image_id, label in pairs], bool)
 
 
 def id_text(image_id: int) -> str:
@@ -122,10 +127,10 @@ def corrections_for(settings: Settings, listing: Listing) -> Corrections:
     location = storage.absolute(settings.corrections)
     if not storage.exists(location):
         raise InputError(f"corrections={location} is not a file. Name the CSV that the review page gave you.")
-    spellings = {_plain(name): name for name in listing.header.classes}
+    reader = (_SetCells if listing.task.lists_labels else _ClassCells)(_classes(listing))
     decisions = {}
     for line, cells in _records(location, TextFile(location).rows()):
-        decision = _decision(cells, spellings, f"{location}, line {line:,},")
+        decision = _decision(cells, reader, f"{location}, line {line:,},")
         decisions[decision.image_id] = decision
     return Corrections(decisions=[decisions[image_id] for image_id in sorted(decisions)])
 
@@ -146,11 +151,52 @@ def _records(location: str, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str
         )
 
 
-def _decision(cells: dict[str, str], spellings: dict[str, str], place: str) -> Decision:
-    def class_in(column: str) -> str:
-        text = _plain(cells[column])
-        return spellings.get(_unquoted(text)) or spellings.get(text) or _unquoted(text)
+class _ClassCells:
+    """Reads cells that name one class."""
 
+    def __init__(self, classes: list[str]) -> None:
+        self.spellings = {_plain(name): name for name in classes}
+
+    def name_in(self, cell: str) -> str:
+        text = _plain(cell)
+        return self.spellings.get(_unquoted(text)) or self.spellings.get(text) or _unquoted(text)
+
+    def slip_in(self, cell: str) -> str:
+        """What is wrong with a new label, or nothing."""
+        name, classes = self.name_in(cell), self.spellings.values()
+        is_wrong = not name or _is_slip(name, classes)
+        return f"{name!r}, which is no class of this data.{did_you_mean(name, classes)}" if is_wrong else ""
+
+
+class _SetCells:
+    """Reads cells that name any number of labels, in any order."""
+
+    def __init__(self, classes: list[str]) -> None:
+        self.one = _ClassCells(classes)
+
+    def name_in(self, cell: str) -> str:
+        return MultiLabel().name_of(map(self.one.name_in, self._parts(cell)))
+
+    def slip_in(self, cell: str) -> str:
+        known = self.one.spellings.values()
+        unknown = [part for part in self._parts(cell) if self.one.name_in(part) not in known]
+        # A blank cell may have been forgotten, so it takes no labels away.
+        if not cell.strip(f"{SEPARATOR} ") or any(map(self._is_another_notation, unknown)):
+            return f"{cell!r}. Several labels are written as a{SEPARATOR}b, and none as {NO_LABEL}."
+        return next(filter(None, map(self.one.slip_in, unknown)), "")
+
+    def _parts(self, cell: str) -> list[str]:
+        parts = map(_plain, cell.split(SEPARATOR))
+        return [part for part in parts if part and part.lower() != NO_LABEL]
+
+    def _is_another_notation(self, part: str) -> bool:
+        lists = (re.split(marks, part.strip("[]")) for marks in (r"[,;+/&\n\x1f]", r"\s+"))
+        return part.lower() in ("no label", "none", "-", "[]") or any(
+            all(item.strip(" '\"") in self.one.spellings for item in items) for items in lists
+        )
+
+
+def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str) -> Decision:
     image_id, action = cells["image_id"].lower(), cells["action"].lower()
     if not re.fullmatch(r"id-[0-9a-f]{16}", image_id):
         raise InputError(
@@ -159,22 +205,22 @@ def _decision(cells: dict[str, str], spellings: dict[str, str], place: str) -> D
         )
     if action not in ACTIONS:
         raise InputError(f"{place} has the action {cells['action']!r}. Use keep, relabel or drop.")
-    new_label = class_in("new_label")
     # Only a slip is refused. A class that has left the data must not stop a schedule.
-    if action == "relabel" and (not new_label or _is_slip(new_label, spellings.values())):
-        raise InputError(
-            f"{place} has the new_label {new_label!r}, which is no class of this data."
-            f"{did_you_mean(new_label, spellings.values())} Correct it, or remove the row."
-        )
-    if action != "relabel" and new_label:
+    if action == "relabel" and (slip := reader.slip_in(cells["new_label"])):
+        raise InputError(f"{place} has the new_label {slip} Correct it, or remove the row.")
+    if action != "relabel" and cells["new_label"].strip():
         raise InputError(f"{place} has a new_label and the action {action}. Clear the one, or write relabel.")
     return Decision(
         image_id=image_id,
         path=_unquoted(cells["path"]),
-        label=class_in("label"),
+        label=reader.name_in(cells["label"]),
         action=action,
-        new_label=new_label,
+        new_label=reader.name_in(cells["new_label"]) if action == "relabel" else "",
     )
+
+
+def _classes(listing: Listing) -> list[str]:
+    return listing.header.labels or listing.header.classes
 
 
 def _is_slip(name: str, classes: Collection[str]) -> bool:
