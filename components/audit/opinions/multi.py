@@ -43,7 +43,7 @@ class Opinions(NamedTuple):
     def reason(self, suspect: int, classes: list[str]) -> str:
         given = self.given.of_image(suspect)
         return ", ".join(
-            f"{chance:.0%} that “{classes[label]}” is {'wrong' if label in given else 'missing'}"
+            f"{chance:.0%} likely that “{classes[label]}” is {'wrong' if label in given else 'missing'}"
             for label, chance in sorted(self.doubts[suspect], key=lambda doubt: -doubt.chance)
         )
 

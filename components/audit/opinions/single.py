@@ -42,7 +42,8 @@ class Opinions(NamedTuple):
         return [int(self.rival[suspect])]
 
     def reason(self, suspect: int, classes: list[str]) -> str:
-        return f"{self.of_rival[suspect]:.0%} against {self.of_label[suspect]:.0%} for its label"
+        rival = classes[self.rival[suspect]]
+        return f"{self.of_rival[suspect]:.0%} likely to be “{rival}”, against {self.of_label[suspect]:.0%} for its label"
 
     def confused(self, labels: np.ndarray) -> list[Confusion]:
         """The share is the mean of each class's share that is taken for the other: 0.5 is no better than guessing."""

@@ -142,7 +142,7 @@ function article(item, place) {
     other,
     button("Drop", action === "drop", () => decide(place, "drop")),
     element("button", { disabled: !action, onclick: () => decide(place, "") }, "Undo"),
-    element("span", { className: "muted" }, `${item.note}. `, element("code", {}, image.path)));
+    element("span", { className: "muted why" }, `${item.note}. `, element("code", {}, image.path)));
   const pictures = element("div", { className: "gallery" }, figure([item.row], `${label}, in ${image.split}`), ...comparisons(item, image));
   const made = element("article", { className: place === current ? "current" : "" }, pictures, ...task.switches(place, image, chosen), controls);
   made.dataset.action = action;
