@@ -5,6 +5,7 @@ An image goes by a hash of its bytes, so a decision follows it through a rename.
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator
 from typing import Literal, NamedTuple
 
@@ -156,10 +157,13 @@ class _ClassCells:
 
     def __init__(self, classes: list[str]) -> None:
         self.spellings = {_plain(name): name for name in classes}
+        alike = Counter(map(_folded, classes))
+        self._retyped = {_folded(name): name for name in classes if alike[_folded(name)] == 1}
 
     def name_in(self, cell: str) -> str:
         text = _plain(cell)
-        return self.spellings.get(_unquoted(text)) or self.spellings.get(text) or _unquoted(text)
+        exact = self.spellings.get(_unquoted(text)) or self.spellings.get(text)
+        return exact or self._retyped.get(_folded(_unquoted(text))) or _unquoted(text)
 
     def slip_in(self, cell: str) -> str:
         """What is wrong with a new label, or nothing."""
@@ -231,6 +235,11 @@ def _is_slip(name: str, classes: Collection[str]) -> bool:
 
 def _plain(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
+
+
+def _folded(name: str) -> str:
+    """Without what a spreadsheet or a keyboard changes unasked: case, no-break spaces, full-width letters."""
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 def _unquoted(cell: str) -> str:
