@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 from components.audit import auditing
-from components.data.corrections import Corrections
+from components.data.corrections import Corrections, corrections_for
 from components.data.data_report.browsing import Images
 from tests.support import shardline
 from tests.support.backbones import tiny_backbone
 from tests.support.colours import draw
 from tests.support.image_sets import contents, fill, prepared
+from tests.support.relabelled import listing_of_sets, prepared_as_sets, sets_in
 from trainer.data.dataset import Dataset
+from trainer.settings import Settings
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 OFFLINE = [
@@ -132,3 +134,57 @@ def test_two_thousand_suspects_are_drawn_a_page_at_a_time(tmp_path, page):
     assert [row.split('"')[1] for row in rows] == [
         suspect.image_id for suspect in audit.findings.suspect_labels[:25]
     ]
+
+
+def test_sets_of_labels_go_from_the_page_to_the_dataset_and_are_not_raised_again(tmp_path, page):
+    both, labels = f"{SCRIPT}|rust", [SCRIPT, "=1", "rust"]
+    counts = dict.fromkeys([*labels, f"{SCRIPT}+rust", "none"], 30)
+    data = fill(tmp_path / "images", counts)
+    shown = {f"rust/{number}.jpg": both for number in range(3)}
+    shown |= {"=1/0.jpg": "(no label)", "none/0.jpg": "rust", f"{SCRIPT}+rust/0.jpg": SCRIPT}
+    before = sets_in(prepared_as_sets(data).dataset)
+
+    def audit(file="none"):
+        images, settings = (
+            Images(prepared_as_sets(data, corrections=file).dataset),
+            Settings(corrections=file),
+        )
+        truth = [(before | shown)[path].split("|") for path in sets_in(images.dataset)]
+        vectors = np.random.default_rng(0).normal(size=(len(truth), 16)) + 3
+        vectors[:, :3] += 12 * np.array([[label in names for label in labels] for names in truth])
+        corrections = corrections_for(settings, listing_of_sets(data, settings))
+        return auditing.audit(images, vectors, corrections, str(tmp_path / "audit")), sets_in(images.dataset)
+
+    first = audit()[0]
+    raised = {str(Path(item.path).relative_to(data)): item for item in first.findings.suspect_labels}
+    assert {path: (item.label, item.suggested) for path, item in raised.items()} == {
+        path: (before[path], name) for path, name in shown.items()
+    }
+    page.goto(Path(first.review).as_uri())
+    lacking = page.locator("article", has=page.locator("code", has_text="rust/1.jpg"))
+    examples = lacking.locator("figure", has_text=f"Perhaps missing: {SCRIPT}").locator("img").all()
+    assert [image.get_attribute("alt").split("/")[0] for image in examples] == [SCRIPT] * 3
+
+    relabelled, kept, dropped, typed, emptied, switched = raised
+    for key in "rkdo":
+        page.keyboard.press(key)
+    page.keyboard.type("rust|nonsense\n")
+    assert page.inner_text("#tally") == "3 decided"
+    page.locator(".current input").fill(f"rust | =1|{SCRIPT}")
+    page.keyboard.press("Enter")
+    page.keyboard.press("o")
+    page.keyboard.type("(no label)\n")
+    page.keyboard.press("1")
+    page.reload()
+    page.locator("article").last.get_by_role("button", name="=1", exact=True).click()
+    others = set(before[switched].split("|")) - {"(no label)"}
+
+    again, after = audit(downloaded(page))
+    del before[dropped]
+    assert after == before | {
+        relabelled: shown[relabelled],
+        typed: f"{SCRIPT}|=1|rust",
+        emptied: "(no label)",
+        switched: "|".join(sorted(others ^ {SCRIPT, "=1"})) or "(no label)",
+    }
+    assert after[kept] != shown[kept] and not again.findings.suspect_labels
