@@ -1,6 +1,6 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
-	time-to-accuracy small-batches fixed-cost labels copies audit-scale production
+	time-to-accuracy small-batches fixed-cost labels copies audit-scale production many-labels
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -60,6 +60,9 @@ benchmark-audit-scale: install
 benchmark-production: install .envs/onnx/installed
 	$(BIN)/python -m benchmarks.production $(NEED_DATA) "$(FOREIGN)" --onnx-python .envs/onnx/bin/python $(OPTIONS)
 
+benchmark-many-labels: install
+	$(BIN)/python -m benchmarks.many_labels
+
 benchmark-full-size: install
 	$(BIN)/python -m benchmarks.full_size $(NEED_PHOTOS)
 
@@ -67,7 +70,7 @@ benchmark-many-entries: install
 	$(BIN)/python -m benchmarks.many_entries
 
 benchmark-gate: install
-	$(BIN)/python -m benchmarks.gate_weeks
+	$(BIN)/python -m benchmarks.gate_weeks $(OPTIONS)
 
 faults: install
 	$(BIN)/python -m benchmarks.faults

@@ -11,8 +11,8 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.timed_prepare import photos_in, write_copies
-from components.data.versions import convert, selection
-from components.data.versions.copies.likeness import SIZE
+from components.data.versions import catalogue, convert, selection
+from components.data.versions.copies.likeness import LIKENESS
 from tests.support.image_sets import prepared
 
 IMAGES, ROUNDS = 1000, 9  # few enough to be converted in this process
@@ -21,8 +21,12 @@ IMAGES, ROUNDS = 1000, 9  # few enough to be converted in this process
 def seconds(data: Path, hashed: bool) -> float:
     with tempfile.TemporaryDirectory() as out, contextlib.ExitStack() as patches:
         if not hashed:
+            patches.enter_context(mock.patch.object(convert, "miniature", lambda _: None))
             patches.enter_context(
-                mock.patch.object(convert, "likeness_of", lambda _: np.zeros(SIZE, np.int8))
+                mock.patch.object(catalogue, "likenesses_of", lambda *_: np.empty(0, LIKENESS))
+            )
+            patches.enter_context(
+                mock.patch.object(catalogue.Catalogue, "complete_likenesses", lambda _: None)
             )
             patches.enter_context(mock.patch.object(selection, "joined", lambda *given: (given[1], given[3])))
         begun = time.perf_counter()
@@ -35,7 +39,9 @@ def main() -> None:
     parser.add_argument("photos", type=Path, help="a folder of JPEGs")
     with tempfile.TemporaryDirectory() as data:
         write_copies(photos_in(parser.parse_args().photos), Path(data), range(IMAGES), classes=10)
-        ratios = [seconds(Path(data), True) / seconds(Path(data), False) for _ in range(1 + ROUNDS)][1:]
+        orders = ((True, False)[:: (-1) ** number] for number in range(1 + ROUNDS))
+        rounds = [{hashed: seconds(Path(data), hashed) for hashed in order} for order in orders]
+    ratios = [times[True] / times[False] for times in rounds[1:]]
     print(
         f"With the hash / without: {statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
     )

@@ -27,14 +27,17 @@ class _Seen(NamedTuple):
     score: float
     strangeness: float
     features: np.ndarray
+    confidence: float
 
     @property
     def worth(self) -> float:
         """A label teaches most where the model doubts, or has seen nothing alike."""
-        return 1 - self.score + min(1.0, self.strangeness / 2) ** 2
+        return 1 - self.confidence + min(1.0, self.strangeness / 2) ** 2
 
     def described(self) -> dict[str, Any]:
-        return {name: value for name, value in self._asdict().items() if name != "features"}
+        return {
+            name: value for name, value in self._asdict().items() if name not in ("features", "confidence")
+        }
 
 
 def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
@@ -49,8 +52,10 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
         if isinstance(answer, str):
             unreadable.append({"path": path, "reason": answer})
             continue
-        kept.append(_Seen(path, *answer.ranking[0], answer.strangeness or 0.0, answer.features))
-        predicted.append(predictor.ids[kept[-1].label])
+        kept.append(
+            _Seen(path, *answer.ranking[0], answer.strangeness or 0.0, answer.features, answer.confidence)
+        )
+        predicted += answer.ids
         strangeness.append(kept[-1].strangeness)
         if len(kept) > 8 * CANDIDATES:  # so that features take no more memory with more files
             kept = list({id(seen): seen for seen in (*_strangest(kept), *_worthiest(kept))}.values())
@@ -58,7 +63,9 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
         first = "{path}: {reason}".format(**unreadable[0]) if unreadable else "no path was given"
         raise InputError(f"There is no readable image ({first}). Name image files, or folders of them.")
 
-    comparison = compare(calibration, predictor.config.classes, np.array(predicted), np.array(strangeness))
+    comparison = compare(
+        calibration, predictor.config.classes, np.array(predicted, int), np.array(strangeness)
+    )
     lists = {"strangest": _strangest(kept), "to_label": _spread_out(_worthiest(kept))}
     pictures = {path: _thumbnail(path) for path in {seen.path for found in lists.values() for seen in found}}
     text = html.render(

@@ -12,21 +12,24 @@ from components.audit.vectors import vectors_of
 from components.data import data_report
 from components.data.data_report.browsing import Images
 from components.evaluation import run_report
-from components.evaluation.answers import outputs_of, scores_of
+from components.evaluation.answers import outputs_of
 from components.evaluation.answers.table import write_predictions
-from components.evaluation.judging import judge, judge_trial
+from components.evaluation.judging import judge
 from components.evaluation.on_demand import evaluate_model as evaluate_model  # where the first release had it
 from components.evaluation.release import calibrating
 from components.evaluation.release.exporting import copy_threshold, ensure_export
 from components.evaluation.release.new_images import new_images
 from components.evaluation.run_report.charts import trust_charts
 from components.evaluation.scoring import SPLIT
+from components.evaluation.tasks import AnyScores, Assessor, assessor_for
+from components.evaluation.tasks.single import CLASSES_IN_METADATA
 from components.history import trials
 from components.history.champion import standing_champion
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation, Leaks, Trust
 from components.registry import open_registry
-from components.verdict.metrics import Scores, measure, small_confusion
+from components.verdict.gate import Verdict
+from components.verdict.metrics import shortened
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
@@ -39,9 +42,6 @@ from trainer.workspace.embeddings import Space
 from trainer.workspace.model_folder import ModelFolder
 
 T = TypeVar("T")
-
-# Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
-CLASSES_IN_METADATA = 30
 
 
 class _Extras:
@@ -67,23 +67,23 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
         dataset = Dataset.open(job.data, downloads)
         images, split = Images(dataset), trials.SPLIT if plan.settings.trial else SPLIT
-        extras = _Extras()
+        extras, assessor = _Extras(), assessor_for(dataset)
         calibration = extras.attempt("calibration", calibrating.calibrate, outputs_of(plan, folder, dataset))
         # Before the audit, which then finds a linear head's embeddings of the test images made.
         answers = {
-            name: scores_of(plan, folder, dataset, name) for name in dict.fromkeys((trials.SPLIT, split))
+            name: assessor.scores_in_run(plan, folder, dataset, name, "Evaluating")
+            for name in dict.fromkeys((trials.SPLIT, split))
         }
         audited = extras.attempt("audit", _audit, plan, folder, images)
         leaked = audited.leaked if audited else with_copy_in_train(images, same_pixels(images))
         write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
-        leaked = leaked[images.rows_of(split)]
-        if plan.settings.trial:
-            champion = None
-            scores, verdict, best_version = judge_trial(plan, folder, dataset)
+        scores, leaked = answers[split], leaked[images.rows_of(split)]
+        if plan.settings.trial:  # no gate, no champion and no test image
+            champion, verdict, best_version = None, Verdict(checks=[]), None
         else:
             registry = open_registry(plan.workspace, plan.project, plan.region)
             champion = standing_champion(registry)
-            scores, verdict, best_version = judge(plan, registry, champion, folder, dataset, leaked)
+            verdict, best_version = judge(plan, registry, champion, folder, dataset, scores, leaked)
         trust, warnings = _trust(plan, folder, calibration, scores, split)
         if verdict.passed and not plan.settings.trial:
             warnings += extras.attempt("export", ensure_export, folder, dataset) or []
@@ -102,7 +102,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             model=folder.location,
             weights_sha256=folder.weights_sha256,
             report=plan.file(REPORT),
-            metrics=measure(scores),
+            metrics=assessor.measure(scores),
             split=split,
             training=folder.completion.training,
             champion_version=champion.version if champion else None,
@@ -129,13 +129,13 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
         page = run_report.render_report(
             plan,
             evaluation,
-            run_report.confident_mistakes(scores, dataset, split),
-            trust_charts(scores),
-            run_report.with_pictures(added, images),
+            trust=trust_charts(scores),
+            added=run_report.with_pictures(added, images),
+            **assessor.mistakes(evaluation, scores, images),
         )
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
     evaluation.save(plan.file(EVALUATION))
-    _log(evaluation, metrics, confusion)
+    _log(evaluation, assessor, metrics, confusion)
     return evaluation.report
 
 
@@ -148,7 +148,7 @@ def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit | None:
 
 
 def _trust(
-    plan: RunPlan, model: ModelFolder, calibration: Calibration | None, scores: Scores, split: str
+    plan: RunPlan, model: ModelFolder, calibration: Calibration | None, scores: AnyScores, split: str
 ) -> tuple[Trust | None, list[str]]:
     """With a warning where a precision that the user asked for cannot be promised."""
     if calibration is None:
@@ -170,12 +170,13 @@ def _retarget(model: str, target: float) -> None:
         copy_threshold(model)
 
 
-def _leaks(scores: Scores, leaked: np.ndarray) -> Leaks:
-    others = scores.correct[~leaked]
-    return Leaks(count=int(leaked.sum()), accuracy_without=float(others.mean()) if len(others) else None)
+def _leaks(scores: AnyScores, leaked: np.ndarray) -> Leaks:
+    return Leaks(
+        count=int(leaked.sum()), accuracy_without=None if leaked.all() else scores.measure_without(leaked)
+    )
 
 
-def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:
+def _log(evaluation: Evaluation, assessor: Assessor, metrics: Any, confusion: Any) -> None:
     measured, comparison = evaluation.metrics, evaluation.verdict.comparison
     figures = {
         "accuracy": measured.accuracy,
@@ -184,12 +185,13 @@ def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:
         "top5_accuracy": measured.top5_accuracy,
         "macro_f1": measured.macro_f1,
         "log_loss": measured.log_loss,
+        **assessor.log(measured, confusion),
     }
     if comparison:
         figures["champion_accuracy"] = comparison.champion_accuracy
         figures["gain_over_champion"] = comparison.accuracy - comparison.champion_accuracy
     if len(measured.per_class) <= CLASSES_IN_METADATA:
-        names = small_confusion(measured, CLASSES_IN_METADATA)[0]
+        names = map(shortened, measured.per_class)
         for name, of_class in zip(names, measured.per_class.values(), strict=True):
             figures |= {f"{kind}/{name}": getattr(of_class, kind) for kind in ("precision", "recall", "f1")}
     if evaluation.is_trial:  # an Experiment compares runs by these names
@@ -205,4 +207,3 @@ def _log(evaluation: Evaluation, metrics: Any, confusion: Any) -> None:
     for name, value in figures.items():
         if value is not None and np.isfinite(value):
             metrics.log_metric(name, value)
-    confusion.log_confusion_matrix(*small_confusion(measured, CLASSES_IN_METADATA))

@@ -5,14 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from components.data.versions.state import State
-from components.evaluation.answers import scores_of
 from components.evaluation.scoring import SPLIT, stored_differently
+from components.evaluation.tasks import AnyScores, assessor_for
 from components.history import champion as champions
-from components.history import trials
 from components.history.run_plan import RunPlan
 from components.registry import Registry, Version
 from components.verdict import gate
-from components.verdict.metrics import Scores
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
@@ -21,7 +19,6 @@ from trainer.workspace.model_folder import VALIDATED_ON, ModelFolder, damage
 
 
 class Judgement(NamedTuple):
-    scores: Scores
     verdict: gate.Verdict
     best_version: int | None = None  # the version that stays the best so far if this model is promoted
 
@@ -51,23 +48,27 @@ def judge(
     champion: Version | None,
     folder: ModelFolder,
     dataset: Dataset,
+    scores: AnyScores,
     leaked: np.ndarray,
 ) -> Judgement:
     """`leaked` marks the test images that have a near copy in train.
 
     Networks are loaded one at a time, since each may bring its own version of a user's package.
     """
-    scores = scores_of(plan, folder, dataset, SPLIT)
     if champion is None:
-        return Judgement(scores, gate.decide(scores, None, np.zeros(0, bool), plan.settings))
+        return Judgement(gate.decide(scores, None, np.zeros(0, bool), plan.settings))
     alone = gate.judge_alone(scores, plan.settings)
     if champion.holds(folder.location, folder.weights_sha256):
         alone.checks.append(gate.Check(passed=True, reason="The model is the champion itself."))
-        return Judgement(scores, alone)
+        return Judgement(alone)
     if fault := damage(champion.model):
         reason = f"{champions.unscorable(champion, fault)} To replace it unseen, use {gate.BY_HAND}."
         alone.checks.append(gate.Check(passed=False, reason=reason))
-        return Judgement(scores, alone)
+        return Judgement(alone)
+
+    if fault := champions.other_task(champion, dataset.task.name):
+        alone.checks.append(gate.Check(passed=False, reason=fault))
+        return Judgement(alone)
 
     exposure, rival = Exposure(dataset), ModelFolder.open(champion.model)
     seen = exposure.of(folder) | leaked
@@ -78,18 +79,20 @@ def judge(
         champions.tested_counts(champion),
     )
     rival_scores = _score_version(plan, champion, dataset)
-    verdict = gate.decide(scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past)
+    verdict = gate.decide(
+        scores,
+        rival_scores,
+        seen | exposure.of(rival, champion),
+        plan.settings,
+        past,
+        assessor_for(dataset).compare,
+    )
     if bar := champions.bar_on_return(registry, folder):
         verdict.checks.insert(0, gate.Check(passed=False, reason=bar))
     if difference := stored_differently(rival.config(), dataset):
         verdict.checks.append(gate.Check(passed=True, reason=f"Note that the champion {difference}"))
     best_version = past.best.version if past.best else champion.version
-    return Judgement(scores, verdict, None if verdict.is_best else best_version)
-
-
-def judge_trial(plan: RunPlan, folder: ModelFolder, dataset: Dataset) -> Judgement:
-    """No gate, no champion and no test image."""
-    return Judgement(scores_of(plan, folder, dataset, trials.SPLIT), gate.Verdict(checks=[]))
+    return Judgement(verdict, None if verdict.is_best else best_version)
 
 
 def _only_data_changed(plan: RunPlan, champion: Version, dataset: Dataset) -> bool:
@@ -119,7 +122,7 @@ def _best(
         return None
 
 
-def _score_version(plan: RunPlan, version: Version, dataset: Dataset) -> Scores:
-    return scores_of(
+def _score_version(plan: RunPlan, version: Version, dataset: Dataset) -> AnyScores:
+    return assessor_for(dataset).scores_in_run(
         plan, ModelFolder.open(version.model), dataset, SPLIT, f"Evaluating version {version.version}"
     )

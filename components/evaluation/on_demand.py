@@ -3,9 +3,10 @@
 import functools
 import io
 import tempfile
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from components.data.listing import scan_for_scoring
@@ -13,9 +14,10 @@ from components.data.managed import scan_any
 from components.data.sources.rows import Reject
 from components.data.whole import is_prepared, write_as_test_split
 from components.evaluation.judging import Exposure
-from components.evaluation.scoring import score, stored_differently
+from components.evaluation.scoring import SPLIT, batches_for, stored_differently
+from components.evaluation.tasks import assessor_for
 from components.platforms.vertex.datasets import data_location, is_managed
-from components.verdict.metrics import Metrics, measure
+from components.verdict.metrics import Metrics
 from trainer.data.dataset import Dataset
 from trainer.data.images import StoredImage
 from trainer.errors import InputError
@@ -24,8 +26,11 @@ from trainer.prediction.predictor import square_of
 from trainer.settings import Settings, group_of
 from trainer.workspace.model_folder import ModelConfig, ModelFolder, Preprocessing
 
+if TYPE_CHECKING:
+    from trainer.prediction.classifier import Classifier
+
 # These data settings say how images are split and stored. Here none are split, and the model says the rest.
-NOT_ABOUT_READING = ("validation_fraction", "test_fraction", "stored_size", "background")
+NOT_ABOUT_READING = ("task", "validation_fraction", "test_fraction", "stored_size", "background")
 
 
 class Assessment(NamedTuple):
@@ -41,8 +46,8 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
     if not is_managed(data) and is_prepared(data):
         found = _assess_test_split(model, Dataset.open(data), [], [])
         return found._replace(source=f"Read the test split of the prepared dataset {data}.")
-    listing = scan_any(data, settings, roots, scan_for_scoring)
-    _refuse_other_classes(config, listing.header.classes)
+    listing = scan_any(data, settings.model_copy(update={"task": config.task}), roots, scan_for_scoring)
+    _refuse_other_classes(config, list(listing.class_counts()))
     rules = config.preprocessing
     as_trained = settings.model_copy(
         update={"stored_size": rules.shorter_side, "background": rules.background}
@@ -76,13 +81,18 @@ def _assess_test_split(
 ) -> Assessment:
     if not dataset.count("test"):
         raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
-    _refuse_other_classes(ModelFolder.open(model).config(), dataset.classes)
+    config, assessor = ModelFolder.open(model).config(), assessor_for(dataset)
+    _refuse_other_classes(config, dataset.classes)
+    if config.task != dataset.task.name:
+        raise InputError(
+            f"The model has task={config.task}, and {dataset.location} has not. Pass the data's source."
+        )
     # Only now, so that whatever can be refused does not wait for torch.
     from trainer.prediction.classifier import Classifier
 
     classifier = Classifier(model)
-    scores = score(classifier, dataset, as_stored=as_stored)
-    metrics, warnings = measure(scores), list(said)
+    scores = assessor.scores(_logits(classifier, dataset, as_stored), classifier.folder, dataset, SPLIT)
+    metrics, warnings = assessor.measure(scores), list(said)
     if rejected:
         first = rejected[0]
         warnings.append(f"{len(rejected):,} file(s) were not scored, such as {first.path}: {first.reason}.")
@@ -102,6 +112,13 @@ def _assess_test_split(
     for warning in warnings:
         progress.warn(warning)
     return Assessment(metrics, rejected, warnings)
+
+
+def _logits(classifier: "Classifier", dataset: Dataset, as_stored: bool) -> Iterator[np.ndarray]:
+    with progress.bar("Evaluating", dataset.count(SPLIT)) as advance:
+        for images in batches_for(classifier, dataset, SPLIT, np.arange(dataset.count(SPLIT)), as_stored):
+            yield classifier.logits_and_features(images)[0]
+            advance(len(images))
 
 
 def _refuse_other_classes(config: ModelConfig, classes: list[str]) -> None:

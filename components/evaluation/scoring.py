@@ -8,7 +8,9 @@ import numpy as np
 from components.verdict.metrics import NO_ANSWER, TOP, Scores
 from trainer.data.dataset import Dataset
 from trainer.host import machine, progress
-from trainer.workspace.model_folder import ModelConfig
+from trainer.labels.single import log_probabilities
+from trainer.prediction.trust import temperature_of
+from trainer.workspace.model_folder import ModelConfig, ModelFolder
 
 if TYPE_CHECKING:
     from trainer.prediction.classifier import Classifier
@@ -39,23 +41,21 @@ def score(
     title: str = "Evaluating",
     *,
     split: str = SPLIT,
-    as_stored: bool = False,
 ) -> Scores:
     """Classes are matched by name, since a model's ids may be those of another dataset.
 
-    `predicted_among_shared` is the answer among the classes that `rival` knows too. `as_stored` is for a dataset
-    of the very squares that the model sees.
+    `predicted_among_shared` is the answer among the classes that `rival` knows too.
     """
     with progress.bar(title, dataset.count(split)) as advance:
         return scores_from(
-            _outputs(classifier, dataset, split, advance, as_stored), classifier.config, dataset, split, rival
+            _outputs(classifier, dataset, split, advance), classifier.config, dataset, split, rival
         )
 
 
 def _outputs(
-    classifier: "Classifier", dataset: Dataset, split: str, advance: Callable[[int], None], as_stored: bool
+    classifier: "Classifier", dataset: Dataset, split: str, advance: Callable[[int], None]
 ) -> Iterator[np.ndarray]:
-    for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split)), as_stored):
+    for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split))):
         yield classifier.log_probabilities(images)
         advance(len(images))
 
@@ -63,7 +63,7 @@ def _outputs(
 def batches_for(
     classifier: "Classifier", dataset: Dataset, split: str, rows: np.ndarray, as_stored: bool = False
 ) -> Iterator[np.ndarray]:
-    """These rows of a split as the model sees them: uint8 N x 3 x H x W."""
+    """These rows of a split as the model sees them: uint8 N x 3 x H x W. `as_stored`: they are its very squares."""
     from trainer.data.loader import Loader  # it imports torch
 
     rules, workers = classifier.config.preprocessing, machine.cpu_count() // CORES_FOR_EACH_WORKER
@@ -72,6 +72,14 @@ def batches_for(
     with Loader(dataset, [split], classifier.batch_size, rules.image_size, workers, False, rows) as loader:
         for images, _ in loader.read(loader.shown(rows, rules)):
             yield images.numpy()
+
+
+def scores_from_logits(
+    logits: Iterable[np.ndarray], model: ModelFolder, dataset: Dataset, split: str
+) -> Scores:
+    config, temperature = model.config(), temperature_of(model.location)
+    batches = (log_probabilities(batch, config.untrained_classes, temperature) for batch in logits)
+    return scores_from(batches, config, dataset, split)
 
 
 def scores_from(

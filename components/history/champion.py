@@ -1,5 +1,6 @@
 """What a workspace's past says about its champion: whether it is whole, and what it was made from."""
 
+import contextlib
 from collections.abc import Mapping
 
 from components.history.run_plan import RunPlan
@@ -49,6 +50,8 @@ def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settin
             f"{unscorable(champion, fault)} Restore its folder, or choose another version with `shardline "
             f"models promote VERSION`. Or train with force=true, and promote that run with {gate.BY_HAND}."
         )
+    if settings.task != "auto" and (fault := other_task(champion, settings.task)):
+        return [fault]
     shrunk = shrunk_since(champion, class_counts)
     if shrunk := {name: counts for name, counts in shrunk.items() if not settings.retires(name)}:
         return [
@@ -56,6 +59,23 @@ def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settin
             "name classes that are meant to go in retire_classes."
         ]
     return []
+
+
+def task_of(champion: Version | None) -> str:
+    """auto where there is no champion, or it cannot be read: other checks speak of that."""
+    with contextlib.suppress(InputError):
+        return ModelFolder.open(champion.model).config().task if champion else "auto"
+    return "auto"
+
+
+def other_task(champion: Version, task: str) -> str:
+    """Why the gate cannot compare a model of this task with the champion, if so."""
+    if (theirs := task_of(champion)) in ("auto", task):
+        return ""
+    return (
+        f"The champion, version {champion.version}, has task={theirs}, so a model with task={task} cannot be compared "
+        f"with it. Promote this one with {gate.BY_HAND}, or use another model_name."
+    )
 
 
 def unscorable(champion: Version, fault: str) -> str:

@@ -10,6 +10,7 @@ from components.history.run_plan import RunPlan
 from components.registry import open_registry
 from components.verdict.gate import Verdict
 from components.verdict.metrics import Metrics
+from components.verdict.multi_label.scores import MultiLabelMetrics
 from trainer import storage
 from trainer.host.parallel import bounded_map
 from trainer.storage.documents import Document
@@ -17,6 +18,7 @@ from trainer.workspace import EVALUATION as EVALUATION
 from trainer.workspace import LAST_FINISHED, RECORD, Workspace
 from trainer.workspace.model_folder import TrainingSummary
 
+AnyMetrics = MultiLabelMetrics | Metrics
 Outcome = Literal["promoted", "rejected", "unchanged", "trial"]
 
 
@@ -79,7 +81,7 @@ class Evaluation(_Findings):
     model: str
     weights_sha256: str
     report: str
-    metrics: Metrics  # on `split`
+    metrics: AnyMetrics  # on `split`
     split: str = "test"  # validation, in a trial
     training: TrainingSummary
     champion_version: int | None  # the default version when the model was judged
@@ -109,8 +111,8 @@ class RunRecord(_Findings):
     dataset: str
     model: str
     report: str
-    metrics: Metrics | None  # on the test split; None for a trial
-    validation: Metrics | None = None  # of a trial
+    metrics: AnyMetrics | None  # on the test split; None for a trial
+    validation: AnyMetrics | None = None  # of a trial
     training: TrainingSummary
     champion_model: str | None = None  # the folder of `version`, where `model` is the one that the run judged
     warnings: list[str] = []

@@ -28,6 +28,9 @@ SHAPING = (
     "training/history.py",
     "training/learner/__init__.py",
     "training/loop.py",
+    "training/objectives/__init__.py",
+    "training/objectives/multi.py",
+    "training/objectives/single.py",
     "training/recipe.py",
 )
 LIBRARIES = ("torch", "timm")

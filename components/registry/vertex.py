@@ -18,6 +18,7 @@ from components.platforms.vertex.clients.operations import LONGEST_POLL_SECONDS 
 from components.platforms.vertex.job_spec import label_value
 from components.registry.base import Lineage, Registry, Version
 from components.verdict.metrics import Metrics, small_confusion
+from components.verdict.multi_label.scores import MultiLabelMetrics
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
@@ -71,7 +72,7 @@ class VertexRegistry(Registry):
 
     def add(self, lineage: Lineage, metrics: Metrics, deployment: Deployment) -> Version:
         with self._translated():
-            version = self.holding(lineage) or self._upload(lineage, deployment)
+            version = self.holding(lineage) or self._upload(lineage, deployment, metrics.MEASURE)
         self._import_evaluation(f"{self._name}@{version.version}", metrics)
         return version
 
@@ -81,7 +82,7 @@ class VertexRegistry(Registry):
                 name=f"{self._name}@{version}", version_aliases=[DEFAULT_ALIAS], **clients.PATIENT
             )
 
-    def _upload(self, lineage: Lineage, deployment: Deployment) -> Version:
+    def _upload(self, lineage: Lineage, deployment: Deployment, measure: str) -> Version:
         stem = storage.join(
             self.workspace.location, "registry", digest(lineage.model, lineage.weights_sha256)
         )
@@ -90,7 +91,7 @@ class VertexRegistry(Registry):
             return version
         lineage.save(lineage_file)
         request = api.UploadModelRequest(
-            parent=self._parent, model=self._model(lineage, lineage_file, deployment)
+            parent=self._parent, model=self._model(lineage, lineage_file, deployment, measure)
         )
         if self.champion():
             request.parent_model = self._name
@@ -122,7 +123,7 @@ class VertexRegistry(Registry):
                 return version
         return None
 
-    def _model(self, lineage: Lineage, lineage_file: str, deployment: Deployment) -> api.Model:
+    def _model(self, lineage: Lineage, lineage_file: str, deployment: Deployment, measure: str) -> api.Model:
         own_labels = {
             "shardline-model": self._model_id,
             "shardline-run": lineage.run_id,
@@ -131,7 +132,7 @@ class VertexRegistry(Registry):
         }
         model = api.Model(
             display_name=self._model_id,
-            version_description=f"{lineage.settings['model']}, accuracy {lineage.accuracy:.2%} on "
+            version_description=f"{lineage.settings['model']}, {measure} {lineage.accuracy:.2%} on "
             f"{lineage.test_images:,} test images. Lineage: {lineage_file}",
             artifact_uri=lineage.model,
             container_spec=api.ModelContainerSpec(
@@ -199,6 +200,8 @@ def _as_version(model: api.Model) -> Version:
 
 def _in_schema(metrics: Metrics) -> dict[str, Any]:
     """The schema has no accuracy. With one label for each image, precision and recall at 1 both equal it."""
+    if isinstance(metrics, MultiLabelMetrics):
+        return _with_several_labels(metrics)
     names, rows = small_confusion(metrics, CLASSES_IN_EVALUATION)
     same_as_accuracy = ("precision", "recall", "f1Score", "precisionAt1", "recallAt1")
     at_one = dict.fromkeys(same_as_accuracy, metrics.accuracy)
@@ -211,4 +214,21 @@ def _in_schema(metrics: Metrics) -> dict[str, Any]:
             "annotationSpecs": [{"id": str(id_), "displayName": name} for id_, name in enumerate(names)],
             "rows": rows,
         },
+    }
+
+
+def _with_several_labels(metrics: MultiLabelMetrics) -> dict[str, Any]:
+    """The console draws its curves and its slider from these points."""
+    return {
+        "auPrc": metrics.mean_average_precision,
+        "logLoss": metrics.log_loss,
+        "confidenceMetrics": [
+            {
+                "confidenceThreshold": point.threshold,
+                "precision": point.precision,
+                "recall": point.recall,
+                "f1Score": 2 * point.precision * point.recall / (point.precision + point.recall or 1),
+            }
+            for point in metrics.curve
+        ],
     }

@@ -13,7 +13,7 @@ from components.data.managed import scan_any
 from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
 from components.history import trials
-from components.history.champion import inspect_champion
+from components.history.champion import inspect_champion, task_of
 from components.history.run_plan import RunPlan
 from components.history.run_record import last_finished, now, record_unchanged
 from components.jobs.model_names import check_model
@@ -85,7 +85,10 @@ def plan_run(
         )
         if os.path.isabs(settings.embedding_model):
             _refuse_local_paths(embedding_model=settings.embedding_model)
-    found = survey(data, settings, deployment, root, Workspace.of(root, settings.model_name).datasets)
+    workspace = Workspace.of(root, settings.model_name)
+    found = survey(
+        data, _with_champions_task(settings, workspace, project, region), deployment, root, workspace.datasets
+    )
     corrections = Corrections() if isinstance(found, OwnRecords) else corrections_for(settings, found)
     decided = [corrections.model_dump()] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
@@ -145,6 +148,13 @@ def plan_run(
             check_endpoint(plan.parent, settings)
     plan.save(plan.file(PLAN))
     return plan, changed
+
+
+def _with_champions_task(settings: Settings, workspace: Workspace, project: str, region: str) -> Settings:
+    """Only for reading the data, so that a model's task never changes unasked."""
+    if settings.task != "auto" or settings.entry_point != "none":
+        return settings
+    return settings.model_copy(update={"task": task_of(open_registry(workspace, project, region).champion())})
 
 
 def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:

@@ -45,10 +45,12 @@ def write_table(location: str, answers: Iterable[tuple[str, Answer]]) -> int:
     text, failed = io.StringIO(), 0
     writer = csv.writer(text, lineterminator="\n")
     quoting_writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    writer.writerow(COLUMNS)
+    answers = list(answers)
+    listed = ["labels"] if any("labels" in answer for _, answer in answers) else []
+    writer.writerow([*COLUMNS, *listed])
     for path, answer in answers:
         failed += bool(answer.get("error"))
-        cells = csv_row(path, answer)
+        cells = csv_row(path, answer) + [_as_text("|".join(answer.get("labels", ()))) for _ in listed]
         # Older Pythons leave a lone carriage return unquoted, which would start a new row.
         (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
     storage.write_bytes(location, text.getvalue().encode(errors="backslashreplace"))

@@ -18,12 +18,13 @@ from components.serving.endpoint import MOST_REQUEST_BYTES
 from trainer import storage
 from trainer.data.dataset import Dataset, jpeg_of
 from trainer.errors import CorruptDataError, PermanentError
+from trainer.labels.multi import MultiLabel
 from trainer.storage.documents import Document
 from trainer.workspace import PREDICTIONS
 
 IMAGES = 40
 IMAGES_A_REQUEST = 8  # well within the endpoint's 60 seconds
-# The server encodes a stored image once more, and the evaluation may have computed in bf16.
+# The evaluation may have computed in bf16, and an older model's server encodes a stored image once more.
 LEAST_AGREEMENT = 0.9
 UNDECIDED_BELOW = 0.6  # the evaluation's confidence, where a near tie may fall either way
 NEAR_TIE = 0.8  # of the best score
@@ -87,6 +88,8 @@ def try_out(version: int, examination: Examination, ask: Ask) -> Passed:
 
 def agrees(question: Question, answer: dict[str, Any]) -> bool:
     """By label, since the server's scores are calibrated."""
+    if "labels" in answer:
+        return question.label in (None, MultiLabel().name_of(answer["labels"]))
     if question.label in (None, answer.get("label")):
         return True
     return question.confidence < UNDECIDED_BELOW and any(
@@ -116,7 +119,7 @@ def _from_test_images(version: Version) -> Examination | None:
         questions = [Question(jpeg, *answers[row]) for row, jpeg in _jpegs(dataset, index, rows)]
         needed = math.ceil(LEAST_AGREEMENT * len(rows))
         return Examination(questions, needed, "test images got the evaluation's answer", [])
-    if not len(index):
+    if not len(index) or dataset.task.lists_labels:  # whose measure says nothing of single answers
         return None
     # The first release kept no answers, only an accuracy, which a sample may miss by three standard errors.
     rows = np.random.default_rng(0).permutation(len(index))[:IMAGES].tolist()
@@ -133,15 +136,22 @@ def _evaluations_answers(location: str, dataset: Dataset) -> dict[str, tuple[str
         text = storage.read_bytes(location).decode("utf-8-sig", errors="replace")
     except FileNotFoundError:
         return {}
-    names = {as_text_cell(name): name for name in dataset.classes}
     try:
         return {
-            row["image_id"]: (names[row["predicted"]], float(row["confidence"]))
+            row["image_id"]: (_without_apostrophe(row["predicted"]), float(row["confidence"]))
             for row in csv.DictReader(io.StringIO(text, newline=""))
-            if row["split"] == "test" and row["predicted"] in names
+            if row["split"] == "test" and _is_answer_of(dataset, _without_apostrophe(row["predicted"]))
         }
     except (KeyError, TypeError, ValueError, csv.Error):  # saved again from a spreadsheet, say
         return {}
+
+
+def _without_apostrophe(cell: str) -> str:
+    return cell[1:] if as_text_cell(cell[1:]) == cell else cell
+
+
+def _is_answer_of(dataset: Dataset, name: str) -> bool:
+    return all(label in dataset.classes for label in dataset.task.labels_in(name))
 
 
 def _clear_cases(answers: dict[int, tuple[str, float]]) -> list[int]:

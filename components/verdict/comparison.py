@@ -23,6 +23,7 @@ class ClassChange(BaseModel):
 
 
 class Comparison(BaseModel):
+    measure: str = "accuracy"
     count: int
     left_out: int  # test images that a model has seen, itself or as a near copy
     wins: int  # images that only the new model got right

@@ -1,15 +1,15 @@
 """Whether a new model replaces the champion, and why. Pure functions; docs/retraining.md states the rule."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import BaseModel
 
 from components.verdict.comparison import ClassChange as ClassChange  # released from here, as are two below
 from components.verdict.comparison import Comparison, compare
-from components.verdict.metrics import NO_ANSWER, Scores, accuracy_interval, listed, shortened
+from components.verdict.metrics import Standing, listed, shortened
 from components.verdict.paired import difference_bounds as difference_bounds
 from components.verdict.paired import drop_statistic as drop_statistic
 from components.verdict.paired import smallest_clear_lead
@@ -20,6 +20,8 @@ FEWEST_MISSED = 10  # images, for a class to count as shrunk
 FEWEST_TESTED = 5  # images, for a class to be missed from the test split
 USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
 NOTICEABLE_GAIN = 0.03
+# For each measure: what stands before its figures, and the figure of a single class.
+WORDS = {"accuracy": ("", "recall"), "mean average precision": ("mAP ", "average precision")}
 BY_HAND = "`shardline models promote --run RUN`"
 
 
@@ -52,11 +54,24 @@ class Verdict(BaseModel):
         return [check.reason for check in self.checks if check.warning]
 
 
+class Answers(Protocol):
+    """One model's, on the test split."""
+
+    @property
+    def known(self) -> frozenset[str]: ...
+
+    @property
+    def standing(self) -> Standing: ...
+
+
+Compare = Callable[[Any, Any, np.ndarray, frozenset[str], Settings], Comparison]
+
+
 class Best(NamedTuple):
     """The best version so far, where that is not the champion."""
 
     version: int
-    scores: Scores
+    scores: Answers
     seen: np.ndarray
 
 
@@ -71,11 +86,16 @@ class Past:
 
 
 def decide(
-    model: Scores, champion: Scores | None, seen: np.ndarray, settings: Settings, past: Past | None = None
+    model: Answers,
+    champion: Answers | None,
+    seen: np.ndarray,
+    settings: Settings,
+    past: Past | None = None,
+    compare: Compare = compare,
 ) -> Verdict:
     """`seen` marks the test images that trained either model, chose its epoch, or have a near copy in train."""
     verdict = judge_alone(model, settings)
-    if (model.predicted == NO_ANSWER).any():
+    if model.standing.unanswered:
         return verdict
     if champion is None:
         verdict.checks.append(Check(passed=True, reason="There is no champion to beat."))
@@ -85,7 +105,7 @@ def decide(
     lacking = champion.known - model.known
     retired = frozenset(name for name in (*lacking, *past.shrunk) if settings.retires(name))
     verdict.checks += _classes_kept(lacking - retired, (past.shrunk.keys() & model.known) - retired, past)
-    verdict.checks += _classes_tested(model, lacking | past.shrunk.keys(), past)
+    verdict.checks += _classes_tested(model.standing, lacking | past.shrunk.keys(), past)
     comparison = compare(model, champion, seen, retired, settings)
     if comparison.count < FEWEST_COMPARED:
         verdict.checks.append(_no_evidence(comparison))
@@ -101,15 +121,16 @@ def decide(
     return verdict
 
 
-def judge_alone(model: Scores, settings: Settings) -> Verdict:
+def judge_alone(model: Answers, settings: Settings) -> Verdict:
     """The checks that need no champion."""
-    if unanswered := int((model.predicted == NO_ANSWER).sum()):
+    standing = model.standing
+    if unanswered := standing.unanswered:
         reason = (
             f"The model's output is not a number (NaN or infinite) for {unanswered:,} of "
-            f"{len(model.labels):,} test images. Lower learning_rate, or set precision=fp32."
+            f"{standing.images:,} test images. Lower learning_rate, or set precision=fp32."
         )
         return Verdict(checks=[Check(passed=False, reason=reason)])
-    return Verdict(checks=[_floor(model, settings.min_accuracy), *_never_right(model)])
+    return Verdict(checks=[_floor(standing, settings.min_accuracy), *_never_right(standing)])
 
 
 def shrunk_classes(then: Mapping[str, int], now: Mapping[str, int]) -> dict[str, tuple[int, int]]:
@@ -154,30 +175,26 @@ def small_test_split(count: int, settings: Settings) -> str:
     )
 
 
-def _floor(model: Scores, min_accuracy: float) -> Check:
-    count = len(model.labels)
+def _floor(standing: Standing, min_accuracy: float) -> Check:
+    count, accuracy, (low, high) = standing.images, standing.value, standing.interval
     if not count:
         return Check(
             passed=min_accuracy == 0,
             reason="There are no test images, so the model's accuracy is unknown. Add images.",
         )
-    accuracy = int(model.correct.sum()) / count
     passed = accuracy >= min_accuracy
-    low, high = accuracy_interval(accuracy, count)
     return Check(
         passed=passed,
-        reason=f"Accuracy is {accuracy:.2%} on {count:,} test images, which "
+        reason=f"{standing.measure.capitalize()} is {accuracy:.2%} on {count:,} test images, which "
         f"{'meets' if passed else 'is below'} min_accuracy={min_accuracy:g}. "
         f"Its 95% interval is {low:.1%} to {high:.1%}.",
     )
 
 
-def _never_right(model: Scores) -> Iterator[Check]:
-    counts = np.bincount(model.labels, minlength=len(model.classes))
-    counts[model.labels[model.correct]] = 0
-    if names := [model.classes[id_] for id_ in np.argsort(-counts, kind="stable") if counts[id_]]:
+def _never_right(standing: Standing) -> Iterator[Check]:
+    if names := list(standing.never_right):
         reason = (
-            f"The model never gets {listed(names)} right: 0 of {counts.sum():,} test images. "
+            f"The model never gets {listed(names)} right: 0 of {sum(standing.never_right.values()):,} test images. "
             "Check those labels, and add training images."
         )
         yield Check(passed=True, warning=True, reason=reason)
@@ -198,10 +215,9 @@ def _classes_kept(lacking: frozenset[str], shrunk: set[str], past: Past) -> Iter
         )
 
 
-def _classes_tested(model: Scores, reported: frozenset[str], past: Past) -> Iterator[Check]:
-    tested = {model.classes[label] for label in np.unique(model.labels)}
+def _classes_tested(standing: Standing, reported: frozenset[str], past: Past) -> Iterator[Check]:
     usual = {name for name, count in past.test_counts.items() if count >= FEWEST_TESTED}
-    if untested := sorted(usual - tested - reported):
+    if untested := sorted(usual - standing.tested - reported):
         yield Check(
             passed=False,
             reason=f"No test image is left of {listed(untested)}, so a loss there would go unseen. Bring test "
@@ -229,7 +245,7 @@ def _overall(
     figures = _figures(comparison, settings.confidence)
     if comparison.lower > 0:
         return Check(passed=True, reason=f"Better than the champion: {figures}")
-    if comparison.losses > comparison.wins:
+    if comparison.accuracy < comparison.champion_accuracy:
         finding = "Worse than" if comparison.upper < 0 else "Behind"
         return Check(passed=False, reason=f"{finding} the champion: {figures}")
     if retired:
@@ -240,7 +256,7 @@ def _overall(
     if not doubt:
         reason = f"A refresh on new data, within refresh_margin={settings.refresh_margin:g}: {figures}"
         return Check(passed=True, reason=reason)
-    if comparison.wins == comparison.losses:
+    if comparison.accuracy == comparison.champion_accuracy:
         return Check(passed=False, reason=f"Tied with the champion, which stays: {figures} {doubt}")
     return Check(
         passed=False, reason=f"Ahead of the champion, but by no more than chance explains: {figures} {doubt}"
@@ -268,7 +284,8 @@ def _against_refreshing(comparison: Comparison, with_best: Comparison, past: Pas
 
 def _figures(comparison: Comparison, confidence: float) -> str:
     text = (
-        f"{comparison.accuracy:.2%} against the champion's {comparison.champion_accuracy:.2%} on the same "
+        f"{WORDS[comparison.measure][0]}{comparison.accuracy:.2%} against the champion's "
+        f"{comparison.champion_accuracy:.2%} on the same "
         f"{comparison.count:,} images ({comparison.wins:,} won, {comparison.losses:,} lost; at "
         f"confidence={confidence:g} the difference is at least {100 * comparison.lower:+.2f} and at most "
         f"{100 * comparison.upper:+.2f} points).{_left_out(comparison)}"
@@ -288,6 +305,7 @@ def _left_out(comparison: Comparison) -> str:
 
 def _recall(comparison: Comparison, settings: Settings) -> Check:
     limit = f"max_class_drop={settings.max_class_drop:g}"
+    kind = WORDS[comparison.measure][1]
     dropped = sorted(
         (change for change in comparison.per_class if change.dropped),
         key=lambda change: change.recall - change.champion_recall,
@@ -298,9 +316,9 @@ def _recall(comparison: Comparison, settings: Settings) -> Check:
     elif comparison.old_classes and comparison.old_classes.dropped:
         worst, what = comparison.old_classes, "the champion's classes together. It"
     else:
-        return Check(passed=True, reason=f"No tested class's recall clearly fell by more than {limit}.")
+        return Check(passed=True, reason=f"No tested class's {kind} clearly fell by more than {limit}.")
     return Check(
         passed=False,
-        reason=f"Recall fell by more than {limit} for {what} went from {worst.champion_recall:.1%} to "
+        reason=f"{kind.capitalize()} fell by more than {limit} for {what} went from {worst.champion_recall:.1%} to "
         f"{worst.recall:.1%} on {worst.count:,} images.",
     )

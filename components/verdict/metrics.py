@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, computed_field
@@ -13,6 +14,18 @@ OTHER_CLASSES = "(all others)"
 LONGEST_NAME = 60
 NAMES_IN_A_SENTENCE = 5
 Z_95 = 1.959964
+
+
+class Standing(NamedTuple):
+    """What the gate reads of one model's answers, whatever the task."""
+
+    measure: str
+    images: int
+    unanswered: int
+    value: float
+    interval: tuple[float, float]
+    tested: set[str]  # the classes that have images
+    never_right: dict[str, int]  # with their numbers of images, the most first
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,33 @@ class Scores:
     def correct(self) -> np.ndarray:
         return self.predicted == self.labels
 
+    @property
+    def standing(self) -> Standing:
+        counts, accuracy = np.bincount(self.labels, minlength=len(self.classes)), _mean(self.correct)
+        tested = {self.classes[id_] for id_ in np.flatnonzero(counts)}
+        counts[self.labels[self.correct]] = 0
+        return Standing(
+            Metrics.MEASURE,
+            len(self.labels),
+            int((self.predicted == NO_ANSWER).sum()),
+            accuracy,
+            accuracy_interval(accuracy, len(self.labels)),
+            tested,
+            most_first(self.classes, counts),
+        )
+
+    def measure_without(self, left_out: np.ndarray) -> float:
+        return _mean(self.correct[~left_out])
+
+    def named(self, image: int) -> tuple[str, str]:
+        """Its label, and the answer."""
+        answer = self.predicted[image]
+        return self.classes[self.labels[image]], "" if answer == NO_ANSWER else self.classes[answer]
+
+
+def most_first(classes: list[str], counts: np.ndarray) -> dict[str, int]:
+    return {classes[id_]: int(counts[id_]) for id_ in np.argsort(-counts, kind="stable") if counts[id_]}
+
 
 class ClassMetrics(BaseModel):
     precision: float
@@ -42,6 +82,8 @@ class ClassMetrics(BaseModel):
 
 class Metrics(BaseModel):
     """A ratio with nothing to divide by is 0, as in scikit-learn."""
+
+    MEASURE: ClassVar[str] = "accuracy"
 
     accuracy: float
     count: int

@@ -32,6 +32,14 @@ class Metrics(Result):
     unanswered: int
     per_class: dict[str, ClassMetrics]
     confusion: dict[str, dict[str, int]]
+    mean_average_precision: float | None = (
+        None  # these two only with several labels, where `accuracy` is the first
+    )
+    micro_f1: float | None = None
+
+    @property
+    def measure(self) -> str:
+        return "Accuracy" if self.mean_average_precision is None else "mAP"
 
 
 class SetAside(Result):
@@ -235,6 +243,7 @@ class Prediction(Result):
     unsure: bool | None = None
     unfamiliar: bool | None = None
     top: list[Ranked] | None = None
+    labels: list[str] | None = None  # only of a multi-label model
 
 
 class Predictions(Result):

@@ -85,7 +85,9 @@ def predict_each(
     def each() -> Iterator[results.Prediction]:
         with public():
             for row in rows:
-                fields = {name: value for name, value in vars(row).items() if name != "top"}
+                fields = {name: value for name, value in vars(row).items() if name not in ("top", "labels")}
+                if row.labels is not None:
+                    fields["labels"] = row.labels
                 if top_k:
                     fields["top"] = [{"label": label, "score": score} for label, score in row.top or ()]
                 yield results.Prediction(**fields)

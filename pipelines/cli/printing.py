@@ -31,7 +31,9 @@ def accuracy(run: Run) -> list[str]:
     if metrics is None:
         return []
     interval = "{:.3f} to {:.3f}".format(*metrics.accuracy_interval)
-    lines = [f"Accuracy  {metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"]
+    lines = [
+        f"{metrics.measure:<10}{metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"
+    ]
     if run.leaks and run.leaks.count:
         without = "unknown" if run.leaks.accuracy_without is None else f"{run.leaks.accuracy_without:.3f}"
         lines.append(f"          {without} without the {run.leaks.count:,} that have a near copy in train")

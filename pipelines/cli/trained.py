@@ -45,7 +45,7 @@ def evaluate(
     interval = "{:.1%} to {:.1%}".format(*metrics.accuracy_interval)
     lines = [
         metrics.source,
-        f"Accuracy {metrics.accuracy:.2%} (95%: {interval}) on {metrics.count:,} images{top5}, "
+        f"{metrics.measure} {metrics.accuracy:.2%} (95%: {interval}) on {metrics.count:,} images{top5}, "
         f"macro F1 {metrics.macro_f1:.3f}",
     ]
     classes = list(metrics.per_class.items())
@@ -79,6 +79,9 @@ def predict(
 
     MODEL is a model folder, `default` or a version.
     """
+    from trainer.labels import task_named
+    from trainer.workspace.model_folder import ModelFolder
+
     folder, version = _model(model, out, config_file, assignments)
     # Rows that scroll past on a terminal are progress enough, and would tear a bar.
     rows = api.predict_each(folder, paths, show_progress=not sys.stdout.isatty(), top_k=top_k)
@@ -93,12 +96,14 @@ def predict(
     writer = csv.writer(sys.stdout, lineterminator="\n")
     quoting_writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
     ranks = [f"{name}_{rank}" for rank in range(2, (top_k or 1) + 1) for name in ("label", "score")]
-    header = ["path", "label", "score", "error", "unsure", "unfamiliar", *ranks]
+    listed = ["labels"] if task_named(ModelFolder.open(folder).config().task).lists_labels else []
+    header = ["path", "label", "score", "error", "unsure", "unfamiliar", *listed, *ranks]
     writer.writerow(header)
     for row in rows:
         score = "" if row.score is None else f"{row.score:.6f}"
         cells = [_as_text(row.path), _as_text(row.label), score, _as_text(row.error)]
         cells += ["" if flag is None else str(flag).lower() for flag in (row.unsure, row.unfamiliar)]
+        cells += [_as_text("|".join(row.labels or ())) for _ in listed]
         cells += [
             cell for item in (row.top or [])[1:] for cell in (_as_text(item.label), f"{item.score:.6f}")
         ]

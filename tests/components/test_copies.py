@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from components.audit.findings import same_pixels
 from components.data.data_report.browsing import Images
 from components.data.versions.copies.groups import LARGEST_GROUP, Groups
-from components.data.versions.copies.likeness import alike_pairs, likeness_of
+from components.data.versions.copies.likeness import alike_pairs, likenesses_of, miniature
 from components.data.versions.state import State
 from components.history.run_record import Evaluation
 from tests.support.colours import COLOURS, FOUR, Runs
@@ -83,7 +83,9 @@ def test_frames_that_all_look_alike_still_fill_every_split(tmp_path):
 
 def test_other_pictures_and_blank_ones_are_no_copies():
     pictures = [np.asarray(scene(seed)) for seed in range(300)] + [np.full((40, 40, 3), 90, np.uint8)] * 2
-    likenesses = np.array([likeness_of(pixels) for pixels in [*pictures, pictures[7][::2, ::2]]])
+    likenesses = likenesses_of(
+        range(303), [miniature(pixels) for pixels in [*pictures, pictures[7][::2, ::2]]], [4 / 3] * 303
+    )["likeness"]
     assert alike_pairs(likenesses, np.ones(len(likenesses), bool)).tolist() == [[7, 302]]
 
 

@@ -16,6 +16,8 @@ from components.drift import comparison
 from components.evaluation.release import calibrating
 from tests.support import command
 from tests.support.colours import FOUR, Runs, draw, write_model
+from trainer.labels.sets import LabelSets
+from trainer.labels.single import SingleLabel, log_probabilities
 from trainer.prediction.trust import CALIBRATION, Calibration, Threshold, scores
 from trainer.prediction.trust.familiarity import Familiarity
 
@@ -30,11 +32,11 @@ def honest(count, seed):
 @pytest.mark.parametrize("sharpened", [0.3, 4])
 def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpened):
     (logits, labels), (others, truth) = honest(2000, 0), honest(2000, 1)
-    temperature = scores.fit_temperature(sharpened * logits, labels, [])
+    temperature = SingleLabel().fit(sharpened * logits, LabelSets.one_each(labels), [])[0]
     assert temperature == pytest.approx(sharpened, rel=0.08)
     before, after = (
         scores.calibration_error(
-            np.exp(scores.log_probabilities(sharpened * others, [], heat)).max(axis=1),
+            np.exp(log_probabilities(sharpened * others, [], heat)).max(axis=1),
             others.argmax(axis=1) == truth,
         )
         for heat in (1, temperature)
@@ -44,8 +46,8 @@ def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpened):
 
 def test_a_faultless_validation_split_promises_no_certainty():
     logits = 5 * np.eye(4)[np.arange(48) % 4]
-    temperature = scores.fit_temperature(logits, np.arange(48) % 4, [])
-    assert np.exp(scores.log_probabilities(logits, [], temperature)).max() == pytest.approx(0.98, abs=0.002)
+    temperature = SingleLabel().fit(logits, LabelSets.one_each(np.arange(48) % 4), [])[0]
+    assert np.exp(log_probabilities(logits, [], temperature)).max() == pytest.approx(0.98, abs=0.002)
 
 
 @pytest.mark.parametrize(

@@ -5,19 +5,25 @@ images to the other. The test split lasts, with a twentieth replaced each week, 
 The task gets harder as the models get better, which keeps the champion at 90%.
 """
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
+from scipy.stats import norm
 
 from components.verdict import gate
 from components.verdict.metrics import Scores
+from components.verdict.multi_label import comparison as multi_label
+from components.verdict.multi_label.scores import LabelScores
+from components.verdict.multi_label.table import LogitTable
+from trainer.labels.sets import LabelSets
 from trainer.settings import Settings
 
 CLASSES = ["a", "b", "c", "d", "e"]
 SHARED_VARIANCE = 0.9
-TURNOVER = 0.05
+TURNOVER, EXTRA = 0.05, 0.1
 GAINS = {"+3 points": 0.03, "+1 point": 0.01, "equal": 0.0, "-1 point": -0.01, "-3 points": -0.03}
 OUTAGES = ("class missing from train", "class missing", "nine tenths missing", "class nearly missing")
 CLASS_CHANGES = (
@@ -36,11 +42,14 @@ class Model:
 
 
 class Year:
+    compare, shape = staticmethod(gate.compare), ()
+
     def __init__(self, images, margin, seed):
         self.random = np.random.default_rng(seed)
         self.margin = margin
         self.labels = np.arange(images) % len(CLASSES)
-        self.difficulty = self.random.normal(size=images)
+        self.difficulty = self.random.normal(size=(images, *self.shape))
+        self.lacks_e = self.labels != 4
         self.champion = self.best = self._model(0)
         self.tried, self.passed, self.lowest = Counter(), Counter(), 0.0
 
@@ -54,12 +63,12 @@ class Year:
         return self
 
     def _model(self, level):
-        return Model(level, self.random.normal(size=len(self.labels)))
+        return Model(level, self.random.normal(size=self.difficulty.shape))
 
     def _week(self, kind):
         replaced = self.random.random(len(self.labels)) < TURNOVER
         for draws in (self.difficulty, self.champion.luck, self.best.luck):
-            draws[replaced] = self.random.normal(size=replaced.sum())
+            draws[replaced] = self.random.normal(size=draws[replaced].shape)
         # The hardest case for an outage is a model that is truly better on what is left.
         gain = 0.03 if kind in OUTAGES else GAINS[kind.rpartition(", ")[2]]
         model = self._model(self.champion.level + gain)
@@ -71,9 +80,9 @@ class Year:
         if kind == "class missing from train":
             known, now["e"] = known - {"e"}, then["e"] // 10
         elif kind == "class missing":
-            known, now["e"], rows = known - {"e"}, 0, self.labels != 4
+            known, now["e"], rows = known - {"e"}, 0, self.lacks_e
         elif kind == "class nearly missing":
-            now["e"], rows = 2, self.labels != 4
+            now["e"], rows = 2, self.lacks_e
         elif kind == "nine tenths missing":
             now, rows = (
                 {name: count // 10 for name, count in then.items()},
@@ -96,6 +105,7 @@ class Year:
             seen,
             Settings(refresh_margin=self.margin, retire_classes=retire),
             gate.Past(gate.shrunk_classes(then, now), True, best),
+            self.compare,
         )
         if verdict.passed:
             self.champion, self.best = model, model if verdict.is_best else self.best
@@ -117,8 +127,48 @@ class Year:
         return Scores(classes, self.labels[rows], predicted, ones, ones, ones > 0, frozenset(known))
 
 
-def simulate(images, margin, years):
+class MultiLabelYear(Year):
+    """Each image has one label in turn, and each other by chance. Levels are points of mean average precision."""
+
+    compare, shape = staticmethod(multi_label.compare), (len(CLASSES),)
+
+    def __init__(self, images, margin, seed):
+        super().__init__(images, margin, seed)
+        self.marks = np.eye(len(CLASSES), dtype=bool)[self.labels] | (
+            self.random.random(self.difficulty.shape) < EXTRA
+        )
+        self.lacks_e = ~self.marks[:, 4]
+
+    def _scores(self, model, today, known, rows):
+        noise = SHARED_VARIANCE**0.5 * self.difficulty + (1 - SHARED_VARIANCE) ** 0.5 * model.luck
+        signal = np.interp(0.9 + model.level - self.champion.level, *_precision_by_signal())
+        logits = (signal * (self.marks - 0.5) + noise)[rows]
+        classes = [*today, *sorted(known - set(today))]
+        columns = {name: CLASSES.index(name.lower()) if name.lower() in CLASSES else 0 for name in known}
+        return label_scores(classes, self.marks[rows], logits, columns)
+
+
+def label_scores(classes, marks, logits, columns):
+    ones, table = np.ones(len(marks)), LogitTable(np.array_split(logits, 3), logits.shape[1])
+    labels, answers = LabelSets.marked(marks), LabelSets.marked(logits > 0)
+    return LabelScores(classes, labels, answers, ones, ones, 0, table, columns, dict.fromkeys(columns, 0.5))
+
+
+@functools.cache
+def _precision_by_signal():
+    """The true average precision when a label moves a standard normal score by each amount."""
+    signals, share, cuts = (
+        np.linspace(0, 8, 161),
+        (1 + (len(CLASSES) - 1) * EXTRA) / len(CLASSES),
+        np.linspace(-8, 16, 2401),
+    )
+    hits, misses = share * norm.sf(cuts - signals[:, None]), (1 - share) * norm.sf(cuts)
+    density = norm.pdf(cuts - signals[:, None])
+    return (density * hits / (hits + misses)).sum(axis=1) / density.sum(axis=1), signals
+
+
+def simulate(images, margin, years, year=Year):
     """The share of each kind of week in which the champion changed, and each year's worst true fall from its peak."""
-    done = [Year(images, margin, seed).run() for seed in range(years)]
+    done = [year(images, margin, seed).run() for seed in range(years)]
     tried, passed = (sum((getattr(year, name) for year in done), Counter()) for name in ("tried", "passed"))
     return {kind: passed[kind] / tried[kind] for kind in WEEKS}, [year.lowest for year in done]

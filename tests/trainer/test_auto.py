@@ -23,6 +23,7 @@ from trainer.launch import rank
 from trainer.networks import backbones
 from trainer.prediction.classifier import Classifier
 from trainer.settings import Settings
+from trainer.training.objectives.single import CrossEntropy
 from trainer.workspace.model_folder import Epoch, ModelFolder, Tried
 
 
@@ -139,7 +140,9 @@ def test_the_head_is_scikit_learns_logistic_regression(auto, dataset, monkeypatc
     labels = random.integers(0, 3, 900)
     vectors = ((random.normal(size=(900, 8)) + np.eye(8)[labels]) * np.arange(3, 11) + 5).astype(np.float16)
     with Session(job_for(dataset), lambda: None) as session:
-        head = linear.fit_head(session, vectors, labels, 300, np.ones(3))
+        head = linear.fit_head(
+            session, vectors, labels, 300, CrossEntropy(np.ones(3), np.ones(3), torch.device("cpu"))
+        )
     rows = vectors.astype(np.float32)
     scaled = (rows - rows[:300].mean(0)) / rows[:300].std(0)
     theirs = LogisticRegression(C=0.1).fit(scaled[:300], labels[:300])

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from trainer.auto.embeddings import embed
-from trainer.auto.linear import fit_head
+from trainer.auto.linear import device_for, fit_head
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
 from trainer.networks import models
 from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
 from trainer.training.loop import described, model_files
 from trainer.training.meter import peak_memory
-from trainer.training.recipe import class_weights_for
+from trainer.training.objectives import objective_for
 from trainer.workspace.embeddings import SPACE, Space
 from trainer.workspace.model_folder import Epoch
 
@@ -21,7 +21,7 @@ WORTH_THREADS = 50_000_000  # multiply-adds in one pass; below it, threads only 
 def train(session: Session, embeddings: str) -> None:
     job, accelerator = session.job, session.accelerator
     dataset = Dataset.open(job.data, session.scratch.downloads)
-    config, class_counts = described(session, dataset)
+    config = described(session, dataset)
     network = models.build(config)
     load_starting_weights(network, config, job)
     network.eval().to(session.device)
@@ -40,11 +40,11 @@ def train(session: Session, embeddings: str) -> None:
 
     session.say("Fitting a linear head")
     labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
-    weights = class_weights_for(session.settings, class_counts)
+    objective = objective_for(dataset, session.settings, device_for(session))
     if embedded.vectors.size * config.num_classes < WORTH_THREADS:
         session.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-    head = fit_head(session, embedded.vectors, labels, dataset.count("train"), weights)
+    head = fit_head(session, embedded.vectors, labels, dataset.count("train"), objective)
     models.set_head(network, head.weight, head.bias)
     session.export(
         network.state_dict(),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from trainer.data.order import share
 from trainer.session import Session
+from trainer.training.objectives import Objective
 from trainer.workspace.model_folder import CurvePoint
 
 # On the sum of the losses and standardised features, as the inverse of scikit-learn's C. The strongest first.
@@ -37,8 +38,12 @@ class _Trial(NamedTuple):
     held: np.ndarray
 
 
+def device_for(session: Session) -> torch.device:
+    return session.device if session.job.accelerator == "gpu" else torch.device("cpu")
+
+
 def fit_head(
-    session: Session, vectors: np.ndarray, labels: np.ndarray, train_count: int, class_weights: np.ndarray
+    session: Session, vectors: np.ndarray, labels: np.ndarray, train_count: int, objective: Objective
 ) -> Head:
     """The first `train_count` rows are the train split, and the rest the validation split.
 
@@ -46,7 +51,7 @@ def fit_head(
     """
     rows = np.arange(len(labels))
     train, validation = rows[:train_count], rows[train_count:]
-    problem = _Problem(session, vectors, labels, train, class_weights)
+    problem = _Problem(session, vectors, labels, train, objective)
     is_small = len(validation) < SMALL_VALIDATION
     trials = (
         _folds(rows[-MOST_FOR_TUNING:], labels) if is_small else [_Trial(train[:MOST_FOR_TUNING], validation)]
@@ -107,10 +112,9 @@ class _Problem:
         vectors: np.ndarray,
         labels: np.ndarray,
         train: np.ndarray,
-        class_weights: np.ndarray,
+        objective: Objective,
     ) -> None:
-        self._session = session
-        self._device = session.device if session.job.accelerator == "gpu" else torch.device("cpu")
+        self._session, self._objective, self._device = session, objective, device_for(session)
         sample = torch.from_numpy(vectors[train[:MOST_FOR_TUNING]]).float()
         self._mean = sample.mean(dim=0).to(self._device)
         spread = sample.std(dim=0, correction=0)
@@ -118,13 +122,9 @@ class _Problem:
         self._scale = spread.clamp(min=float(spread.mean()) / 10 + 1e-6).to(self._device)
         self._vectors = torch.from_numpy(vectors).to(self._device)
         self._labels = torch.from_numpy(labels.astype(np.int64)).to(self._device)
-        self._class_weights = torch.tensor(class_weights, dtype=torch.float32, device=self._device)
-        self._untrained = torch.tensor(
-            np.bincount(labels[train], minlength=len(class_weights)) == 0, device=self._device
-        )
 
     def blank(self) -> torch.Tensor:
-        return torch.zeros(len(self._class_weights), len(self._mean) + 1, device=self._device)
+        return F.pad(self._objective.prior[:, None], (len(self._mean), 0)).to(self._device)
 
     def solve(self, rows: np.ndarray, penalty: float, start: torch.Tensor | None = None) -> torch.Tensor:
         """Rank 0 alone decides what to evaluate and when to stop, since two CPUs may round differently."""
@@ -165,25 +165,19 @@ class _Problem:
         solution.grad = torch.zeros_like(solution)
         loss = torch.zeros(1, device=self._device)
         for features, labels in parts:
-            part = F.cross_entropy(_scores(solution, features), labels, self._class_weights, reduction="sum")
+            part = self._objective.losses(_scores(solution, features), self._objective.targets(labels)).sum()
             part.backward()
             loss += part.detach()
         self._session.worked()
         return self._session.add_up(torch.cat([solution.grad.flatten(), loss]))
 
     def score(self, solved: list[tuple[torch.Tensor, np.ndarray]]) -> tuple[float, float]:
-        """Accuracy and mean loss over all the rows, each by its own solution."""
-        right = loss = 0.0
+        """The task's measure and the mean loss over all the rows, each by its own solution."""
+        tally = self._objective.blank_tally()
         for solution, rows in solved:
             for features, labels in self._parts(rows):
-                scores = _scores(solution, features)
-                right += float(
-                    (scores.masked_fill(self._untrained, -torch.inf).argmax(dim=1) == labels).sum()
-                )
-                loss += float(F.cross_entropy(scores, labels, reduction="sum"))
-        count = sum(len(rows) for _, rows in solved)
-        right, loss = self._session.sum(right, loss)
-        return right / count, loss / count
+                tally += self._objective.tally(_scores(solution, features), self._objective.targets(labels))
+        return self._objective.figures(self._session.add_up(tally), sum(len(rows) for _, rows in solved))
 
     def unscaled(self, solution: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         weight = solution[:, :-1] / self._scale
@@ -194,7 +188,7 @@ class _Problem:
         mine = torch.from_numpy(share(rows, self._session.rank, self._session.world_size)).to(self._device)
         return [
             ((self._vectors[part].float() - self._mean) / self._scale, self._labels[part])
-            for part in mine.split(max(1, SCORES_AT_ONCE // len(self._class_weights)))
+            for part in mine.split(max(1, SCORES_AT_ONCE // len(self._objective.prior)))
             if len(part)
         ]
 

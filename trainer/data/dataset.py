@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
@@ -154,12 +155,12 @@ def image_record(
     jpeg: bytes, height: int, width: int, label: int | list[int], class_name: str | list[str], source: str
 ) -> bytes:
     """One framed record of a shard."""
-    features: dict[str, records.Value] = {
+    features: dict[str, Any] = {
         "image/encoded": jpeg,
         "image/format": "jpeg",
         "image/height": height,
         "image/width": width,
-        "image/class/label": label,
+        "image/class/label": np.array(label, np.int64, ndmin=1),
         "image/class/text": class_name,
         "image/filename": source,
     }

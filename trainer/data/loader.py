@@ -53,7 +53,8 @@ def batches(
 ) -> Iterator[Batch]:
     """Yields (uint8 images N x 3 x H x W, int64 labels): every image once an epoch, so a last batch may be short.
 
-    `train` is shuffled and augmented; the other splits come in index order, centre-cropped.
+    `train` is shuffled and augmented; the other splits come in index order, centre-cropped. With several labels, a
+    label is a position in the dataset's `label_sets`.
     """
     if batch_size < 1 or image_size < 1 or workers < 0:
         raise InputError("batch_size and image_size must be at least 1, and workers at least 0.")

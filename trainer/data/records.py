@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import google_crc32c
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from trainer.data.example import Example
@@ -45,12 +46,17 @@ def read_records(stream: BinaryIO, location: str) -> Iterator[bytes]:
         offset += len(record)
 
 
-def encode_example(features: Mapping[str, Value | Sequence[Value]]) -> bytes:
+def encode_example(features: Mapping[str, Value | Sequence[Value] | np.ndarray]) -> bytes:
     example = Example(features={})
     for name, value in sorted(features.items()):
         feature = example.features.feature.add(key=name.encode()).value
         values: list[Any] = [value] if isinstance(value, bytes | str | int | float) else list(value)
-        if not values or isinstance(values[0], bytes | str):
+        if (
+            isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+        ):  # which keeps its type when it is empty
+            feature.int64_list.SetInParent()
+            feature.int64_list.value.extend(value.astype(np.int64).tolist())
+        elif not values or isinstance(values[0], bytes | str):
             feature.bytes_list.SetInParent()
             feature.bytes_list.value.extend(
                 item.encode(errors="backslashreplace") if isinstance(item, str) else item for item in values

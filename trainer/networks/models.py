@@ -216,6 +216,14 @@ def set_head(network: nn.Module, weight: torch.Tensor, bias: torch.Tensor) -> No
         parameter.copy_((weight if parameter.dim() > 1 else bias).view_as(parameter))
 
 
+@torch.no_grad()
+def add_prior(network: nn.Module, prior: torch.Tensor, is_new: bool) -> None:
+    """To each class's bias that has not been trained, which in a loaded network is zero."""
+    for parameter in head_parameters(network, len(prior)).values():
+        if parameter.dim() == 1:
+            parameter.add_(prior * ((parameter == 0) | is_new))
+
+
 class Normalise(nn.Module):
     """uint8 images to a network's input, on whatever device they are."""
 

@@ -8,9 +8,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from trainer.labels import task_named
+from trainer.labels.single import log_probabilities
 from trainer.networks import models
 from trainer.prediction.own_modules import OwnModules
-from trainer.prediction.trust import Calibration, scores
+from trainer.prediction.trust import Calibration
 from trainer.session import devices
 from trainer.workspace import model_folder
 
@@ -27,6 +29,7 @@ class Classifier:
         self.folder = model_folder.ModelFolder.open(location)
         self.config = self.folder.config()
         self.calibration = Calibration.of(self.folder.location)
+        self.task = task_named(self.config.task)
         has_code = model_folder.CODE in self.folder.completion.sha256
         code = self.folder.read(model_folder.CODE) if has_code else None
         self.imports = OwnModules(self.config.architecture) if has_code else contextlib.nullcontext()
@@ -62,16 +65,14 @@ class Classifier:
         return logits.numpy(), features_among(given, logits).float().cpu().numpy()
 
     def log_probabilities(self, images: torch.Tensor | np.ndarray) -> np.ndarray:
-        """Calibrated, if the model is. Minus infinity for a class without training images, and NaN on a breakdown."""
-        return self._calibrated(self.logits(torch.as_tensor(images)).numpy())
+        """Of a model with one label for each image; calibrated, if it is."""
+        logits = self.logits(torch.as_tensor(images)).numpy()
+        return log_probabilities(logits, self.config.untrained_classes, self.temperature)
 
     def outputs(self, squares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """uint8 N x H x W x 3 in; probabilities and features out."""
         logits, features = self.logits_and_features(squares.transpose(0, 3, 1, 2))
-        return np.exp(self._calibrated(logits)), features
-
-    def _calibrated(self, logits: np.ndarray) -> np.ndarray:
-        return scores.log_probabilities(logits, self.config.untrained_classes, self.temperature)
+        return self.task.probabilities(logits, self.config.untrained_classes, self.temperature), features
 
 
 def features_among(head_inputs: list[torch.Tensor], logits: torch.Tensor) -> torch.Tensor:

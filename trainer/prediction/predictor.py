@@ -15,6 +15,7 @@ from trainer.data.decoding import standard, transforms
 from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.host.parallel import bounded_map
+from trainer.labels import task_named
 from trainer.prediction.engine import Batcher, engine_for
 from trainer.prediction.trust import Calibration, Threshold
 from trainer.workspace.model_folder import ModelFolder, Preprocessing
@@ -35,6 +36,7 @@ class Row:
     unsure: bool | None = None  # this and the next are None for a model without calibration
     unfamiliar: bool | None = None
     top: Ranking | None = None
+    labels: list[str] | None = None  # only of a multi-label model
 
 
 class Answer(NamedTuple):
@@ -42,6 +44,9 @@ class Answer(NamedTuple):
     features: np.ndarray
     unsure: bool | None
     strangeness: float | None
+    ids: list[int]  # of the classes that the image is given, the likeliest first
+    confidence: float  # that all of that is right
+    labels: list[str] | None  # their names, where the task lists them
 
     @property
     def unfamiliar(self) -> bool | None:
@@ -69,6 +74,8 @@ class Predictor:
         folder = ModelFolder.open(model)
         self.config, self.calibration = folder.config(), Calibration.of(folder.location)
         self._threshold = Threshold.of(folder.location) if self.calibration else None
+        self.task = task_named(self.config.task)
+        self._thresholds = self.calibration.header.thresholds if self.calibration else []
         self.ids = {name: id_ for id_, name in enumerate(self.config.classes)}
         self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
         self.engine = engine_for(folder, self.calibration.header.temperature if self.calibration else 1.0)
@@ -93,11 +100,16 @@ class Predictor:
         if np.isnan(probabilities).any():
             return None
         best = self._trained[np.argsort(-probabilities[self._trained], kind="stable")[:top]]
+        chosen, (confidence,) = self.task.decide(probabilities[None], self._thresholds)
+        ids = sorted(chosen.of_image(0), key=lambda id_: -probabilities[id_])
         return Answer(
             [(self.config.classes[id_], float(probabilities[id_])) for id_ in best],
             features,
-            bool(self._threshold.is_unsure(probabilities[best[0]])) if self._threshold else None,
+            bool(self._threshold.is_unsure(confidence)) if self._threshold else None,
             float(self.calibration.familiarity.strangeness(features[None])[0]) if self.calibration else None,
+            ids,
+            float(confidence),
+            [self.config.classes[id_] for id_ in ids] if self.task.lists_labels else None,
         )
 
 
@@ -109,7 +121,13 @@ def predict_paths(
         Row(path, error=found)
         if isinstance(found, str)
         else Row(
-            path, *found.ranking[0], None, found.unsure, found.unfamiliar, found.ranking if top_k else None
+            path,
+            *found.ranking[0],
+            None,
+            found.unsure,
+            found.unfamiliar,
+            found.ranking if top_k else None,
+            found.labels,
         )
         for path, found in answer_paths(Predictor(model), paths, show_progress, top_k or 1)
     )

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -23,6 +22,7 @@ from trainer.training.curves import Curves
 from trainer.training.history import History
 from trainer.training.learner import Learner
 from trainer.training.meter import Meter
+from trainer.training.objectives import objective_for
 from trainer.training.recipe import (
     Recipe,
     augmentation_for,
@@ -44,11 +44,12 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     """`give_up` is asked after each epoch whether the rest are worth their time."""
     job, settings = session.job, session.settings
     dataset = Dataset.open(job.data, session.scratch.downloads)
-    config, class_counts = described(session, dataset)
+    config, objective = described(session, dataset), objective_for(dataset, settings, session.device)
     rules = config.preprocessing
     code = storage.read_bytes(job.code) if job.code else None
     network = models.build(config, code)
     load_starting_weights(network, config, job)
+    models.add_prior(network, objective.prior, is_new=not (job.weights or job.champion))
 
     recipe = _recipe(session, dataset, network)
     order = SampleOrder(dataset.count("train"), recipe.batch_size, settings.seed)
@@ -58,7 +59,7 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     rows = share(loader.rows("validation"), session.rank, session.world_size)
     validation = list(loader.shown(rows, rules))
 
-    learner = Learner(session, network, config, recipe, class_counts, total)
+    learner = Learner(session, network, config, recipe, objective, total)
     history = History(session.device, skips_overflows=learner.scaler.is_enabled())
     start = session.restore(
         network=network, optimizer=learner.optimizer, scaler=learner.scaler, history=history
@@ -107,7 +108,7 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
                     epoch = Epoch(epoch=epochs_done, loss=loss)
                     _validate(session, learner, itertools.islice(batches, len(validation)), epoch)
                     history.end_epoch(epoch, network if session.rank == 0 else None)
-                    _report(session, curves, step + 1, epoch)
+                    _report(session, curves, step + 1, epoch, dataset.task.measure)
 
     speed = meter.summary()
     curves.close()
@@ -121,14 +122,13 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     )
 
 
-def described(session: Session, dataset: Dataset) -> tuple[ModelConfig, np.ndarray]:
-    """The model to train, and each class's number of training images."""
-    class_counts = np.bincount(dataset.index("train")["label"], minlength=len(dataset.classes))
+def described(session: Session, dataset: Dataset) -> ModelConfig:
+    class_counts = dataset.labels("train").counts(len(dataset.classes))
     config = models.describe_for(session.settings, dataset)
     config.untrained_classes = np.flatnonzero(class_counts == 0).tolist()
     if licence := session.job.licence:
         config.weights_licence = config.pretrained_cfg["license"] = licence
-    return config, class_counts
+    return config
 
 
 def loader_for(session: Session, dataset: Dataset, batch_size: int, rules: Preprocessing) -> Loader:
@@ -186,24 +186,23 @@ def _validate(session: Session, learner: Learner, batches: Iterator[Batch], epoc
         for buffer in learner.network.buffers():
             dist.broadcast(buffer, 0)
     learner.network.eval()
-    totals, count = torch.zeros(2, device=session.device), 0
+    totals, count = learner.objective.blank_tally(), 0
     for images, labels in batches:
         totals += learner.score(images, labels)
         count += len(labels)
         session.accelerator.end_step()
         session.heartbeat()
     learner.train()
-    loss, correct, scored = session.sum(*totals.tolist(), count)
-    epoch.validation_count = int(scored)
+    totals, epoch.validation_count = session.add_up(totals), int(session.sum(count)[0])
     if epoch.validation_count:
-        epoch.validation_loss = loss / epoch.validation_count if math.isfinite(loss) else None
-        epoch.validation_accuracy = correct / epoch.validation_count
+        epoch.validation_accuracy, loss = learner.objective.figures(totals, epoch.validation_count)
+        epoch.validation_loss = loss if math.isfinite(loss) else None
 
 
-def _report(session: Session, curves: Curves, step: int, epoch: Epoch) -> None:
+def _report(session: Session, curves: Curves, step: int, epoch: Epoch, measure: str) -> None:
     text = f"Epoch {epoch.epoch}/{session.settings.epochs}: loss {epoch.loss:.3f}"
     if epoch.validation_accuracy is not None:
-        text += f", validation accuracy {epoch.validation_accuracy:.3f}"
+        text += f", validation {measure} {epoch.validation_accuracy:.3f}"
     scalars = {"validation/accuracy": epoch.validation_accuracy, "validation/loss": epoch.validation_loss}
     curves.add(step, {tag: value for tag, value in scalars.items() if value is not None})
     session.say(text)

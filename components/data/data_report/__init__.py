@@ -106,7 +106,10 @@ def _warnings_on_images(
     if unreadable := sum(reject.unreadable for reject in rejects):
         yield f"Left out {unreadable:,} unreadable image(s), listed in {file}."
     if selection.conflicts:
-        yield f"Left out {len(selection.conflicts):,} file(s) whose image has several labels; see {file}. If that is meant, set task=multi_label."
+        yield (
+            f"Left out {len(selection.conflicts):,} file(s) whose image has several labels; see {file}. "
+            "If that is meant, set task=multi_label."
+        )
     if selection.across_splits:
         yield f"{selection.across_splits:,} image(s) were in several of your splits. Each is kept in one."
     if state.header.changes and state.header.changes.moved:

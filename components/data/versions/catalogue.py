@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.data import columns
-from components.data.versions.copies.likeness import LIKENESS, likeness_of
+from components.data.versions.copies.likeness import LIKENESS, likenesses_of, miniature
 from components.data.versions.state import KNOWN_FILE, RECORD, State
 from trainer import storage
 from trainer.data import records
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     image: StoredImage | None = None  # None too when its pixels were there already
     fault: str = ""
     passing: bool = False  # the fault may be gone next time, though the file's key is the same
-    likeness: np.ndarray | None = None  # beside an image
+    miniature: np.ndarray | None = None  # beside an image
 
 
 class ChunkHeader(Document):
@@ -64,8 +64,10 @@ def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
         np.array([outcome[:2] for outcome in outcomes if outcome.image_id], KNOWN_FILE),
         np.array(pixels, RECORD),
         {outcome.key: outcome.fault for outcome in outcomes if outcome.passing},
-        np.array(
-            [(item.image_id, item.likeness) for item in outcomes if item.likeness is not None], LIKENESS
+        likenesses_of(
+            [item.image_id for item in outcomes if item.image],
+            [item.miniature for item in outcomes if item.miniature is not None],
+            [item.image.width / item.image.height for item in outcomes if item.image],
         ),
     )
     storage.write_bytes(f"{chunk.location}.pixels", b"".join(framed))
@@ -117,11 +119,14 @@ class Catalogue:
         def of_file(file: int) -> np.ndarray:
             location = self.locations[file]
             data, spans = storage.read_bytes(location), lacking[lacking["shard"] == file]
-            found = [
-                (image_id, likeness_of(decode(jpeg_of(data[at : at + size], location, at))))
-                for image_id, at, size in spans[["image_id", "offset", "length"]].tolist()
-            ]
-            return np.array(found, LIKENESS)
+            jpegs = (
+                jpeg_of(data[at : at + size], location, at)
+                for at, size in spans[["offset", "length"]].tolist()
+            )
+            miniatures = [miniature(decode(jpeg)) for jpeg in jpegs]
+            return likenesses_of(
+                spans["image_id"].tolist(), miniatures, (spans["width"] / spans["height"]).tolist()
+            )
 
         progress.say(f"Hashing {len(lacking):,} stored images, to know their copies")
         found = bounded_map(of_file, np.unique(lacking["shard"]).tolist(), min(8, machine.cpu_count()))

@@ -17,7 +17,7 @@ from components.data.listing import Listing
 from components.data.sources import packed, tfrecords
 from components.data.sources.rows import file_key
 from components.data.versions.catalogue import Catalogue, Chunk, Outcome, stage
-from components.data.versions.copies.likeness import likeness_of
+from components.data.versions.copies.likeness import miniature
 from trainer import storage
 from trainer.data.images import StoredImage, UnreadableImage, encoded, to_pixels
 from trainer.errors import OutOfMemoryError
@@ -261,7 +261,7 @@ class _Converter:
                 image = encoded(pixels, self._restart_markers)
         except UnreadableImage as error:
             return Outcome(source.key, fault=error.reason)
-        return Outcome(source.key, image_id, image, likeness=likeness_of(pixels))
+        return Outcome(source.key, image_id, image, miniature=miniature(pixels))
 
 
 def _in_chunks(outcomes: Iterable[Outcome], advance: Callable[[], None]) -> Iterator[list[Outcome]]:

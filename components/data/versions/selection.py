@@ -89,9 +89,9 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
             of_images,
         )
     except splits.TornGroup as group:
-        members = {allowed[member]: listing.location(rows[member]) for member in group.members}
+        places = {allowed[member]: listing.location(rows[member]) for member in group.members}
         raise InputError(
-            f"{' and '.join(members.values())} are in one group but in different splits, which would leak. "
+            f"{' and '.join(places.values())} are in one group but in different splits, which would leak. "
             "Correct the table, or set split_column=none to split by group, or group_column=none."
         ) from None
     _refuse_empty_splits(listing, records, has_past=bool((earlier != NO_SPLIT).any()))
@@ -124,7 +124,7 @@ def _with_labels_merged(
     listing: Listing, order: np.ndarray, starts: np.ndarray, copies: np.ndarray
 ) -> Listing:
     """Copies of an image share their labels, where the task lets them."""
-    names = {}
+    names: dict[int, str] = {}
     for image in np.flatnonzero(copies > 1):
         rows = order[starts[image] : starts[image] + copies[image]]
         if merged := listing.task.merged(

@@ -5,14 +5,13 @@ import contextlib
 import numpy as np
 
 from components.evaluation.answers.outputs import Outputs
-from components.evaluation.scoring import scores_from
+from components.evaluation.scoring import scores_from_logits
 from components.history.run_plan import RunPlan
 from components.verdict.metrics import Scores
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import CorruptDataError
 from trainer.prediction.trust import temperature_of
-from trainer.prediction.trust.scores import log_probabilities
 from trainer.settings import digest
 from trainer.storage.documents import Document
 from trainer.workspace import Workspace
@@ -65,10 +64,8 @@ def scores_of(
                 **{column: np.array(getattr(stored, column), kind) for column, kind in COLUMNS.items()},
             )
 
-    outputs = outputs_of(plan, model, dataset)
-    untrained = outputs.config.untrained_classes
-    batches = (log_probabilities(logits, untrained, temperature) for logits, _ in outputs.of(split, title))
-    scores = scores_from(batches, outputs.config, dataset, split)
+    logits = (batch for batch, _ in outputs_of(plan, model, dataset).of(split, title))
+    scores = scores_from_logits(logits, model, dataset, split)
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
     Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores

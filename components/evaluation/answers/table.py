@@ -8,7 +8,8 @@ import numpy as np
 
 from components.data.corrections import as_text_cell, id_text
 from components.data.data_report.browsing import Images
-from components.verdict.metrics import NO_ANSWER, Scores
+from components.verdict.metrics import Scores
+from components.verdict.multi_label.scores import LabelScores
 from trainer import storage
 
 COLUMNS = (
@@ -24,20 +25,18 @@ COLUMNS = (
 
 
 def write_predictions(
-    location: str, images: Images, by_split: Mapping[str, Scores], leaked: np.ndarray
+    location: str, images: Images, by_split: Mapping[str, Scores | LabelScores], leaked: np.ndarray
 ) -> None:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(COLUMNS)
     for split, scores in by_split.items():
-        names = list(map(as_text_cell, scores.classes))
         writer.writerows(
             (
                 id_text(int(images.index["image_id"][row])),
                 images.path(row),  # absolute, so never a formula
                 split,
-                names[scores.labels[place]],
-                "" if scores.predicted[place] == NO_ANSWER else names[scores.predicted[place]],
+                *map(as_text_cell, scores.named(place)),
                 f"{scores.confidence[place]:.6f}",
                 f"{scores.label_probability[place]:.6f}",
                 str(leaked[row]).lower(),

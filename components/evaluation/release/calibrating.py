@@ -5,6 +5,7 @@ import numpy as np
 from components.evaluation.answers.outputs import Outputs
 from components.history.run_record import Trust
 from components.verdict.metrics import Scores
+from components.verdict.multi_label.scores import LabelScores
 from trainer import storage
 from trainer.prediction.trust import THRESHOLD, Calibration, Header, Threshold, scores
 from trainer.prediction.trust.familiarity import Familiarity
@@ -25,32 +26,33 @@ def calibrate(outputs: Outputs) -> Calibration | None:
     # Rows lie in the order of their images' hashes, so the first ones are a random sample.
     rows = np.arange(min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes))
     logits, features = map(np.concatenate, zip(*outputs.of("validation", "Calibrating", rows), strict=True))
-    labels, training = dataset.index("validation")["label"][rows], dataset.index("train")
-    rows = _some_of_each_class(training)
+    labels = dataset.labels("validation").take(rows)
+    groups = dataset.labels("train").rarest(len(dataset.classes))
+    rows = _some_of_each(groups, dataset.index("train")["shard"])
     known = np.concatenate(
         [features for _, features in outputs.of("train", "Sampling the training images", rows)]
     )
-    groups = training["label"][rows]
     if not all(np.isfinite(values).all() for values in (logits, features, known)):
         return None
     ids = {name: id_ for id_, name in enumerate(config.classes)}
-    labels = np.array([ids.get(name, -1) for name in dataset.classes])[labels]
-    temperature = scores.fit_temperature(logits, labels, config.untrained_classes)
-    probabilities = np.exp(scores.log_probabilities(logits, config.untrained_classes, temperature))
-    predicted = probabilities.argmax(axis=1)
+    truth, task = labels.renumbered(np.array([ids.get(name, -1) for name in dataset.classes])), dataset.task
+    temperature, thresholds = task.fit(logits, truth, config.untrained_classes)
+    predicted, confidence = task.decide(
+        task.probabilities(logits, config.untrained_classes, temperature), thresholds
+    )
     Calibration(
-        Header(temperature=temperature, dataset=dataset.location),
-        Familiarity.fit(known, groups, features),
-        probabilities.max(axis=1),
-        predicted == labels,
-        np.bincount(predicted, minlength=config.num_classes) / len(predicted),
+        Header(temperature=temperature, thresholds=thresholds, dataset=dataset.location),
+        Familiarity.fit(known, groups[rows], features),
+        confidence,
+        predicted.equals(truth),
+        predicted.counts(config.num_classes) / len(predicted),
     ).save_once(model.location)
     return Calibration.of(model.location)
 
 
-def _some_of_each_class(index: np.ndarray) -> np.ndarray:
+def _some_of_each(groups: np.ndarray, shards: np.ndarray) -> np.ndarray:
     """Of the largest classes, and from the first shards, since each costs a download."""
-    order, counts = np.lexsort((index["shard"], index["label"])), np.bincount(index["label"])
+    order, counts = np.lexsort((shards, groups)), np.bincount(groups)
     largest = np.argsort(-counts, kind="stable")[: min(MOST_CLASSES, np.count_nonzero(counts))]
     each, starts = max(FEWEST_OF_A_CLASS, TRAINING_IMAGES // len(largest)), np.cumsum(counts) - counts
     return np.sort(np.concatenate([order[starts[label] :][: min(each, counts[label])] for label in largest]))
@@ -64,7 +66,9 @@ def set_threshold(model: str, calibration: Calibration, target: float, replace: 
     return threshold
 
 
-def trust_in(calibration: Calibration, threshold: Threshold, held_out: Scores, split: str) -> Trust:
+def trust_in(
+    calibration: Calibration, threshold: Threshold, held_out: Scores | LabelScores, split: str
+) -> Trust:
     right = held_out.correct[~threshold.is_unsure(held_out.confidence)]
     answered = len(right) / max(1, len(held_out.labels))
     precision = float(right.mean()) if len(right) else None

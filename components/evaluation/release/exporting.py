@@ -15,6 +15,9 @@ from trainer import storage
 from trainer.data.dataset import MANIFEST, Dataset
 from trainer.errors import InputError, PermanentError
 from trainer.host import progress
+from trainer.labels import sets_named
+from trainer.labels.multi import USUAL_THRESHOLD
+from trainer.labels.sets import LabelSets
 from trainer.prediction import export
 from trainer.prediction.trust import Calibration, Threshold, temperature_of
 from trainer.workspace import Workspace
@@ -158,19 +161,23 @@ def _checked(classifier: "Classifier", graph: bytes, dataset: Dataset | None, mo
     from trainer.prediction.export.runtime import Runtime
 
     size = classifier.config.preprocessing.image_size
-    runtime, answers, gaps = Runtime(graph, size), [], []
+    runtime, thresholds, answers, gaps = Runtime(graph, size), _thresholds(classifier), [], []
     for squares in _squares(classifier, dataset, SPLIT, most) if dataset else _drawn(size):
-        theirs, ours = classifier.outputs(squares)[0], _one_and_the_rest(runtime, squares)
-        answers.append(np.stack([theirs.argmax(axis=1), ours.argmax(axis=1)]))
-        gaps.append(np.abs(theirs - ours).max())
-    theirs, ours = np.array(classifier.config.classes)[np.concatenate(answers, axis=1)]
-    labels = (
-        np.array(dataset.classes)[dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)]]
-        if dataset
-        else theirs
-    )
-    lost = int((theirs == labels).sum() - (ours == labels).sum()) / len(labels)
-    return _Check(float((theirs == ours).mean()), float(np.max(gaps)), lost, len(labels))
+        both = classifier.outputs(squares)[0], _one_and_the_rest(runtime, squares)
+        answers.append([classifier.task.decide(probabilities, thresholds)[0] for probabilities in both])
+        gaps.append(np.abs(both[0] - both[1]).max())
+    theirs, ours = map(LabelSets.joined, zip(*answers, strict=True))
+    truth = theirs
+    if dataset:
+        named = sets_named(dataset.task, dataset.label_names, classifier.config.classes)
+        truth = named.take(dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)])
+    lost = int(theirs.equals(truth).sum() - ours.equals(truth).sum()) / len(truth)
+    return _Check(float(theirs.equals(ours).mean()), float(np.max(gaps)), lost, len(truth))
+
+
+def _thresholds(classifier: "Classifier") -> list[float]:
+    usual = [USUAL_THRESHOLD] * classifier.config.num_classes * classifier.task.lists_labels
+    return classifier.calibration.header.thresholds if classifier.calibration else usual
 
 
 def _one_and_the_rest(runtime: "Runtime", squares: np.ndarray) -> np.ndarray:
@@ -206,6 +213,7 @@ def _store(
         classes=classifier.config.classes,
         preprocessing=classifier.config.preprocessing,
         temperature=classifier.temperature,
+        thresholds=_thresholds(classifier),
         unsure_below=_unsure_below(classifier.folder.location),
         weights_sha256=classifier.folder.weights_sha256,
         onnx_sha256=hashlib.sha256(graph).hexdigest(),

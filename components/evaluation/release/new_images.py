@@ -12,8 +12,8 @@ from components.registry import Version
 from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset
 from trainer.errors import CorruptDataError, InputError
+from trainer.labels import task_named
 from trainer.prediction.trust import Calibration
-from trainer.prediction.trust.scores import log_probabilities
 from trainer.storage.documents import Document
 from trainer.workspace.model_folder import ModelFolder
 
@@ -62,10 +62,14 @@ def _look(
         return None
     rows = np.sort(added[np.argsort(ids[added])[:MOST_IMAGES]])
     outputs, predicted, strangeness, start = outputs_of(plan, model, dataset), [], [], 0
+    task = task_named(outputs.config.task)
     for split in splits:
         inside = rows[(rows >= start) & (rows < start + dataset.count(split))] - start
         for logits, features in outputs.of(split, "Looking at the new images", inside):
-            predicted.append(log_probabilities(logits, outputs.config.untrained_classes).argmax(axis=1))
+            probabilities = task.probabilities(
+                logits, outputs.config.untrained_classes, calibration.header.temperature
+            )
+            predicted.append(task.decide(probabilities, calibration.header.thresholds)[0].ids)
             strangeness.append(calibration.familiarity.strangeness(features))
         start += dataset.count(split)
     strange = np.concatenate(strangeness)

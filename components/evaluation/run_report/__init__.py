@@ -65,11 +65,12 @@ def render_report(
     worst: Sequence[Mistake],
     trust: Sequence[Chart] = (),
     added: Added | None = None,
+    section: str = "",
 ) -> str:
     metrics, epochs = evaluation.metrics, evaluation.training.epochs
     charts = (
         by_epoch("Loss", epochs, {"training": "loss", "validation": "validation_loss"}, "{:.3g}"),
-        by_epoch("Accuracy", epochs, {"validation": "validation_accuracy"}, "{:.1%}"),
+        by_epoch(metrics.MEASURE.capitalize(), epochs, {"validation": "validation_accuracy"}, "{:.1%}"),
     )
     defaults = Settings().model_dump()
     names, matrix = small_confusion(metrics, CLASSES_IN_MATRIX)
@@ -92,6 +93,7 @@ def render_report(
         worst=worst,
         trust=trust,
         added=added,
+        section=section,
         advice=what_to_try(evaluation.training, evaluation.class_counts),
         config=ModelFolder.open(evaluation.model).config(),
         shortened=shortened,

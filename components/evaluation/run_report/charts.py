@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from components.verdict.metrics import Scores
+from components.verdict.multi_label.scores import LabelScores
 from trainer.prediction.trust.scores import reliability
 from trainer.workspace.model_folder import Epoch
 
@@ -60,7 +61,7 @@ def _round_ticks(low: float, high: float) -> list[float]:
     return [step * count for count in range(first, last + 1)]
 
 
-def trust_charts(scores: Scores) -> list[Chart]:
+def trust_charts(scores: Scores | LabelScores) -> list[Chart]:
     """Whether a score means what it says, and what answering only the surest images gains."""
     if not len(scores.labels):
         return []

@@ -21,6 +21,7 @@ class Description(Document):
     classes: list[str]
     preprocessing: Preprocessing
     temperature: float  # already inside the graph
+    thresholds: list[float] = []  # only with several labels
     unsure_below: float | None = None
     weights_sha256: str
     onnx_sha256: str

@@ -51,5 +51,10 @@ if __name__ == "__main__":
             ["probabilities"], {"images": square(opened(path, rules), rules)[None]}
         )[0]
         label, score = about["classes"][probabilities.argmax()], float(probabilities.max())
-        unsure = None if about["unsure_below"] is None else score < about["unsure_below"]
-        print(json.dumps({"path": path, "label": label, "score": score, "unsure": unsure}))
+        answer, confidence = {"path": path, "label": label, "score": score}, score
+        if about["thresholds"]:  # several labels for one image
+            has = probabilities >= about["thresholds"]
+            answer["labels"] = [about["classes"][id_] for id_ in np.argsort(-probabilities) if has[id_]]
+            confidence = float(np.where(has, probabilities, 1 - probabilities).prod())
+        answer["unsure"] = None if about["unsure_below"] is None else confidence < about["unsure_below"]
+        print(json.dumps(answer))

@@ -29,12 +29,13 @@ class _Whole(nn.Module):
         self.register_buffer("untrained", torch.zeros(config.num_classes, dtype=torch.bool))
         self.untrained[config.untrained_classes] = True
         self._temperature = classifier.temperature
+        self.activation = {"softmax": nn.Softmax(dim=1), "sigmoid": nn.Sigmoid()}[classifier.task.activation]
 
     def forward(self, squares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         with models.head_inputs(self.network, len(self.untrained)) as given:
             logits = models.main_and_auxiliary(self.network(self.normalise(squares.permute(0, 3, 1, 2))))[0]
         scaled = (logits / self._temperature).masked_fill(self.untrained, -torch.inf)
-        return scaled.softmax(dim=1), features_among(given, logits)
+        return self.activation(scaled), features_among(given, logits)
 
 
 def graph_of(classifier: Classifier) -> bytes:

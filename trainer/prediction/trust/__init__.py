@@ -18,6 +18,7 @@ class Header(Document):
     FORMAT = "shardline.calibration"
 
     temperature: float
+    thresholds: list[float] = []  # with several labels: the score from which an image has each
     dataset: str  # where it was fitted
 
 
@@ -62,6 +63,11 @@ class Calibration:
 def temperature_of(model: str) -> float:
     calibration = Calibration.of(model)
     return calibration.header.temperature if calibration else 1.0
+
+
+def thresholds_of(model: str) -> list[float]:
+    calibration = Calibration.of(model)
+    return calibration.header.thresholds if calibration else []
 
 
 class Threshold(Document):

@@ -44,7 +44,7 @@ class Monitor:
         request.scope["images"] = 0
         for prediction in predictions:
             request.scope["images"] += 1
-            if (label := prediction.get("label")) is not None:
+            for label in prediction.get("labels", [prediction["label"]] if "label" in prediction else []):
                 if len(self._labels) < MOST_LABELS:
                     self._labels.add(label)
                 self._images.labels(label if label in self._labels else "(others)").inc()

@@ -37,7 +37,7 @@ class Options(NamedTuple):
 
     def prediction(self, answer: "Answer", ids: Mapping[str, int]) -> dict[str, Any]:
         label, score = answer.ranking[0]
-        flags = {"unsure": answer.unsure, "unfamiliar": answer.unfamiliar}
+        flags = {"labels": answer.labels, "unsure": answer.unsure, "unfamiliar": answer.unfamiliar}
         found = {"label": label, "score": score} | {
             name: flag for name, flag in flags.items() if flag is not None
         }

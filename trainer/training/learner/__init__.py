@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from trainer.data.order import share
@@ -16,7 +15,8 @@ from trainer.host import gpu_faults, progress
 from trainer.networks import layers, models
 from trainer.session import Session, unchanged
 from trainer.training.learner import batch_norm, compiling
-from trainer.training.recipe import LAYER_DECAY, Recipe, class_weights_for, early_size_for, rate_factor
+from trainer.training.objectives import Objective
+from trainer.training.recipe import LAYER_DECAY, Recipe, early_size_for, rate_factor
 from trainer.workspace.model_folder import ModelConfig
 
 # A new head starts from nothing, and has further to go than the pretrained layers under it.
@@ -31,7 +31,7 @@ class Learner:
         network: nn.Module,
         config: ModelConfig,
         recipe: Recipe,
-        class_counts: np.ndarray,
+        objective: Objective,
         total_steps: int,
     ) -> None:
         self._session, self._config, self._recipe, self._total_steps = session, config, recipe, total_steps
@@ -43,10 +43,7 @@ class Learner:
             network.to(memory_format=layout)
         self._normalise = models.Normalise(config.preprocessing, layout).to(session.device)
 
-        weights = class_weights_for(settings, class_counts)
-        self._class_weights = torch.tensor(weights, dtype=torch.float32).to(session.device)
-        self._untrained = torch.tensor(class_counts == 0).to(session.device)
-
+        self.objective = objective
         self._head = models.head_parameters(network, config.num_classes)
         self._frozen = layers.freeze(network, settings.freeze, set(self._head))
         self.train()
@@ -105,7 +102,7 @@ class Learner:
     def learn(self, step: int, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One optimizer step. Returns this rank's part of the global batch's mean loss, still on the device."""
         session = self._session
-        images, labels = self._accelerator.put(images), self._accelerator.put(labels)
+        images, labels = self._accelerator.put(images), self._accelerator.put(self.objective.targets(labels))
         forward, passes = self._compiled.get(images.shape[-1], self._distributed), self._passes(len(images))
         total = torch.zeros((), device=session.device)
         parts = zip(images.tensor_split(passes), labels.tensor_split(passes), strict=True)
@@ -128,8 +125,8 @@ class Learner:
 
     @torch.no_grad()
     def score(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Summed loss and correct answers. Bypasses DDP, since ranks score different numbers of batches."""
-        images, labels = self._accelerator.put(images), self._accelerator.put(labels)
+        """The objective's tally. Bypasses DDP, since ranks score different numbers of batches."""
+        images, labels = self._accelerator.put(images), self._accelerator.put(self.objective.targets(labels))
         with self._accelerator.autocast():
             logits = torch.cat(
                 [
@@ -137,8 +134,7 @@ class Learner:
                     for part in images.split(self.pass_size)
                 ]
             ).float()
-        correct = (logits.masked_fill(self._untrained, -torch.inf).argmax(dim=1) == labels).sum()
-        return torch.stack([F.cross_entropy(logits, labels, reduction="sum"), correct.float()])
+        return self.objective.tally(logits, labels)
 
     def _summed_loss(self, network: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         settings = self._session.settings
@@ -152,12 +148,7 @@ class Learner:
         with self._accelerator.autocast(), sharing:
             main, *auxiliary = models.main_and_auxiliary(network(inputs))
         losses = [
-            share
-            * weight
-            * self._class_weights[target]
-            * F.cross_entropy(
-                logits.float(), target, reduction="none", label_smoothing=settings.label_smoothing
-            )
+            share * weight * self.objective.losses(logits.float(), target, settings.label_smoothing)
             for share, target in targets
             for weight, logits in [(1.0, main), *((AUXILIARY_WEIGHT, logits) for logits in auxiliary)]
         ]
@@ -185,7 +176,7 @@ class Learner:
         """The loss on blank images: by default, a whole pass of them."""
         count, size = count or self.pass_size, size or self._config.preprocessing.image_size
         images = torch.zeros(count, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
-        labels = torch.zeros(count, dtype=torch.int64)
+        labels = self.objective.targets(torch.zeros(count, dtype=torch.int64))
         return self._summed_loss(network, self._accelerator.put(images), self._accelerator.put(labels))
 
     def _largest_pass(self, images: int) -> int:

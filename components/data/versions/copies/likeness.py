@@ -1,5 +1,7 @@
 """A cheap hash of how a picture looks, which saving or resizing it again hardly changes. Cropping and mirroring do."""
 
+from collections.abc import Sequence
+
 import cv2
 import numpy as np
 
@@ -13,24 +15,35 @@ SAME_PATTERN = 0.98  # a cosine
 SAME_COLOUR_AND_SHAPE = (14, 14, 14, 2)
 FLAT = 2.0  # a spread of so few levels is no pattern
 ORDERS, KEY_BITS, SHARED_BITS, NEIGHBOURS = 16, 32, 8, 2
+SIDE = 32
 ROWS_AT_ONCE = 1 << 16
 
+_COSINES = cv2.dct(np.eye(SIDE, dtype=np.float32), flags=cv2.DCT_ROWS).T[:8]
 # Pictures have most of their contrast in the lowest frequencies, where they also differ least.
 _WEIGHTS = np.add.outer(np.arange(8), np.arange(8)).ravel()[1 : PATTERN + 1].astype(np.float32)
 
 
-def likeness_of(pixels: np.ndarray) -> np.ndarray:
+def miniature(pixels: np.ndarray) -> np.ndarray:
+    """All that the hash needs of a picture. The rest is done for many at once, since threads would queue for it."""
     # Sampling and then averaging whole blocks is several times quicker than averaging at an odd ratio.
-    small = cv2.resize(cv2.resize(pixels, (128, 128)), (32, 32), interpolation=cv2.INTER_AREA)
-    grey = cv2.cvtColor(small, cv2.COLOR_RGB2GRAY).astype(np.float32)
-    pattern = cv2.dct(grey)[:8, :8].ravel()[1 : PATTERN + 1]
-    likeness = np.zeros(SIZE, np.float32)
-    if pattern @ pattern >= FLAT**2 * grey.size:
-        pattern = pattern * _WEIGHTS
-        likeness[:PATTERN] = pattern * (127 / np.abs(pattern).max())
-    likeness[PATTERN:-1] = np.array(cv2.mean(small)[:3]) / 2 - 64
-    likeness[-1] = min(127, max(-127, 50 * np.log(pixels.shape[1] / pixels.shape[0])))
-    return likeness.round().astype(np.int8)
+    return cv2.resize(cv2.resize(pixels, (4 * SIDE, 4 * SIDE)), (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+
+
+def likenesses_of(
+    image_ids: Sequence[int], miniatures: Sequence[np.ndarray], aspects: Sequence[float]
+) -> np.ndarray:
+    """Rows of LIKENESS. An aspect is the width over the height."""
+    small = np.array(miniatures, np.float32).reshape(-1, SIDE, SIDE, 3)
+    grey = np.einsum("nijc,c->nij", small, np.array([0.299, 0.587, 0.114], np.float32))
+    patterns = (_COSINES @ grey @ _COSINES.T).reshape(-1, 64)[:, 1 : PATTERN + 1]
+    has_pattern = (patterns**2).sum(axis=1, keepdims=True) >= (FLAT * SIDE) ** 2
+    patterns = patterns * _WEIGHTS
+    patterns *= has_pattern * 127 / np.abs(patterns).max(axis=1, keepdims=True, initial=1e-6)
+    colours = np.einsum("nijc->nc", small) / SIDE**2 / 2 - 64
+    found = np.empty(len(small), LIKENESS)
+    found["key"] = image_ids
+    found["likeness"] = np.column_stack([patterns, colours, (50 * np.log(aspects)).clip(-127, 127)]).round()
+    return found
 
 
 def alike_pairs(likenesses: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -1,0 +1,101 @@
+"""Memory with 200,000 images and 50 or 5,000 labels: preparing, then scoring and comparing two models.
+
+The images are tiny, and the models' logits are drawn, so that what is left is the cost of the labels.
+"""
+
+import argparse
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from components.evaluation.tasks.multi import MultiLabelAssessor
+from components.verdict import gate
+from tests.support.image_sets import picture, prepared
+from trainer.data.dataset import Dataset
+from trainer.settings import Settings
+from trainer.workspace.model_folder import (
+    CONFIG,
+    ModelConfig,
+    ModelFolder,
+    Preprocessing,
+    TrainingSummary,
+    write_model_folder,
+)
+
+BATCH = 128
+
+
+def prepare(folder: Path, images: int, labels: int) -> str:
+    draws = np.random.default_rng(0).integers(0, labels, (images, 3)).tolist()
+    lines = (f"images/{row}.jpg,{'|'.join(f'label-{id_}' for id_ in ids)}\n" for row, ids in enumerate(draws))
+    (table := folder / f"{labels}.csv").write_text("path,labels\n" + "".join(lines))
+    return prepared(table, folder / f"out-{labels}").dataset.location
+
+
+def evaluate(folder: Path, location: str) -> str:
+    dataset, assessor = Dataset.open(location), MultiLabelAssessor()
+    classes, truth = dataset.classes, dataset.labels("test")
+    rules = Preprocessing(
+        shorter_side=8, background="#ffffff", image_size=8, crop_fraction=1, mean=(0, 0, 0), std=(1, 1, 1)
+    )
+    config = ModelConfig(
+        architecture="drawn",
+        classes=classes,
+        preprocessing=rules,
+        num_classes=len(classes),
+        label_names=classes,
+    )
+    write_model_folder(
+        model := str(folder / f"model-{len(classes)}"), {CONFIG: config.to_bytes()}, TrainingSummary(steps=0)
+    )
+
+    def logits(signal: int):
+        random = np.random.default_rng(signal)
+        for rows in np.array_split(np.arange(len(truth)), len(truth) // BATCH):
+            marks = truth.take(rows).marks(len(classes))
+            yield random.standard_normal(marks.shape, np.float32) + signal * marks - 4
+
+    better, worse = (
+        assessor.scores(logits(signal), ModelFolder.open(model), dataset, "test") for signal in (5, 4)
+    )
+    verdict = gate.decide(better, worse, np.zeros(len(truth), bool), Settings(), compare=assessor.compare)
+    return f"mean average precision {assessor.measure(better).accuracy:.3f}, passed: {verdict.passed}"
+
+
+def measured(work, *arguments) -> tuple[str, str]:
+    begun, result = time.perf_counter(), work(*arguments)
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return result, f"{time.perf_counter() - begun:.0f} s, {memory:.0f} MiB in its main process"
+
+
+def in_new_process(*task) -> tuple[str, str]:
+    with ProcessPoolExecutor(1) as fresh:
+        return fresh.submit(measured, *task).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=200_000)
+    parser.add_argument("--labels", type=int, nargs="+", default=[50, 5000])
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        (images := Path(scratch, "images")).mkdir()
+        for row in range(options.images):
+            (images / f"{row}.jpg").write_bytes(picture(row, size=(8, 8)))
+        for labels in options.labels:
+            location, cost = in_new_process(prepare, Path(scratch), options.images, labels)
+            print(f"{labels:,} labels, prepare: {cost}", flush=True)
+            print(
+                "{:,} labels, evaluate: {}; {}".format(
+                    labels, *in_new_process(evaluate, Path(scratch), location)[::-1]
+                ),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""Evaluation with several labels for one image."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from components.data import columns
+from components.data.data_report.browsing import Images
+from components.evaluation.answers import answers_folder, outputs_of, stamp_of
+from components.evaluation.run_report.labels import labels_section
+from components.history.run_plan import RunPlan
+from components.history.run_record import Evaluation
+from components.verdict.multi_label.comparison import compare
+from components.verdict.multi_label.scores import LabelScores, MultiLabelMetrics, measure
+from components.verdict.multi_label.table import LogitTable
+from trainer import storage
+from trainer.data.dataset import Dataset
+from trainer.errors import CorruptDataError
+from trainer.labels.multi import USUAL_THRESHOLD, MultiLabel
+from trainer.labels.sets import LabelSets
+from trainer.prediction.trust import temperature_of, thresholds_of
+from trainer.storage.documents import Document
+from trainer.workspace.model_folder import ModelFolder
+
+MOST_STORED_LOGITS = 1 << 22
+
+
+class StoredLogits(Document):
+    FORMAT = "shardline.logits"
+
+    made_by: str
+
+
+class MultiLabelAssessor:
+    measure = staticmethod(measure)
+    compare = staticmethod(compare)
+
+    def scores(
+        self, logits: Iterable[np.ndarray], model: ModelFolder, dataset: Dataset, split: str
+    ) -> LabelScores:
+        """Labels are matched by name, since a model's ids may be those of another dataset."""
+        config, task, labels = model.config(), MultiLabel(), dataset.labels(split)
+        temperature = temperature_of(model.location)
+        thresholds = thresholds_of(model.location) or [USUAL_THRESHOLD] * config.num_classes
+        ids = {name: id_ for id_, name in enumerate(dict.fromkeys([*dataset.classes, *config.classes]))}
+        outputs = {name: column for column, name in enumerate(config.classes)}
+        as_outputs = labels.renumbered(np.array([outputs.get(name, -1) for name in dataset.classes]))
+        answers: list[LabelSets] = []
+        confidence, of_labels = np.zeros(len(labels)), np.zeros(len(labels))
+
+        def noted() -> Iterator[np.ndarray]:
+            done = 0
+            for batch in logits:
+                rows = np.arange(done, done := done + len(batch))
+                probabilities = task.probabilities(batch, config.untrained_classes, temperature)
+                answer, confidence[rows] = task.decide(probabilities, thresholds)
+                marks = as_outputs.take(rows).marks(config.num_classes)
+                of_labels[rows] = np.where(marks, probabilities, 1 - probabilities).prod(axis=1)
+                answers.append(answer)
+                yield np.nan_to_num(batch, posinf=0, neginf=0)
+
+        table = LogitTable(noted(), config.num_classes)
+        untrained = {config.classes[column] for column in config.untrained_classes}
+        known = {name: column for name, column in outputs.items() if name not in untrained}
+        return LabelScores(
+            classes=list(ids),
+            labels=labels,
+            predicted=LabelSets.joined(answers).renumbered(np.array([ids[name] for name in config.classes])),
+            confidence=np.nan_to_num(confidence),
+            label_probability=np.nan_to_num(of_labels) * (as_outputs.sizes == labels.sizes),
+            unanswered=int(np.isnan(confidence).sum()),
+            table=table,
+            columns=known,
+            thresholds={name: thresholds[column] for name, column in known.items()},
+            temperature=temperature,
+        )
+
+    def scores_in_run(
+        self, plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, title: str
+    ) -> LabelScores:
+        outputs, header = outputs_of(plan, model, dataset), StoredLogits(made_by=stamp_of(plan, model))
+        made = (logits for logits, _ in outputs.of(split, title))
+        if not 0 < dataset.count(split) * outputs.config.num_classes <= MOST_STORED_LOGITS:
+            return self.scores(made, model, dataset, split)
+        name = f"{model.weights_sha256[:16]}-{split}.npz"
+        location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
+        with contextlib.suppress(FileNotFoundError, CorruptDataError):  # they can be made again
+            stored, arrays = columns.unpack(StoredLogits, storage.read_bytes(location), location)
+            if stored == header:
+                return self.scores([arrays["logits"]], model, dataset, split)
+        logits = np.concatenate(list(made))
+        storage.write_bytes(location, columns.pack(header, logits=logits))
+        return self.scores([logits], model, dataset, split)
+
+    def mistakes(self, evaluation: Evaluation, scores: LabelScores, images: Images) -> dict[str, Any]:
+        return {"worst": [], "section": labels_section(evaluation, scores, images)}
+
+    def log(self, metrics: MultiLabelMetrics, confusion: Any) -> dict[str, float]:
+        return metrics.model_dump(include={"mean_average_precision", "micro_f1", "exact_match"})

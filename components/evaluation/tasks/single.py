@@ -1,0 +1,37 @@
+"""Evaluation with one label for each image."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from components.data.data_report.browsing import Images
+from components.evaluation.answers import scores_of
+from components.evaluation.run_report import confident_mistakes
+from components.evaluation.scoring import scores_from_logits
+from components.history.run_record import Evaluation
+from components.verdict import comparison, metrics
+from components.verdict.metrics import Metrics, Scores, small_confusion
+from trainer.data.dataset import Dataset
+from trainer.workspace.model_folder import ModelFolder
+
+# Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
+CLASSES_IN_METADATA = 30
+
+
+class SingleLabelAssessor:
+    scores_in_run = staticmethod(scores_of)
+    measure = staticmethod(metrics.measure)
+    compare = staticmethod(comparison.compare)
+
+    def scores(
+        self, logits: Iterable[np.ndarray], model: ModelFolder, dataset: Dataset, split: str
+    ) -> Scores:
+        return scores_from_logits(logits, model, dataset, split)
+
+    def mistakes(self, evaluation: Evaluation, scores: Scores, images: Images) -> dict[str, Any]:
+        return {"worst": confident_mistakes(scores, images.dataset, evaluation.split)}
+
+    def log(self, metrics: Metrics, confusion: Any) -> dict[str, float]:
+        confusion.log_confusion_matrix(*small_confusion(metrics, CLASSES_IN_METADATA))
+        return {}

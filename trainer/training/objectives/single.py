@@ -1,0 +1,31 @@
+"""One label for each image: cross-entropy, and accuracy."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+
+class CrossEntropy:
+    def __init__(self, counts: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
+        self.prior = torch.zeros(len(counts))
+        self._weights = torch.tensor(weights, dtype=torch.float32).to(device)
+        self._untrained = torch.tensor(counts == 0).to(device)
+
+    def targets(self, labels: torch.Tensor) -> torch.Tensor:
+        return labels
+
+    def losses(self, logits: torch.Tensor, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
+        return self._weights[targets] * F.cross_entropy(
+            logits, targets, reduction="none", label_smoothing=smoothing
+        )
+
+    def blank_tally(self) -> torch.Tensor:
+        return torch.zeros(2, device=self._weights.device)
+
+    def tally(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        correct = (logits.masked_fill(self._untrained, -torch.inf).argmax(dim=1) == targets).sum()
+        return torch.stack([correct.float(), F.cross_entropy(logits, targets, reduction="sum")])
+
+    def figures(self, tally: torch.Tensor, count: int) -> tuple[float, float]:
+        correct, loss = tally.tolist()
+        return correct / count, loss / count
