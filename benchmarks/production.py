@@ -74,12 +74,17 @@ def measure(run: dict, classes: dict[str, list[Path]], options: argparse.Namespa
     )
 
     others = map(str, sorted(options.foreign.rglob("*.jpg"))[::5][:FOREIGN])
-    own = np.array([answer.strangeness for answer in answers])
+    print(
+        f"Unfamiliar to predict: {np.mean([answer.unfamiliar for answer in answers]):.0%} of the test files"
+    )
+    predictor = Predictor(run["model"], as_stored=True)  # as the drift command has it
+    own = np.array([answer.strangeness for _, answer in answer_paths(predictor, files, show_progress=False)])
     foreign = np.array(
         [answer.strangeness for _, answer in answer_paths(predictor, others, show_progress=False)]
     )
     print(
-        f"Unfamiliar: {(own > 1).mean():.0%} of the test files, and {(foreign > 1).mean():.0%} of the foreign ones"
+        f"Unfamiliar to drift: {(own > 1).mean():.0%} of the test files, "
+        f"and {(foreign > 1).mean():.0%} of the foreign ones"
     )
     random = np.random.default_rng(0)
     for count in (0, SAMPLE // 5, SAMPLE):

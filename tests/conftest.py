@@ -10,6 +10,8 @@ os.environ["CLOUDSDK_CONFIG"] = os.path.join(os.devnull, "gcloud")
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
 # So that CPUs with and without bf16 compute alike. The tests of bf16 ask for it themselves.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+# Tests run side by side, where threads that spin as they wait take the cores from each other.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 # A background job ignores Ctrl-C, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -30,6 +32,9 @@ def pytest_collection_modifyitems(items):
         "test_pipeline.py",
         "test_composing.py",
         "test_auto.py",
+        "test_multi_label.py",
+        "test_deploying.py",
+        "test_rollout.py",
         "test_faults.py",
         "test_custom_loop.py",
         "test_replicas.py",

@@ -46,7 +46,8 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
             f"{model} keeps nothing of what its images looked like: it is from an earlier release, or had no "
             "validation images. Train it again."
         )
-    predictor, predicted, strangeness, unreadable = Predictor(model), [], [], []
+    # Validation images were stored, so these are too: else the encoder's trace alone could pass for drift.
+    predictor, predicted, strangeness, unreadable = Predictor(model, as_stored=True), [], [], []
     kept: list[_Seen] = []
     for path, answer in answer_paths(predictor, paths):
         if isinstance(answer, str):

@@ -79,7 +79,7 @@ def test_copies_in_class_folders_merge_and_no_shard_outlives_a_change_of_task(tm
 
 
 def test_a_label_of_three_images_is_in_every_split_even_where_rarer_ones_go_with_it():
-    labels = LabelSets.of([[0]] * 60 + [[0, 1, 2], [1, 3], [1, 4]])
+    labels = LabelSets.of([[0]] * 60 + [[0, 1, 2], [1, 2], [1]])
     count = len(labels)
     keys = np.random.default_rng(0).integers(1, 2**63, count, np.uint64)
     splits = assign(

@@ -59,19 +59,21 @@ class _Input(NamedTuple):
     fault: str = ""
 
 
-def square_of(data: bytes, rules: Preprocessing) -> np.ndarray:
-    """What a model sees of a file. Raises UnreadableImage."""
-    if rules.resize == "pillow":
+def square_of(data: bytes, rules: Preprocessing, as_stored: bool = False) -> np.ndarray:
+    """What a model sees of a file. Raises UnreadableImage. `as_stored`: as if the prepare step had stored it."""
+    if rules.resize == "pillow" and not as_stored:
         return standard.square(images.to_pixels(data, standard.decoding_side(rules), rules.background), rules)
     stored = images.to_stored_jpeg(data, rules.shorter_side, rules.background, rules.restart_markers)
+    if rules.resize == "pillow":
+        return standard.square(standard.decode(stored.jpeg), rules)
     return transforms.centre_square(stored.jpeg, rules.image_size, rules.crop_fraction, rules.fit)
 
 
 class Predictor:
     """Safe to share between threads, whose images are then batched together."""
 
-    def __init__(self, model: str) -> None:
-        folder = ModelFolder.open(model)
+    def __init__(self, model: str, as_stored: bool = False) -> None:
+        folder, self._as_stored = ModelFolder.open(model), as_stored
         self.config, self.calibration = folder.config(), Calibration.of(folder.location)
         self._threshold = Threshold.of(folder.location) if self.calibration else None
         self.task = task_named(self.config.task)
@@ -86,7 +88,7 @@ class Predictor:
     def square(self, data: bytes) -> np.ndarray:
         """What the model sees of a file. Raises UnreadableImage."""
         with self._decoders:
-            return square_of(data, self.config.preprocessing)
+            return square_of(data, self.config.preprocessing, self._as_stored)
 
     def rank(self, squares: Sequence[np.ndarray], top: int = 1) -> list[Ranking]:
         """An empty ranking means that the network broke down on that image."""
