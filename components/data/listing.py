@@ -88,6 +88,18 @@ class Listing:
         rows["label"][list(names)] = [places[name] for name in names.values()]
         return replace(self, header=self.header.model_copy(update={"classes": classes}), rows=rows)
 
+    def with_copies_merged(self, image_ids: np.ndarray) -> "Listing":
+        """Copies of an image share their labels, where the task lets them. 0 is no image."""
+        order = np.flatnonzero(image_ids)
+        order = order[np.argsort(image_ids[order])]
+        bounds = np.r_[columns.run_starts(image_ids[order]), len(order)]
+        names: dict[int, str] = {}
+        for image in np.flatnonzero(np.diff(bounds) > 1):
+            rows = order[bounds[image] : bounds[image + 1]]
+            if merged := self.task.merged(self.header.classes[label] for label in self.rows["label"][rows]):
+                names |= dict.fromkeys(rows.tolist(), merged)
+        return self.relabelled(names) if names else self
+
     @property
     def count(self) -> int:
         return self.header.count

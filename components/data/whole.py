@@ -90,5 +90,6 @@ def _corrected(
     image_ids = np.zeros(len(listing.rows), np.uint64)
     image_ids[rows] = index["image_id"]
     corrected = corrections.apply(listing, image_ids)
-    index["label"] = corrected.listing.rows["label"][rows]
-    return index[corrected.image_ids[rows] > 0], corrected.listing
+    listing = corrected.listing.with_copies_merged(corrected.image_ids)
+    index["label"] = listing.rows["label"][rows]
+    return index[corrected.image_ids[rows] > 0], listing

@@ -68,6 +68,13 @@ def task_of(champion: Version | None) -> str:
     return "auto"
 
 
+def with_champions_task(settings: Settings, registry: Registry | None) -> Settings:
+    """Only for reading the data, so that a model's task never changes unasked."""
+    if registry is None or settings.task != "auto":
+        return settings
+    return settings.model_copy(update={"task": task_of(registry.champion())})
+
+
 def other_task(champion: Version, task: str) -> str:
     """Why the gate cannot compare a model of this task with the champion, if so."""
     if (theirs := task_of(champion)) in ("auto", task):

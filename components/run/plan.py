@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 import components
@@ -13,7 +14,7 @@ from components.data.managed import scan_any
 from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
 from components.history import trials
-from components.history.champion import inspect_champion, task_of
+from components.history.champion import inspect_champion, with_champions_task
 from components.history.run_plan import RunPlan
 from components.history.run_record import last_finished, now, record_unchanged
 from components.jobs.model_names import check_model
@@ -22,7 +23,7 @@ from components.jobs.training_code import training_code
 from components.jobs.training_job import store_code, training_key, unused_force_token
 from components.platforms.vertex import hardware, job_spec
 from components.platforms.vertex.datasets import data_location, is_managed
-from components.registry import open_registry
+from components.registry import Registry, open_registry
 from components.serving.record import deploys, why_ignored
 from trainer import storage
 from trainer.errors import InputError
@@ -43,7 +44,12 @@ def code_version(deployment: Deployment | None = None) -> str:
 
 
 def survey(
-    data: str, settings: Settings, deployment: Deployment, root: str = "", datasets: str = ""
+    data: str,
+    settings: Settings,
+    deployment: Deployment,
+    root: str = "",
+    datasets: str = "",
+    registry: Callable[[], Registry | None] = lambda: None,
 ) -> "listings.Listing | OwnRecords":
     """Every check that needs no pixels. The cheap ones come first.
 
@@ -58,6 +64,7 @@ def survey(
     check_model(settings.model)
     if settings.model == "auto" and "/" not in settings.embedding_model:
         check_model(settings.embedding_model)
+    settings = with_champions_task(settings, registry())
     return scan_any(
         data, settings, (root, deployment.root), functools.partial(listings.scan, datasets=datasets)
     )
@@ -86,9 +93,8 @@ def plan_run(
         if os.path.isabs(settings.embedding_model):
             _refuse_local_paths(embedding_model=settings.embedding_model)
     workspace = Workspace.of(root, settings.model_name)
-    found = survey(
-        data, _with_champions_task(settings, workspace, project, region), deployment, root, workspace.datasets
-    )
+    registry = functools.partial(open_registry, workspace, project, region)
+    found = survey(data, settings, deployment, root, workspace.datasets, registry)
     corrections = Corrections() if isinstance(found, OwnRecords) else corrections_for(settings, found)
     decided = [corrections.model_dump()] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
@@ -148,13 +154,6 @@ def plan_run(
             check_endpoint(plan.parent, settings)
     plan.save(plan.file(PLAN))
     return plan, changed
-
-
-def _with_champions_task(settings: Settings, workspace: Workspace, project: str, region: str) -> Settings:
-    """Only for reading the data, so that a model's task never changes unasked."""
-    if settings.task != "auto" or settings.entry_point != "none":
-        return settings
-    return settings.model_copy(update={"task": task_of(open_registry(workspace, project, region).champion())})
 
 
 def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:

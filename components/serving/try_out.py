@@ -115,6 +115,8 @@ def _from_test_images(version: Version) -> Examination | None:
         if (answer := said.get(id_text(id_)))
     }
     if answers:
+        if dataset.task.lists_labels:
+            answers = {row: answers[row] for row in _surest(answers)}
         rows = _clear_cases(answers)
         questions = [Question(jpeg, *answers[row]) for row, jpeg in _jpegs(dataset, index, rows)]
         needed = math.ceil(LEAST_AGREEMENT * len(rows))
@@ -162,6 +164,11 @@ def _clear_cases(answers: dict[int, tuple[str, float]]) -> list[int]:
     halves = (sorted(rows[: (len(rows) + 1) // 2]) for rows in by_label.values())
     in_turn = itertools.chain.from_iterable(itertools.zip_longest(*halves))
     return [row for row in in_turn if row is not None][:IMAGES]
+
+
+def _surest(answers: dict[int, tuple[str, float]]) -> list[int]:
+    """The surer half. With several labels, a rare answer mostly has a label just at its threshold."""
+    return sorted(answers, key=lambda row: -answers[row][1])[: (len(answers) + 1) // 2]
 
 
 def _jpegs(dataset: Dataset, index: np.ndarray, rows: Sequence[int]) -> Iterator[tuple[int, bytes]]:

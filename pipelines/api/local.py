@@ -144,9 +144,12 @@ def _listed(
 ) -> "tuple[Listing, Workspace]":
     from components.data.listing import scan
     from components.data.managed import scan_any
+    from components.history.champion import with_champions_task
+    from components.registry import open_registry
     from trainer.workspace import Workspace
 
     workspace = Workspace.of(calls.text(out), settings.model_name)
+    settings = with_champions_task(settings, open_registry(workspace, "", ""))
     keeping = functools.partial(scan, datasets=workspace.datasets)
     return scan_any(calls.text(data), settings, (calls.text(out), cloud_root), keeping), workspace
 

@@ -32,7 +32,7 @@ def dry_run(
     data: str, settings: Settings, deployment: Deployment, registry: Registry | None = None, root: str = ""
 ) -> tuple[dict[str, Any], str]:
     data, settings = data_location(data), resolved(settings, _warm_start(settings, registry))
-    found = plan.survey(data, settings, deployment, root)
+    found = plan.survey(data, settings, deployment, root, registry=lambda: registry)
     machine = hardware.machine_for(settings)
     devices = device_count(settings)
     workspace = Workspace.of(deployment.root or "gs://your-bucket/shardline", settings.model_name)

@@ -47,7 +47,7 @@ def test_top_five_and_log_loss_agree_with_scikit_learn(runs, tmp_path):
     from trainer.prediction.classifier import Classifier
 
     classes = ["yellow", "cyan", "red", "black", "blue", "green", "night"]  # other ids than the dataset's
-    model = write_model(tmp_path / "model", classes, blind=["blue"])
+    model = write_model(tmp_path / "model", classes, blind=["blue"], preprocessing={"resize": "opencv"})
     images, labels = next(batches(runs.dataset.location, "test", batch_size=500, image_size=16, workers=0))
     outputs = Classifier(model).log_probabilities(images)
     truth = [classes.index(runs.dataset.classes[label]) for label in labels]
@@ -156,7 +156,7 @@ def test_the_report_explains_a_rejection_and_stands_alone(runs, tmp_path):
     ):
         assert expected in page.text
     tags = [tag for tag, _ in page.tags]
-    assert ("script" in tags, tags.count("polyline"), tags.count("img")) == (False, 3, 16)
+    assert ("script" in tags, tags.count("polyline"), tags.count("img")) == (False, 6, 16)
     links = [value for _, of in page.tags for key, value in of.items() if key in ("src", "href")]
     assert all(link.startswith("data:image/jpeg") for link in links)
 
@@ -166,7 +166,7 @@ def test_any_curve_stays_inside_its_chart(losses):
     from components.evaluation import run_report
 
     epochs = [Epoch(epoch=number, loss=loss) for number, loss in enumerate(losses, 1)]
-    chart = run_report._chart("Loss", epochs, {"training": "loss"}, "{:g}")
+    chart = run_report.by_epoch("Loss", epochs, {"training": "loss"}, "{:g}")
     assert (chart is None) == (not losses)
     for x, y in chart.curves["training"] if chart else []:
         assert run_report.LEFT <= x <= run_report.RIGHT and run_report.TOP <= y <= run_report.BOTTOM

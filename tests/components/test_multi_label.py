@@ -10,8 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sklearn
 
+from components.data.listing import scan_for_scoring
 from components.data.sources.rows import NO_SPLIT
 from components.data.versions.splits import assign
+from components.data.whole import write_as_test_split
 from components.verdict.multi_label import table
 from components.verdict.multi_label.ranking import ranked
 from components.verdict.multi_label.scores import measure
@@ -23,6 +25,7 @@ from trainer.data.dataset import SPLITS
 from trainer.data.example import Example
 from trainer.labels.multi import MultiLabel, sigmoid
 from trainer.labels.sets import LabelSets
+from trainer.settings import Settings
 from trainer.training.objectives.multi import BinaryCrossEntropy
 
 sets = st.lists(st.sets(st.integers(0, 5)), min_size=1, max_size=40)
@@ -74,6 +77,10 @@ def test_copies_in_class_folders_merge_and_no_shard_outlives_a_change_of_task(tm
     found = stored(prepared(images, task="multi_label").dataset)
     assert found.pop("cat/0.jpg")[1] == {"cat", "dog"}
     assert all(labels == {name[:3]} for name, (_, labels) in found.items()) and len(found) == 11
+    Path("whole").mkdir()
+    settings = Settings(task="multi_label")
+    whole = write_as_test_split(scan_for_scoring(str(images), settings), settings, "whole")[0]
+    assert sorted(whole.labels("test").sizes) == [1] * 11 + [2, 2]
     (images / "dog/also.jpg").unlink()
     assert prepared(images).dataset.manifest.fingerprint == single.manifest.fingerprint
 
@@ -172,6 +179,17 @@ def test_common_labels_get_their_own_threshold_and_rare_ones_share():
     assert thresholds[1] < 0.3 < 0.7 < thresholds[0] and thresholds[2] == thresholds[3]
     answers, _ = MultiLabel().decide(MultiLabel().probabilities(logits, [], temperature), thresholds)
     assert answers.equals(LabelSets.marked(marks)).mean() > 0.97
+
+
+def test_a_label_that_was_not_learnt_is_not_given_to_every_image():
+    random = np.random.default_rng(0)
+    marks = random.random((1000, 2)) < [0.5, 0.04]
+    logits = np.where(marks, [5, -3], [-5, -3]) + random.normal(size=marks.shape) / 4
+    temperature, thresholds = MultiLabel().fit(logits, LabelSets.marked(marks), [])
+    assert (
+        MultiLabel().decide(MultiLabel().probabilities(logits, [], temperature), thresholds)[0].counts(2)[1]
+        < 10
+    )
 
 
 def test_a_year_of_weeks_lets_better_models_in_and_no_outage():

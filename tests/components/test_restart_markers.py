@@ -51,7 +51,9 @@ def test_a_new_workspace_has_markers_for_good(state_lost):
 def test_prediction_and_scoring_see_the_stored_pixels(released, out, monkeypatch):
     dataset = prepared("images", out).dataset
     config = models.describe_for(parse_settings({"model": "test_resnet", "image_size": 16}), dataset)
-    model = write_model(Path("model"), dataset.classes, preprocessing=config.preprocessing.model_dump())
+    model = write_model(
+        Path("model"), dataset.classes, preprocessing=config.preprocessing.model_dump() | {"resize": "opencv"}
+    )
     stored = contents(dataset)
 
     [(images, _)] = batches(dataset, "test", batch_size=99, image_size=16, workers=0)
@@ -62,9 +64,9 @@ def test_prediction_and_scoring_see_the_stored_pixels(released, out, monkeypatch
 
     scored, assess = [], on_demand._assess_test_split
 
-    def spy(model, dataset, *rest):
+    def spy(model, dataset, *rest, **named):
         scored.append(RESTART_AT_EVERY_BLOCK in Path(dataset.shard_locations("test")[0]).read_bytes())
-        return assess(model, dataset, *rest)
+        return assess(model, dataset, *rest, **named)
 
     monkeypatch.setattr(on_demand, "_assess_test_split", spy)
     on_demand.assess(model, "images", Settings())

@@ -280,3 +280,10 @@ def test_public_tables():
         found = sets(read(folder / "kaggle_dataset/image_csv_multi_label" / name))
         assert found == [["dog"], ["cat"], ["person"], ["cat", "dog"], ["dog", "person"], ["cat", "person"]]
     assert sets(read(folder / "roboflow_dataset")) == [["label_0"], ["label_1"], ["label_0", "label_1"]]
+
+
+def test_a_stray_comma_among_spaces_divides_too_and_words_that_recombine_draw_a_warning(data):
+    text = table(" ".join, "file,tags") + '\n8.jpg,"owl, cat"'
+    assert sets(read(put(data, "labels.csv", text), **MULTI)) == [*SETS, ["cat", "owl"]]
+    doubtful = table(" ".join, of=[["cat", "dog"], ["dog", "owl"], ["owl", "cat", "fish"]])
+    assert "Took 'cat dog'" in " ".join(read(put(data, "labels.csv", doubtful), **MULTI).warnings)

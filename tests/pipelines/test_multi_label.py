@@ -113,6 +113,9 @@ def test_a_single_label_champion_keeps_its_task_until_asked(tmp_path):
     table = str(draw_lights("images")[0])
     with pytest.raises(shardline.InputError, match="task=multi_label"):
         plan_run(table, runs.root, Settings(), Deployment(), "auto", "", "")
+    for command_ in (shardline.prepare, shardline.plan):
+        with pytest.raises(shardline.InputError, match="task=multi_label"):
+            command_(table, out="out")
     asked = plan_run(table, runs.root, Settings(task="multi_label"), Deployment(), "asked", "", "")[0]
     assert "has task=single_label" in asked.warnings[0]
 

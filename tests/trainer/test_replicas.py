@@ -175,6 +175,8 @@ def test_pdb_works_through_a_terminal(dataset):
     terminal.expect_exact("444")
     terminal.sendline("continue")
     terminal.expect("Training.*━")  # a bar, on a terminal
+    terminal.expect_exact("(Pdb)")  # calibrating builds the network again
+    terminal.sendline("continue")
     terminal.expect(pexpect.EOF)
     assert terminal.wait() == 0
 

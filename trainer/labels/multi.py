@@ -9,6 +9,7 @@ from trainer.labels.temperature import best_temperature
 
 SEPARATOR, NO_LABEL = "|", "(no label)"
 USUAL_THRESHOLD = 0.5
+LEAST_GAIN = 0.2  # of the way from the F1 of always saying yes to a perfect one
 FEWEST_FOR_OWN_THRESHOLD = 20  # validation images with the label, and without
 
 
@@ -43,13 +44,13 @@ class MultiLabel:
             lambda heat: float((np.logaddexp(0, -margins / heat) + doubt * margins / heat).sum(dtype=float))
         )
         cuts, positives = (
-            np.full(len(trained) + len(untrained), _best_cut(logits.ravel(), marks.ravel())),
+            np.full(len(trained) + len(untrained), _best_cut(logits.ravel(), marks.ravel(), 0.0)),
             marks.sum(axis=0),
         )
         for column in np.flatnonzero(
             np.minimum(positives, len(marks) - positives) >= FEWEST_FOR_OWN_THRESHOLD
         ):
-            cuts[trained[column]] = _best_cut(logits[:, column], marks[:, column])
+            cuts[trained[column]] = _best_cut(logits[:, column], marks[:, column], cuts[trained[column]])
         return temperature, np.maximum(1e-9, sigmoid(cuts / temperature)).tolist()
 
 
@@ -57,9 +58,13 @@ def sigmoid(logits: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def _best_cut(logits: np.ndarray, marks: np.ndarray) -> float:
+def _best_cut(logits: np.ndarray, marks: np.ndarray, otherwise: float) -> float:
     """Half-way between two images' logits, so that rounding moves neither across it."""
     order = np.argsort(-logits, kind="stable")
     ranked, found = logits[order].astype(float), np.cumsum(marks[order])
+    # Half of F1, at each cut between two different logits.
     f1 = np.where(ranked[:-1] > ranked[1:], found[:-1] / (np.arange(1, len(ranked)) + found[-1]), 0)
-    return float(ranked[f1.argmax() :][:2].mean()) if f1.any() else 0.0
+    # Where the scores tell little, F1 is best for saying yes to nearly everything.
+    always_yes = found[-1] / (len(ranked) + found[-1])
+    is_telling = f1.any() and f1.max() >= always_yes + LEAST_GAIN * (0.5 - always_yes)
+    return float(ranked[f1.argmax() :][:2].mean()) if is_telling else otherwise

@@ -69,8 +69,9 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
     if job.champion:
         champion = ModelFolder.open(job.champion)
         weights = safetensors.torch.load(champion.read(model_folder.WEIGHTS))
+        is_same_task = champion.config().task == config.task
         old_ids = {name: position for position, name in enumerate(champion.config().classes)}
-        kept = [position for position, name in enumerate(config.classes) if name in old_ids]
+        kept = [position for position, name in enumerate(config.classes) if name in old_ids and is_same_task]
         for name in head.keys() & weights.keys():
             if weights[name].shape[1:] == fresh[name].shape[1:]:
                 rows = fresh[name].clone()

@@ -49,7 +49,7 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     order = _copies_together(listing, image_ids, state)
     starts = columns.run_starts(image_ids[order])
     copies = np.diff(np.r_[starts, len(order)])
-    listing = _with_labels_merged(listing, order, starts, copies)
+    listing = listing.with_copies_merged(image_ids)
     labels = listing.rows["label"][order]
     agreed = np.minimum.reduceat(labels, starts) == np.maximum.reduceat(labels, starts)
     conflicts, duplicates = _left_out(listing, order, starts, copies, agreed)
@@ -118,20 +118,6 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
         duplicates,
         int(torn.sum()),
     )
-
-
-def _with_labels_merged(
-    listing: Listing, order: np.ndarray, starts: np.ndarray, copies: np.ndarray
-) -> Listing:
-    """Copies of an image share their labels, where the task lets them."""
-    names: dict[int, str] = {}
-    for image in np.flatnonzero(copies > 1):
-        rows = order[starts[image] : starts[image] + copies[image]]
-        if merged := listing.task.merged(
-            listing.header.classes[label] for label in listing.rows["label"][rows]
-        ):
-            names |= dict.fromkeys(rows.tolist(), merged)
-    return listing.relabelled(names) if names else listing
 
 
 def _label_sets(listing: Listing, rows: np.ndarray, state: State) -> list[str]:

@@ -15,6 +15,7 @@ _BRACKETED = re.compile(r"\[[^\[\]]*\]|\{[^{}]*\}|\((['\"\d][^()]*,[^()]*|['\"][
 _QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 _ONES = {"1", "1.0", "True"}
 _MARKS = {"0", "0.0", "False", *_ONES}
+_STRAY_SHARE = 0.25  # of the cells with spaces: so few with punctuation are slips
 _SURELY_MARKS = 32  # so long a list of 0 and 1 is not kept until the others are known
 
 
@@ -58,6 +59,8 @@ def cut(cells: Collection[str], title: str = "") -> Cut:
     ]
     loose = further.keys() - typed.keys() - {part for items in lists.values() for part in items}
     uncut = min((part for part in loose if not known.isdisjoint(further[part])), default="")
+    if not (uncut or separator or has_lists) and are_interchangeable(further.values()):
+        uncut = min(loose, default="")
     how = f"labels separated by {'spaces' if separator == ' ' else repr(separator)}" if separator else ""
     return Cut(labels, is_plain, how, uncut)
 
@@ -86,7 +89,9 @@ def _items(cell: str) -> list[str] | None:
 
 
 def _parts(cell: str, separator: str) -> list[str]:
-    return _tidied(cell.split() if separator == " " else cell.split(separator) if separator else [cell])
+    return _tidied(
+        re.split(r"[\s|;,]+", cell) if separator == " " else cell.split(separator) if separator else [cell]
+    )
 
 
 def _tidied(parts: Iterable[str]) -> list[str]:
@@ -99,17 +104,22 @@ def _marked(marks: list[str]) -> list[str]:
 
 
 def _separator(texts: list[str], title: str) -> str:
-    for mark in _PUNCTUATION:
-        if any(mark in text for text in texts):
-            return mark
+    bare = [text for text in texts if set(_PUNCTUATION).isdisjoint(text)]
+    is_stray = _STRAY_SHARE * sum(" " in text for text in bare) >= len(texts) - len(bare)
+    if is_stray and _are_spaced(bare, title):
+        return " "
+    return next((mark for mark in _PUNCTUATION if any(mark in text for text in texts)), "")
+
+
+def _are_spaced(texts: list[str], title: str) -> bool:
     words = [text.split() for text in texts]
     used = Counter(word for items in words if len(items) > 1 for word in items)
     if not used:
-        return ""
+        return False
     alone = used.keys() & {items[0] for items in words if len(items) == 1}
     are_tags = title == "tags" and (bool(alone) or max(used.values()) > 1)
     are_labels = 2 * len(alone) > len(used) or all(map(str.isdecimal, used)) or _recombine(words, title)
-    return " " if are_tags or are_labels else ""
+    return are_tags or are_labels
 
 
 def _recombine(lists: list[list[str]], title: str) -> bool:
