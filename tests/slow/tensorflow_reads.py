@@ -7,6 +7,7 @@ import sys
 import tempfile
 
 from pipelines.local.demo import draw_images
+from tests.support.channels import draw_lights
 from tests.support.image_sets import contents, prepared
 from trainer.data.dataset import SPLITS
 
@@ -24,6 +25,33 @@ for record in tf.data.TFRecordDataset(sys.argv[1:]):
     name, text = example["filename"].decode(), example["class/text"].decode()
     print(json.dumps([name, text, int(example["class/label"]), checksum]))
 """
+
+
+LIST_READER = """
+import json, sys
+import tensorflow as tf
+
+kinds = {"filename": tf.string, "class/text": tf.string, "class/label": tf.int64}
+for record in tf.data.TFRecordDataset(sys.argv[1:]):
+    features = {f"image/{name}": tf.io.VarLenFeature(kind) for name, kind in kinds.items()}
+    parsed = tf.io.parse_single_example(record, features)
+    (name,), texts, ids = (parsed[f"image/{name}"].values.numpy().tolist() for name in kinds)
+    print(json.dumps([name.decode(), [text.decode() for text in texts], ids]))
+"""
+
+
+def lists_of_labels(python):
+    with tempfile.TemporaryDirectory() as folder:
+        table, truth = draw_lights(f"{folder}/images")
+        dataset = prepared(table, f"{folder}/out").dataset
+        shards = [shard for split in SPLITS for shard in dataset.shard_locations(split)]
+        lines = subprocess.check_output([python, "-c", LIST_READER, *shards]).splitlines()
+    ours = [
+        [name, sorted(labels), sorted(map(dataset.classes.index, labels))] for name, labels in truth.items()
+    ]
+    theirs = [[name, sorted(texts), ids] for name, texts, ids in map(json.loads, lines)]
+    assert sorted(theirs) == sorted(ours)
+    print(f"TensorFlow read all {len(ours)} lists of labels alike.")
 
 
 def main(python):
@@ -44,3 +72,4 @@ def main(python):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+    lists_of_labels(sys.argv[1])
