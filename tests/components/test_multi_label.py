@@ -83,6 +83,9 @@ def test_copies_in_class_folders_merge_and_no_shard_outlives_a_change_of_task(tm
     assert sorted(whole.labels("test").sizes) == [1] * 11 + [2, 2]
     (images / "dog/also.jpg").unlink()
     assert prepared(images).dataset.manifest.fingerprint == single.manifest.fingerprint
+    for file in (images / "cat").iterdir():  # every record then keeps its number, which means something else
+        (images / f"dog/cat-{file.name}").write_bytes(file.read_bytes())
+    assert stored(prepared(images, task="multi_label").dataset)["cat/1.jpg"][1] == {"cat", "dog"}
 
 
 def test_a_label_of_three_images_is_in_every_split_even_where_rarer_ones_go_with_it():
