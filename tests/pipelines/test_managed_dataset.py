@@ -87,7 +87,7 @@ def test_a_multi_label_dataset_and_vertexs_import_csv(datasets):
         assert "9 multi-label images" in listing.source and "unlabelled" in listing.warnings[0]
 
 
-def test_one_of_several_annotation_sets_must_be_named(datasets, cli):
+def test_one_of_several_annotation_sets_must_be_named(datasets, cli, model_registry):
     datasets.sets[NAME] |= {"2": {}, "3": {uri: f"old {name}" for uri, name in datasets.labels.items()}}
     assert f"{NAME}/savedQueries/3 (set 3)" in cli("plan", NAME, status=2)["error"]
     assert "names no annotation set" in cli("plan", f"{NAME}/savedQueries/9", status=2)["error"]
