@@ -99,3 +99,11 @@ def _unquoted(value: str) -> str:
         return json.loads(value)
     except ValueError:
         return value[1:-1]
+
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+
+
+def as_text(cell: str | None) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if cell and cell.startswith(FORMULA_STARTS) else cell or ""

@@ -162,8 +162,8 @@ class _ClassCells:
 
     def name_in(self, cell: str) -> str:
         text = _plain(cell)
-        exact = self.spellings.get(_unquoted(text)) or self.spellings.get(text)
-        return exact or self._retyped.get(_folded(_unquoted(text))) or _unquoted(text)
+        exact = self.spellings.get(from_text_cell(text)) or self.spellings.get(text)
+        return exact or self._retyped.get(_folded(from_text_cell(text))) or from_text_cell(text)
 
     def slip_in(self, cell: str) -> str:
         """What is wrong with a new label, or nothing."""
@@ -216,7 +216,7 @@ def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str
         raise InputError(f"{place} has a new_label and the action {action}. Clear the one, or write relabel.")
     return Decision(
         image_id=image_id,
-        path=_unquoted(cells["path"]),
+        path=from_text_cell(cells["path"]),
         label=reader.name_in(cells["label"]),
         action=action,
         new_label=reader.name_in(cells["new_label"]) if action == "relabel" else "",
@@ -242,5 +242,5 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
-def _unquoted(cell: str) -> str:
+def from_text_cell(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _FORMULA.match(cell, 1) else cell

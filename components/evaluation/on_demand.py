@@ -3,10 +3,9 @@
 import functools
 import io
 import tempfile
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from components.data.listing import scan_for_scoring
@@ -14,7 +13,7 @@ from components.data.managed import scan_any
 from components.data.sources.rows import Reject
 from components.data.whole import is_prepared, write_as_test_split
 from components.evaluation.judging import Exposure
-from components.evaluation.scoring import SPLIT, batches_for, stored_differently
+from components.evaluation.scoring import SPLIT, logits_of, stored_differently
 from components.evaluation.tasks import assessor_for
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.verdict.metrics import Metrics
@@ -25,9 +24,6 @@ from trainer.host import progress
 from trainer.prediction.predictor import square_of
 from trainer.settings import Settings, group_of
 from trainer.workspace.model_folder import ModelConfig, ModelFolder, Preprocessing
-
-if TYPE_CHECKING:
-    from trainer.prediction.classifier import Classifier
 
 # These data settings say how images are split and stored. Here none are split, and the model says the rest.
 NOT_ABOUT_READING = ("task", "validation_fraction", "test_fraction", "stored_size", "background")
@@ -91,7 +87,8 @@ def _assess_test_split(
     from trainer.prediction.classifier import Classifier
 
     classifier = Classifier(model)
-    scores = assessor.scores(_logits(classifier, dataset, as_stored), classifier.folder, dataset, SPLIT)
+    logits = logits_of(classifier, dataset, SPLIT, "Evaluating", as_stored)
+    scores = assessor.scores(logits, classifier.folder, dataset, SPLIT)
     metrics, warnings = assessor.measure(scores), list(said)
     if rejected:
         first = rejected[0]
@@ -112,13 +109,6 @@ def _assess_test_split(
     for warning in warnings:
         progress.warn(warning)
     return Assessment(metrics, rejected, warnings)
-
-
-def _logits(classifier: "Classifier", dataset: Dataset, as_stored: bool) -> Iterator[np.ndarray]:
-    with progress.bar("Evaluating", dataset.count(SPLIT)) as advance:
-        for images in batches_for(classifier, dataset, SPLIT, np.arange(dataset.count(SPLIT)), as_stored):
-            yield classifier.logits_and_features(images)[0]
-            advance(len(images))
 
 
 def _refuse_other_classes(config: ModelConfig, classes: list[str]) -> None:

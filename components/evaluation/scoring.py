@@ -1,6 +1,6 @@
 """Runs a model over one split of a dataset, keeping a few numbers for each image."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -46,18 +46,21 @@ def score(
 
     `predicted_among_shared` is the answer among the classes that `rival` knows too.
     """
-    with progress.bar(title, dataset.count(split)) as advance:
-        return scores_from(
-            _outputs(classifier, dataset, split, advance), classifier.config, dataset, split, rival
-        )
+    untrained, temperature = classifier.config.untrained_classes, classifier.temperature
+    batches = (
+        log_probabilities(batch, untrained, temperature)
+        for batch in logits_of(classifier, dataset, split, title)
+    )
+    return scores_from(batches, classifier.config, dataset, split, rival)
 
 
-def _outputs(
-    classifier: "Classifier", dataset: Dataset, split: str, advance: Callable[[int], None]
+def logits_of(
+    classifier: "Classifier", dataset: Dataset, split: str, title: str, as_stored: bool = False
 ) -> Iterator[np.ndarray]:
-    for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split))):
-        yield classifier.log_probabilities(images)
-        advance(len(images))
+    with progress.bar(title, dataset.count(split)) as advance:
+        for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split)), as_stored):
+            yield classifier.logits_and_features(images)[0]
+            advance(len(images))
 
 
 def batches_for(

@@ -11,9 +11,9 @@ from typing import Any
 
 from trainer import storage
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map
+from trainer.typed_text import as_text
 
 COLUMNS = ("path", "label", "score", "error", "unsure", "unfamiliar")
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 READ_BYTES = 8 << 20
 
 Answer = dict[str, Any]
@@ -50,7 +50,7 @@ def write_table(location: str, answers: Iterable[tuple[str, Answer]]) -> int:
     writer.writerow([*COLUMNS, *listed])
     for path, answer in answers:
         failed += bool(answer.get("error"))
-        cells = csv_row(path, answer) + [_as_text("|".join(answer.get("labels", ()))) for _ in listed]
+        cells = csv_row(path, answer) + [as_text("|".join(answer.get("labels", ()))) for _ in listed]
         # Older Pythons leave a lone carriage return unquoted, which would start a new row.
         (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
     storage.write_bytes(location, text.getvalue().encode(errors="backslashreplace"))
@@ -62,11 +62,7 @@ def csv_row(path: str, answer: Answer) -> list[str]:
     marks = (
         "" if answer.get(name) is None else str(answer[name]).lower() for name in ("unsure", "unfamiliar")
     )
-    return [_as_text(path), _as_text(answer.get("label")), score, _as_text(answer.get("error")), *marks]
-
-
-def _as_text(cell: str | None) -> str:
-    return f"'{cell}" if cell and cell.startswith(FORMULA_STARTS) else cell or ""
+    return [as_text(path), as_text(answer.get("label")), score, as_text(answer.get("error")), *marks]
 
 
 def _answer(row: dict[str, Any]) -> Answer:

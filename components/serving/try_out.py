@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from components.data.corrections import as_text_cell, id_text
+from components.data.corrections import from_text_cell, id_text
 from components.history.champion import dataset_of
 from components.registry import Version
 from components.serving.endpoint import MOST_REQUEST_BYTES
@@ -140,16 +140,12 @@ def _evaluations_answers(location: str, dataset: Dataset) -> dict[str, tuple[str
         return {}
     try:
         return {
-            row["image_id"]: (_without_apostrophe(row["predicted"]), float(row["confidence"]))
+            row["image_id"]: (from_text_cell(row["predicted"]), float(row["confidence"]))
             for row in csv.DictReader(io.StringIO(text, newline=""))
-            if row["split"] == "test" and _is_answer_of(dataset, _without_apostrophe(row["predicted"]))
+            if row["split"] == "test" and _is_answer_of(dataset, from_text_cell(row["predicted"]))
         }
     except (KeyError, TypeError, ValueError, csv.Error):  # saved again from a spreadsheet, say
         return {}
-
-
-def _without_apostrophe(cell: str) -> str:
-    return cell[1:] if as_text_cell(cell[1:]) == cell else cell
 
 
 def _is_answer_of(dataset: Dataset, name: str) -> bool:

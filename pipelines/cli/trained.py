@@ -19,10 +19,11 @@ from pipelines.cli.options import (
     set_option,
     table,
 )
+from trainer.typed_text import FORMULA_STARTS as FORMULA_STARTS  # where the first release had it
+from trainer.typed_text import as_text
 
 CLASSES_SHOWN = 20
 MOST_RANKS = 25_000
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 @click.command()
@@ -101,12 +102,10 @@ def predict(
     writer.writerow(header)
     for row in rows:
         score = "" if row.score is None else f"{row.score:.6f}"
-        cells = [_as_text(row.path), _as_text(row.label), score, _as_text(row.error)]
+        cells = [as_text(row.path), as_text(row.label), score, as_text(row.error)]
         cells += ["" if flag is None else str(flag).lower() for flag in (row.unsure, row.unfamiliar)]
-        cells += [_as_text("|".join(row.labels or ())) for _ in listed]
-        cells += [
-            cell for item in (row.top or [])[1:] for cell in (_as_text(item.label), f"{item.score:.6f}")
-        ]
+        cells += [as_text("|".join(row.labels or ())) for _ in listed]
+        cells += [cell for item in (row.top or [])[1:] for cell in (as_text(item.label), f"{item.score:.6f}")]
         cells += [""] * (len(header) - len(cells))
         # Older Pythons leave a lone carriage return unquoted, which would start a new row.
         (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
@@ -245,8 +244,3 @@ def _model(
 ) -> tuple[str, int | None]:
     settings = keywords(config_file, assignments)
     return find_model_and_version(model, out, settings.pop("config"), settings)
-
-
-def _as_text(cell: str | None) -> str:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell and cell.startswith(FORMULA_STARTS) else cell or ""

@@ -39,6 +39,11 @@ def answers_folder(workspace: Workspace) -> str:
     return storage.join(workspace.location, "answers")
 
 
+def answers_file(plan: RunPlan, model: ModelFolder, dataset: Dataset, ending: str) -> str:
+    name = f"{model.weights_sha256[:16]}-{ending}"
+    return storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
+
+
 def stamp_of(plan: RunPlan, model: ModelFolder) -> str:
     """Of all the model's files, and of the code that runs it."""
     return digest(model.completion.sha256, plan.code_version, plan.training_code, plan.settings.precision)
@@ -51,8 +56,7 @@ def outputs_of(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> Outputs:
 def scores_of(
     plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, title: str = "Evaluating"
 ) -> Scores:
-    name = f"{model.weights_sha256[:16]}-{split}.json"
-    location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
+    location = answers_file(plan, model, dataset, f"{split}.json")
     temperature = temperature_of(model.location)
     made_by = digest(stamp_of(plan, model), temperature)
     with contextlib.suppress(CorruptDataError):  # they can be made again

@@ -5,11 +5,10 @@ import contextlib
 import numpy as np
 
 from components.drift.comparison import Comparison, compare
-from components.evaluation.answers import answers_folder, outputs_of, stamp_of
+from components.evaluation.answers import answers_file, outputs_of, stamp_of
 from components.history.champion import dataset_of
 from components.history.run_plan import RunPlan
 from components.registry import Version
-from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset
 from trainer.errors import CorruptDataError, InputError
 from trainer.labels import task_named
@@ -38,8 +37,7 @@ def new_images(plan: RunPlan, champion: Version, dataset: Dataset) -> NewImages 
     with contextlib.suppress(InputError):
         model = ModelFolder.open(champion.model)
         if calibration := Calibration.of(model.location):
-            name = f"{model.weights_sha256[:16]}-new.json"
-            location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
+            location = answers_file(plan, model, dataset, "new.json")
             with contextlib.suppress(CorruptDataError):
                 if (stored := NewImages.find(location)) and stored.made_by == stamp_of(plan, model):
                     return stored

@@ -8,7 +8,7 @@ import numpy as np
 
 from components.data import columns
 from components.data.data_report.browsing import Images
-from components.evaluation.answers import answers_folder, outputs_of, stamp_of
+from components.evaluation.answers import answers_file, outputs_of, stamp_of
 from components.evaluation.run_report.labels import labels_section
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation
@@ -20,7 +20,7 @@ from trainer.data.dataset import Dataset
 from trainer.errors import CorruptDataError
 from trainer.labels.multi import USUAL_THRESHOLD, MultiLabel
 from trainer.labels.sets import LabelSets
-from trainer.prediction.trust import temperature_of, thresholds_of
+from trainer.prediction.trust import Calibration
 from trainer.storage.documents import Document
 from trainer.workspace.model_folder import ModelFolder
 
@@ -42,8 +42,9 @@ class MultiLabelAssessor:
     ) -> LabelScores:
         """Labels are matched by name, since a model's ids may be those of another dataset."""
         config, task, labels = model.config(), MultiLabel(), dataset.labels(split)
-        temperature = temperature_of(model.location)
-        thresholds = thresholds_of(model.location) or [USUAL_THRESHOLD] * config.num_classes
+        temperature, thresholds = 1.0, [USUAL_THRESHOLD] * config.num_classes
+        if calibration := Calibration.of(model.location):
+            temperature, thresholds = calibration.header.temperature, calibration.header.thresholds
         ids = {name: id_ for id_, name in enumerate(dict.fromkeys([*dataset.classes, *config.classes]))}
         outputs = {name: column for column, name in enumerate(config.classes)}
         as_outputs = labels.renumbered(np.array([outputs.get(name, -1) for name in dataset.classes]))
@@ -84,8 +85,7 @@ class MultiLabelAssessor:
         made = (logits for logits, _ in outputs.of(split, title))
         if not 0 < dataset.count(split) * outputs.config.num_classes <= MOST_STORED_LOGITS:
             return self.scores(made, model, dataset, split)
-        name = f"{model.weights_sha256[:16]}-{split}.npz"
-        location = storage.join(answers_folder(plan.workspace), dataset.manifest.fingerprint, name)
+        location = answers_file(plan, model, dataset, f"{split}.npz")
         with contextlib.suppress(FileNotFoundError, CorruptDataError):  # they can be made again
             stored, arrays = columns.unpack(StoredLogits, storage.read_bytes(location), location)
             if stored == header:

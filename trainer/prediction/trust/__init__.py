@@ -65,11 +65,6 @@ def temperature_of(model: str) -> float:
     return calibration.header.temperature if calibration else 1.0
 
 
-def thresholds_of(model: str) -> list[float]:
-    calibration = Calibration.of(model)
-    return calibration.header.thresholds if calibration else []
-
-
 class Threshold(Document):
     """A run that judges the model again may set another, as it needs no training."""
 
