@@ -1,9 +1,12 @@
 """What a template is compiled with, as opposed to the parameters that a run is given."""
 
 import re
+from collections.abc import Callable
+from typing import Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, model_serializer, model_validator
 
+from components.kubeflow_cluster import KubeflowCluster
 from trainer.errors import InputError
 
 UNPUBLISHED_IMAGE = "shardline.invalid/python-image-not-published"
@@ -53,10 +56,20 @@ class Deployment(BaseModel):
     tensorboard: str = ""  # a Vertex AI TensorBoard, which receives the curves
     labels: dict[str, str] = {}
     emails: list[str] = []
+    kubeflow: KubeflowCluster | None = None  # only in a template for open-source Kubeflow
 
     @property
     def published(self) -> bool:
         return self.cpu_image != UNPUBLISHED_IMAGE
+
+    @property
+    def platform(self) -> str:
+        return "kubeflow" if self.kubeflow else "vertex"
+
+    @model_serializer(mode="wrap")
+    def _without_a_blank_cluster(self, serialize: Callable[["Deployment"], dict[str, Any]]) -> dict[str, Any]:
+        """A Vertex template is known by its bytes, so it holds no trace of Kubeflow."""
+        return {name: value for name, value in serialize(self).items() if value is not None}
 
     @model_validator(mode="after")
     def _check(self) -> "Deployment":

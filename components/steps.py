@@ -93,6 +93,14 @@ def prepare(
 
 
 @step
+def train(run: str, dataset: Input[Dataset]) -> str:
+    """Runs the replicas as a Kubernetes Job, and shows their logs. Gives the job's name."""
+    from components.run import entries
+
+    return entries.train(run)
+
+
+@step
 def evaluate(
     run: str,
     metrics: Output[Metrics],

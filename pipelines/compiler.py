@@ -1,6 +1,7 @@
 """From a graph to the template's YAML, and from typed settings to the template's parameters."""
 
 import contextlib
+import contextvars
 import os
 import runpy
 import sys
@@ -13,12 +14,15 @@ from typing import Any
 
 import yaml
 
-from components.deployment import STEP_OUTPUTS, Deployment
+from components.deployment import Deployment
+from components.platforms import platform_of
 from pipelines.template import Template, place_arguments, plan_arguments
 from trainer.errors import InputError, PermanentError, did_you_mean
 from trainer.settings import parse_settings
 
 _BUILDING = threading.RLock()
+# While a user's file is loaded: what its pipeline is wanted for.
+compiling_for = contextvars.ContextVar[Deployment | None]("compiling_for", default=None)
 
 
 @contextlib.contextmanager
@@ -39,19 +43,32 @@ def compile_template(
 
     `pipeline` is a user's own, or FILE.py:NAME. It gets this deployment in place of the one it was built with.
     """
+    if deployment.kubeflow:  # a Vertex template's defaults are checked when it is published
+        platform = platform_of(deployment)
+        platform.check_settings(parse_settings(defaults or {}))
+        platform.check_locations(**{"root": deployment.root} if deployment.root else {})
     with using_kfp():
         from pipelines import graph
+        from pipelines.tasks import Tasks
 
         if pipeline is None:
             return _compiled(
                 (graph.custom_loop if custom_loop else graph.image_classifier)(deployment, defaults)
             )
-        spec, *platforms = yaml.safe_load_all(_compiled(graph.mailing(_loaded(pipeline), deployment.emails)))
+        context = contextvars.copy_context()
+        context.run(compiling_for.set, deployment)
+        own = graph.mailing(context.run(_loaded, pipeline), deployment.emails)
+        spec, *platforms = yaml.safe_load_all(_compiled(own))
     template = Template(spec)
+    if template.deployment.kubeflow != deployment.kubeflow:
+        raise InputError(
+            f"The steps of the pipeline {template.name} were made for another platform or cluster. Make them with "
+            f'shardline.components(platform="{deployment.platform}") and the same configuration.'
+        )
     template.deployment = deployment
     template.set_defaults(deployment.root, defaults or {})
-    if deployment.root:
-        spec["defaultPipelineRoot"] = f"{deployment.root}/{STEP_OUTPUTS}"
+    if pipeline_root := Tasks(deployment).target.pipeline_root:
+        spec["defaultPipelineRoot"] = pipeline_root
     return yaml.safe_dump_all([spec, *platforms])
 
 

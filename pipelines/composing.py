@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from components.deployment import Deployment
-from pipelines.compiler import using_kfp
+from pipelines.compiler import compiling_for, using_kfp
 from pipelines.config import load_config
+from pipelines.template import Template, is_file
 
 with using_kfp():
     from kfp import dsl
@@ -31,17 +32,25 @@ class Components(Tasks):
         )
 
 
-def components(template: str | None = None, config: "str | os.PathLike[str] | None" = None) -> Components:
+def components(
+    template: str | None = None, config: "str | os.PathLike[str] | None" = None, platform: str | None = None
+) -> Components:
     """The steps, with the images of a published template (a tag, digest or file), or else the configured ones.
 
     Shardline's own commands give a pipeline its images when they take it, so for them no argument is needed.
     """
     configured = load_config(os.fspath(config) if config else None)
     if template is None:
-        return Components(configured.deployment())
+        wanted = None if platform else compiling_for.get()
+        if wanted and wanted.kubeflow:
+            return Components(wanted)
+        return Components(
+            configured.deployment(platform="vertex" if wanted else configured.platform(platform))
+        )
+    if is_file(template):
+        return Components(Template.load(template).deployment)
     from pipelines.cloud.calls import explained
-    from pipelines.cloud.templates import is_file, load_template
+    from pipelines.cloud.templates import load_template
 
     with explained():
-        chosen = configured if is_file(template) else configured.require_cloud()
-        return Components(load_template(chosen, template, custom_loop=False).deployment)
+        return Components(load_template(configured.require_cloud(), template, custom_loop=False).deployment)

@@ -1,4 +1,4 @@
-"""shardline.toml: where things are in Google Cloud, and the settings that every command starts from."""
+"""shardline.toml: where things are in Google Cloud or on a cluster, and the settings that commands start from."""
 
 import os
 import re
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from components.data.sources.text import encoding_of
 from components.deployment import FORMS, Deployment
+from components.kubeflow_cluster import KubeflowCluster
 from trainer import storage
 from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings, parse_assignment, parse_settings
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from components.registry import Registry
 
 DEFAULT_FILE = "shardline.toml"
+PLATFORMS = ("vertex", "kubeflow")
 PATH_SETTINGS = ("code", "initial_weights", "corrections")
 
 _REPOSITORY = (r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", "the repository's name alone, such as shardline-images")
@@ -31,6 +33,21 @@ _FORMS = {
     "image_repository": _REPOSITORY,
     "template_repository": _REPOSITORY,
 }
+
+
+class KubeflowTable(KubeflowCluster):
+    """[kubeflow]: the cluster, and what only the commands need."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
+
+    host: str = ""  # blank: as kfp.Client finds it, such as from inside the cluster
+    namespace: str = ""  # only where Kubeflow has several users
+    service_account: str = ""
+    root: str = ""
+
+    @property
+    def cluster(self) -> KubeflowCluster:
+        return KubeflowCluster(**self.model_dump(include=set(KubeflowCluster.model_fields)))
 
 
 class Config(BaseModel):
@@ -54,6 +71,7 @@ class Config(BaseModel):
     prebuilt_image: str = ""
     labels: dict[str, str] = {}
     build: dict[str, str] = {}  # the Dockerfile's build arguments
+    kubeflow: KubeflowTable | None = None
     settings: dict[str, Any] = {}
 
     @property
@@ -70,9 +88,24 @@ class Config(BaseModel):
     def parent(self) -> str:
         return f"projects/{self.project}/locations/{self.region}"
 
-    def deployment(self, email: Sequence[str] = (), **given: str | None) -> Deployment:
+    @property
+    def kubeflow_root(self) -> str:
+        table = self.kubeflow or KubeflowTable()
+        return table.root.rstrip("/") or (f"{table.mount}/shardline" if table.volume else self.root)
+
+    def platform(self, asked: str | None = None) -> str:
+        """Unless one is asked for: Vertex, but for a file that has [kubeflow] and no project."""
+        if asked and asked.lower() not in PLATFORMS:
+            raise InputError(f"There is no platform {asked!r}. Use {' or '.join(PLATFORMS)}.")
+        return asked.lower() if asked else "kubeflow" if self.kubeflow and not self.project else "vertex"
+
+    def deployment(
+        self, email: Sequence[str] = (), platform: str = "vertex", **given: str | None
+    ) -> Deployment:
         """With the command line's image options on top."""
-        fields = self.model_dump(include=set(Deployment.model_fields)) | {"root": self.root}
+        fields = self.model_dump(include=set(Deployment.model_fields) - {"kubeflow"}) | {"root": self.root}
+        if platform == "kubeflow":
+            fields |= {"kubeflow": (self.kubeflow or KubeflowTable()).cluster, "root": self.kubeflow_root}
         fields |= {name: value for name, value in (given | {"emails": list(email)}).items() if value}
         fields["default_gpu_build"] = not fields["gpu_image"] and "GPU_TORCH_INDEX" not in self.build
         return Deployment(**{name: value for name, value in fields.items() if value})
@@ -119,7 +152,11 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     for name in sorted(fields.keys() - Config.model_fields.keys()):
         if name in Settings.model_fields:
             raise InputError(f"{name} is a setting. Move it below the line [settings].")
+        if name in KubeflowTable.model_fields:
+            raise InputError(f"{name} is for Kubeflow. Move it below the line [kubeflow].")
         raise InputError(f"Unknown key '{name}'.{did_you_mean(name, Config.model_fields)}")
+    if isinstance(fields.get("kubeflow"), dict):
+        fields["kubeflow"] = _kubeflow_keys(fields["kubeflow"])
     if isinstance(fields.get("emails"), str):
         fields["emails"] = fields["emails"].replace(",", " ").split()
     try:
@@ -176,6 +213,20 @@ def _with_plain_keys(table: Mapping[str, Any]) -> dict[str, Any]:
             )
         plain[name] = value
     return plain
+
+
+def _kubeflow_keys(table: Mapping[str, Any]) -> dict[str, Any]:
+    fields = _with_plain_keys(table)
+    for name in sorted(fields.keys() - KubeflowTable.model_fields.keys()):
+        if name in Config.model_fields or name in Settings.model_fields:
+            place = "above the first [table]" if name in Config.model_fields else "below the line [settings]"
+            raise InputError(f"{name} does not belong under [kubeflow]. Move it {place}.")
+        raise InputError(
+            f"Unknown key '{name}' under [kubeflow].{did_you_mean(name, KubeflowTable.model_fields)}"
+        )
+    if isinstance(fields.get("mount"), str):
+        fields["mount"] = fields["mount"].rstrip("/") or "/"
+    return {name: value for name, value in fields.items() if value != ""}
 
 
 def _check(config: Config) -> None:

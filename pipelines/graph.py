@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kfp import dsl
 
 from components import steps
-from components.deployment import STEP_OUTPUTS, UNPUBLISHED_IMAGE, Deployment
+from components.deployment import Deployment
 from pipelines.tasks import Tasks
 from pipelines.template import plan_arguments
 from trainer.settings import Settings
@@ -26,7 +26,6 @@ DESCRIPTIONS = {
     "over the fields of this form.",
 }
 CUSTOM_LOOP_DATA = "The folder of TFRecord files (gs://...) that the entry point reads."
-UNPUBLISHED_NOTE = " Compiled without images, so it cannot run on Vertex AI: use `shardline publish`."
 
 
 class Outputs(NamedTuple):
@@ -125,7 +124,9 @@ def _with_result(
     deploying: bool = False,
 ) -> Any:
     """The condition lies in a pipeline of its own, so that the result step runs whether it holds or not."""
-    deployment = tasks.deployment
+    deployment, target = tasks.deployment, tasks.target
+    fields = {field: kind for field, kind in fields.items() if field not in target.left_out}
+    descriptions = {**descriptions, **target.descriptions}
     values = {"root": deployment.root or "auto"}
     values |= {field: kind(Settings.model_fields[field].default) for field, kind in fields.items()}
     values |= {"overrides": "none"} | plan_arguments(defaults or {}, fields)
@@ -149,8 +150,8 @@ def _with_result(
         body,
         inspect.Signature(form, return_annotation=Outputs),
         name=name,
-        description=about + UNPUBLISHED_NOTE * (deployment.cpu_image == UNPUBLISHED_IMAGE),
-        pipeline_root=deployment.root and f"{deployment.root}/{STEP_OUTPUTS}",
+        description=about + target.unpublished * (not deployment.published),
+        pipeline_root=target.pipeline_root,
     )
     for field, parameter in pipeline.pipeline_spec.root.input_definitions.parameters.items():
         parameter.description = descriptions.get(field) or Settings.model_fields[field].description

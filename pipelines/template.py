@@ -1,9 +1,11 @@
 """A compiled pipeline, ours or a user's: where its plan step gets each argument, and how to give it others."""
 
+import dataclasses
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
@@ -14,6 +16,11 @@ from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings, format_overrides, parse_overrides, parse_settings
 
 TRAIN = "train"  # the display name of the training task
+CLASSIFIER, CUSTOM_LOOP = "shardline", "shardline-custom-loop"
+ENTRY_POINT_RULE = (
+    "The custom-loop template and the setting entry_point go together. Give both --custom-loop and "
+    "--set entry_point=package.module:function, or neither."
+)
 _TYPES = {
     "STRING": str,
     "NUMBER_INTEGER": int,
@@ -24,6 +31,30 @@ _TYPES = {
 }
 
 Spec = dict[str, Any]
+
+
+def is_file(reference: str) -> bool:
+    return "/" in reference or reference.lower().endswith((".yaml", ".yml"))
+
+
+def name_and_version(reference: str, custom_loop: bool) -> tuple[str, str]:
+    """Of a published template. A user's own pipeline is given as NAME:VERSION."""
+    if named := re.fullmatch(r"(?!sha256:)([a-z0-9-]+):(.+)", reference):
+        return named[1], named[2]
+    return CUSTOM_LOOP if custom_loop else CLASSIFIER, reference
+
+
+def publish_command(name: str) -> str:
+    option = {CLASSIFIER: "", CUSTOM_LOOP: " --custom-loop"}.get(name, " --pipeline FILE.py:NAME")
+    return f"`shardline publish{option}`"
+
+
+def require_own_name(name: str) -> None:
+    if name in (CLASSIFIER, CUSTOM_LOOP) or not re.fullmatch(r"[a-z0-9][a-z0-9-]{3,127}", name):
+        raise InputError(
+            f"A pipeline cannot be published as '{name}'. Give it a name of its own, of four or more "
+            "characters, with @dsl.pipeline(name=...)."
+        )
 
 
 def job_constants(deployment: Deployment) -> dict[str, str]:
@@ -64,11 +95,37 @@ class _Source(NamedTuple):
     computed: bool = False  # by an earlier task
 
 
-@dataclass
+@dataclasses.dataclass
 class Template:
     spec: Spec
     uri: str = ""  # by digest; blank for a file, and once it is no longer what was published
     tag: str = ""  # the tag that it was found under
+    platform_spec: Spec = dataclasses.field(default_factory=dict)  # volumes and the like, on Kubeflow
+
+    @classmethod
+    def parse(cls, text: str | bytes, source: str) -> "Template":
+        """For one that is to be run, so it must name its images."""
+        try:
+            spec, *others = yaml.safe_load_all(text)
+            template = cls(spec, platform_spec=others[0] if others else {})
+            deployment = template.deployment
+        except (yaml.YAMLError, KeyError, TypeError, AttributeError, ValueError, InputError):
+            raise InputError(
+                f"{source} is not a Shardline template. `shardline compile` writes one."
+            ) from None
+        if not deployment.published:
+            raise InputError(
+                f"{source} was compiled without images, so {deployment.platform.capitalize()} cannot run it. Run "
+                "`shardline publish`, or compile with --cpu-image and --gpu-image."
+            )
+        return template
+
+    @classmethod
+    def load(cls, file: str) -> "Template":
+        try:
+            return cls.parse(storage.read_bytes(storage.absolute(file)), file)
+        except FileNotFoundError:
+            raise InputError(f"There is no template file {file}. `shardline compile` writes one.") from None
 
     @property
     def name(self) -> str:

@@ -99,9 +99,14 @@ _DAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 # Constants that have left their module, by that module's present name: where each is now.
 MOVED_CONSTANTS = {
     "components.data.sources": {"MOST_TABLES": "components.data.sources.beside.neighbours"},
-    "pipelines.compiler": dict.fromkeys(
-        ("DESCRIPTIONS", "CUSTOM_LOOP_DATA", "UNPUBLISHED_NOTE"), "pipelines.graph"
+    "pipelines.cloud.calls": dict.fromkeys(
+        ("LONGEST_PAUSE_SECONDS", "pauses"), "components.platforms.polling"
     ),
+    "pipelines.cloud.templates": dict.fromkeys(
+        ("CLASSIFIER", "CUSTOM_LOOP", "ENTRY_POINT_RULE"), "pipelines.template"
+    ),
+    "pipelines.compiler": dict.fromkeys(("DESCRIPTIONS", "CUSTOM_LOOP_DATA"), "pipelines.graph")
+    | {"UNPUBLISHED_NOTE": "pipelines.tasks.vertex"},
     "pipelines.graph": {"STEP_RETRIES": "pipelines.tasks"},
     "pipelines.local.job.stand_in": {"TRAINING_RETRIES": "components.platforms.vertex.job_spec"},
     "trainer.data.loader": {"PREFETCH_PER_WORKER": "trainer.data.decoding.budget"},

@@ -28,7 +28,7 @@ def run_replica(job: Job, scratch: str) -> int:
     if model_folder.is_complete(job.model):
         return 0
     with stopping_retries(job.run):
-        cluster = Cluster.from_spec(os.environ.get("CLUSTER_SPEC"))
+        cluster = Cluster.from_environment(os.environ)
     watchdog = Watchdog(os.path.join(scratch, "workers"), job.settings.stall_seconds)
     false_starts = FalseStarts(job, cluster, watchdog)
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from components.deployment import Deployment
+from components.platforms import Platform, platform_of
 from trainer import storage
 from trainer.settings import Settings
 from trainer.storage.documents import Document
@@ -32,7 +33,7 @@ class RunPlan(Document):
     root: str
     settings: Settings
     deployment: Deployment
-    project: str  # blank on a laptop, where the registry is a folder
+    project: str  # blank on a laptop and on Kubeflow, where the registry is a folder
     region: str
     code_version: str
     training_code: str = ""  # names the code and libraries that shape a model; blank in the first plans
@@ -48,6 +49,10 @@ class RunPlan(Document):
     @property
     def workspace(self) -> Workspace:
         return Workspace.of(self.root, self.settings.model_name)
+
+    @property
+    def platform(self) -> Platform:
+        return platform_of(self.deployment, self.project, self.region)
 
     @property
     def parent(self) -> str:

@@ -34,7 +34,12 @@ def resolved(settings: Settings, champion: str | None = None) -> Settings:
 
 
 def with_lineup(
-    job: Job, dataset: Dataset, key_for: Callable[[str], str], laptop_cores: int, warn: Callable[[str], None]
+    job: Job,
+    dataset: Dataset,
+    key_for: Callable[[str], str],
+    laptop_cores: int,
+    warn: Callable[[str], None],
+    replica_cpus: int = 0,
 ) -> Job:
     """`key_for` gives the training key for a description of the starting weights."""
     from trainer.networks import backbones, models, weights
@@ -70,7 +75,9 @@ def with_lineup(
     job = job.model_copy(update={"key": key_for(backbone.weights if backbone else "")})
     location = storage.join(job.checkpoints, LINEUP)
     if (lineup := Lineup.find(location)) is None:
-        wanted = candidates_for(settings, dataset.count("train"), laptop_cores, embeds=backbone is not None)
+        wanted = candidates_for(
+            settings, dataset.count("train"), laptop_cores, backbone is not None, replica_cpus
+        )
         if not (found := list(filter(None, map(readied, wanted)))):
             raise InputError(f"model=auto has no candidate. {' '.join(faults)}")
         lineup = Lineup(candidates=found).save_once(location)

@@ -2,13 +2,13 @@
 
 import re
 
-from components.platforms.vertex.hardware import machine_for
+from components.platforms.vertex.hardware import ANY_CARD, machine_for
 from trainer.settings import Settings
 from trainer.workspace.lineup import Candidate
 
 # Rough rates that a device sustains, in billions of multiply-adds a second. Only the CPU's is measured.
 CPU_CORE_RATE = 25
-CHIP_RATES = {"p4": 1200, "t4": 4500, "l4": 6000, "v100": 11_000}
+CHIP_RATES = {"p4": 1200, "t4": 4500, "l4": 6000, "v100": 11_000, ANY_CARD: 4500}
 OTHER_CHIP_RATE = 25_000
 # Billions of multiply-adds for one image at 224 px. Training takes three times as many.
 COSTS = {"resnet18": 1.8, "resnet50": 4.1}
@@ -21,11 +21,12 @@ BACKBONE_EPOCHS_SHARE = 0.5  # it starts from a fitted head
 
 
 def candidates_for(
-    settings: Settings, images: int, laptop_cores: int = 0, embeds: bool = True
+    settings: Settings, images: int, laptop_cores: int = 0, embeds: bool = True, replica_cpus: int = 0
 ) -> list[Candidate]:
     """The cheapest first. `images` are those trained on. An image_size or epochs that was set is kept.
 
     `laptop_cores` is 0 on rented machines. Without `embeds`, the ResNet is all there is.
+    `replica_cpus` is 0 where the machine type says it.
     """
     machine = machine_for(settings)
     seconds = SHARE_OF_MAX_HOURS * settings.max_hours * 3600
@@ -36,7 +37,8 @@ def candidates_for(
     elif laptop_cores:
         rate, seconds = CPU_CORE_RATE * laptop_cores, min(seconds, LAPTOP_SECONDS)
     else:
-        rate = CPU_CORE_RATE * int(machine.machine_type.rpartition("-")[2]) // 2 * settings.replicas
+        cpus = replica_cpus or int(machine.machine_type.rpartition("-")[2])
+        rate = CPU_CORE_RATE * cpus // 2 * settings.replicas
     budget = _Budget(settings, images / rate)
 
     found = [_linear(budget, seconds)] if embeds else []

@@ -79,6 +79,7 @@ def with_starting_weights(
     force_token: str,
     *,
     rented: bool = False,
+    replica_cpus: int = 0,
     warn: Callable[[str], None] = progress.warn,
 ) -> Job:
     """Completes an image job: stores its starting weights in the workspace, and works out its key."""
@@ -98,7 +99,9 @@ def with_starting_weights(
             warn(
                 "No warm start: model=auto compares its candidates afresh. Name the champion's model to start from it."
             )
-        job = auto_job.with_lineup(job, dataset, key_for, 0 if rented else machine.cpu_count(), warn)
+        job = auto_job.with_lineup(
+            job, dataset, key_for, 0 if rented else machine.cpu_count(), warn, replica_cpus
+        )
     else:
         if champion and _can_start_from(champion, settings, dataset, warn):
             folder = model_folder.ModelFolder.open(champion)

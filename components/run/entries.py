@@ -32,9 +32,8 @@ def prepare(run: str, data_report: HTML, dataset: Dataset) -> Any:
 
     with running(run) as run_plan:
         job_inputs, report = prepare_run(run_plan)
-        storage.write_bytes(data_report.uri, report)
+        run_plan.platform.give_page(data_report, report)
         job = run_plan.job()
-        dataset.uri = job.data
         dataset.metadata |= {"container_format": "TFRecord", "fingerprint": job.data_fingerprint}
         if job.settings.entry_point == "none":
             prepared = datasets.Dataset.open(job.data)
@@ -43,7 +42,23 @@ def prepare(run: str, data_report: HTML, dataset: Dataset) -> Any:
                 "fingerprint": prepared.manifest.fingerprint,
                 "classes": len(prepared.classes),
             }
+        run_plan.platform.give_folder(dataset, job.data)
     return _outputs(**{"tensorboard": ""} | job_inputs)
+
+
+def train(run: str) -> str:
+    """Only a Kubeflow template has this step. On Vertex AI it is Google's."""
+    from components.platforms.kubeflow.api import Kubernetes
+    from components.platforms.kubeflow.training import TrainingJob
+
+    with running(run) as run_plan:
+        job = run_plan.job()
+        size = (
+            run_plan.data_bytes
+            if job.settings.entry_point != "none"
+            else datasets.Dataset.open(job.data).size
+        )
+        return TrainingJob(Kubernetes.from_inside(), job, run_plan.deployment, size).run()
 
 
 def evaluate(
@@ -59,8 +74,8 @@ def evaluate(
     with running(run) as run_plan:
         job = run_plan.job()
         _refuse_another(dataset, "fingerprint", storage.name(job.data), "prepare")
-        storage.write_bytes(report.uri, storage.read_bytes(evaluate_run(run_plan, metrics, confusion)))
-        _point_at(model, job.model)
+        run_plan.platform.give_page(report, storage.read_bytes(evaluate_run(run_plan, metrics, confusion)))
+        _point_at(model, job.model, run_plan)
 
 
 def register(run: str, model: Model | None, objection: str) -> str:
@@ -79,11 +94,11 @@ def result(run: str, model: Model, with_condition: bool = False) -> Any:
         ending = run_result(run)
         version = ending.get("version") or 0
         is_custom_loop = run_plan.settings.entry_point != "none"
-        if folder := ending["model"] if is_custom_loop else ending.get("champion_model"):
-            _point_at(model, folder)
         model.metadata["version"] = version
         if version and run_plan.project:
             model.metadata["resourceName"] = _resource_name(run_plan, version)
+        if folder := ending["model"] if is_custom_loop else ending.get("champion_model"):
+            _point_at(model, folder, run_plan)
     condition = {"Output": bool(version and run_plan.project) and deploys(run_plan.settings)}
     return _outputs(outcome=ending["outcome"], version=version, **condition if with_condition else {})
 
@@ -105,9 +120,9 @@ def deploy(run: str) -> str:
     return deployed.endpoint
 
 
-def _point_at(model: Model, folder: str) -> None:
-    model.uri = folder
+def _point_at(model: Model, folder: str, run_plan: RunPlan) -> None:
     model.metadata |= {"framework": "PyTorch", "payload_format": "safetensors", "key": storage.name(folder)}
+    run_plan.platform.give_folder(model, folder)
 
 
 def _resource_name(run_plan: RunPlan, version: int) -> str:

@@ -21,7 +21,7 @@ from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_code import training_code
 from components.jobs.training_job import store_code, training_key, unused_force_token
-from components.platforms.vertex import hardware, job_spec
+from components.platforms import platform_of
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.registry import Registry, open_registry
 from components.serving.record import deploys, why_ignored
@@ -55,7 +55,7 @@ def survey(
 
     Only with `datasets` is anything kept: the lists of tars.
     """
-    job_spec.training_image(hardware.machine_for(settings), deployment)
+    platform_of(deployment).check_settings(settings)
     trials.refuse_custom_loop(settings)
     user_code.check(settings)
     if settings.entry_point != "none":
@@ -77,21 +77,20 @@ def refuse_managed(data: str) -> None:
         )
 
 
+def files_named_by(settings: Settings) -> dict[str, str]:
+    files = {name: getattr(settings, name) for name in ("code", "initial_weights", "corrections")}
+    if os.path.isabs(settings.embedding_model):  # or else it is in a bucket, or on the hub
+        files["embedding_model"] = settings.embedding_model
+    return {name: location for name, location in files.items() if location != "none"}
+
+
 def plan_run(
     data: str, root: str, settings: Settings, deployment: Deployment, run_id: str, project: str, region: str
 ) -> tuple[RunPlan, bool]:
     """The stored plan, and whether the run has work to do."""
     data = data_location(data)
-    if project:
-        files = "none" if is_managed(data) else data
-        _refuse_local_paths(
-            data=files,
-            code=settings.code,
-            initial_weights=settings.initial_weights,
-            corrections=settings.corrections,
-        )
-        if os.path.isabs(settings.embedding_model):
-            _refuse_local_paths(embedding_model=settings.embedding_model)
+    platform = platform_of(deployment, project, region)
+    platform.check_locations(data=data, **files_named_by(settings))
     workspace = Workspace.of(root, settings.model_name)
     registry = functools.partial(open_registry, workspace, project, region)
     found = survey(data, settings, deployment, root, workspace.datasets, registry)
@@ -125,10 +124,7 @@ def plan_run(
         ),
         recipe=digest(settings.of_groups("training"), *inputs),
     )
-    if project:
-        from components.platforms.vertex.tracking import join_experiment  # Google's client is slow to import
-
-        plan.warnings = join_experiment(project, region, settings.model_name, run_id)
+    plan.warnings = platform.announce(settings, run_id)
     if ignored := why_ignored(settings, project):
         plan.warnings.append(ignored)
     plan.code = store_code(packed, plan.workspace)
@@ -144,11 +140,9 @@ def plan_run(
         progress.say(found.source)
     for warning in plan.warnings:
         progress.warn(warning)
-    if changed and project:
-        from components.platforms.vertex.quota import check_quota  # Google's client is slow to import
-
-        check_quota(project, region, settings)
-        if deploys(settings):
+    if changed:
+        platform.check_admission(settings, plan.folder)
+        if project and deploys(settings):
             from components.serving.rollout import check_endpoint
 
             check_endpoint(plan.parent, settings)
@@ -184,11 +178,3 @@ def _weights_stamp(settings: Settings) -> str:
     if entry is None:
         raise InputError(f"initial_weights={settings.initial_weights} is not a file. Check the location.")
     return entry.stamp
-
-
-def _refuse_local_paths(**locations: str) -> None:
-    for name, location in locations.items():
-        if location != "none" and not storage.is_bucket(location):
-            raise InputError(
-                f"On Vertex AI, {name} must be a gs:// location, not {location}. Copy it to a bucket."
-            )

@@ -10,7 +10,7 @@ from components.history.champion import shares_recipe
 from components.history.run_plan import Preparation, RunPlan
 from components.history.run_record import last_finished
 from components.jobs.training_job import new_job, training_key, try_on_cpu, with_starting_weights
-from components.platforms.vertex import hardware, job_spec
+from components.platforms.vertex import hardware
 from components.registry import Version, open_registry
 from components.verdict import gate
 from trainer import storage
@@ -35,7 +35,7 @@ def draft_job(plan: RunPlan, data: str) -> Job:
 
 
 def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
-    """The inputs of CustomTrainingJobOp, and the data report."""
+    """The inputs of the training task, and the data report."""
     settings = plan.settings
     if settings.entry_point != "none":
         return _prepare_custom_loop(
@@ -64,7 +64,14 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
         start = champion.model if settings.warm_start and champion else None
         start = None if start and model_folder.damage(start) else start
         job = with_starting_weights(
-            job, dataset, start, plan.training_code, plan.force_token, rented=bool(plan.project), warn=warn
+            job,
+            dataset,
+            start,
+            plan.training_code,
+            plan.force_token,
+            rented=plan.platform.rents,
+            replica_cpus=plan.platform.replica_cpus,
+            warn=warn,
         )
         while model_folder.is_complete(job.model) and (fault := model_folder.damage(job.model)):
             progress.warn(f"Training again, because {fault}.")
@@ -119,19 +126,9 @@ def spare_hardware(settings: Settings, images: int) -> str:
 
 
 def _settle(plan: RunPlan, job: Job, data_bytes: int, warnings: list[str]) -> dict[str, Any]:
-    deployment, faults = plan.deployment, _tensorboard_faults(plan, job)
+    inputs, faults = plan.platform.job_inputs(job, data_bytes, plan.run_id)
     for fault in faults:
         progress.warn(fault)
-    if faults or not plan.project:
-        deployment = deployment.model_copy(update={"tensorboard": ""})
     Preparation(warnings=[*warnings, *faults]).save(plan.file(PREPARATION))
     job.save(plan.file(JOB))
-    return job_spec.job_inputs(job, deployment, data_bytes, plan.run_id)
-
-
-def _tensorboard_faults(plan: RunPlan, job: Job) -> list[str]:
-    if not (plan.project and plan.deployment.tensorboard):
-        return []
-    from components.platforms.vertex.tracking import check_tensorboard  # Google's client is slow to import
-
-    return check_tensorboard(plan.deployment, plan.region, job.run)
+    return inputs

@@ -8,6 +8,7 @@ from typing import Any
 
 from components.deployment import Deployment
 from components.history.run_plan import RunPlan
+from components.platforms import platform_of
 from components.run.file_uri import from_parameter
 from trainer import storage
 from trainer.errors import InputError, PermanentError
@@ -36,35 +37,29 @@ def start_run(
     **fields: Any,
 ) -> tuple[bool, str, str, str]:
     """Whether there is work, the run's folder, and the CPU and memory limits of the steps that read the data."""
-    from components.platforms.vertex import hardware
     from components.run import plan
 
     with one_message():
         root = pipeline_root if root.strip().lower() in ("", "auto") else root
         if re.search(r"\{\{\$", root + run_id + project + region):
             raise InputError(
-                "The runner left a placeholder unresolved. Run this template on Vertex AI, and set root."
+                "The runner left a placeholder unresolved. Run this template on Vertex AI, and set root. "
+                "For Kubeflow, compile one with `--platform kubeflow`."
             )
-        if project and not storage.is_bucket(root.strip()):
-            raise InputError(f"On Vertex AI, root must be a gs:// location, not {root}.")
         typed = fields | parse_overrides(overrides)
         # The name alone first, so that a fault in any other setting is recorded in the run's folder.
         workspace = Workspace.of(root, parse_settings({"model_name": typed.get("model_name")}).model_name)
         run = workspace.run(run_id)
         with stopping_retries(run), recording_crashes(run):
+            compiled_in = Deployment.model_validate_json(deployment)
+            platform_of(compiled_in, project, region).check_locations(root=root.strip())
             settings = parse_settings(typed)
             if custom_loop != (settings.entry_point != "none"):
                 raise InputError("entry_point must be set in the custom-loop template, and in no other.")
             planned, changed = plan.plan_run(
-                from_parameter(data),
-                storage.absolute(root),
-                settings,
-                Deployment.model_validate_json(deployment),
-                run_id,
-                project,
-                region,
+                from_parameter(data), storage.absolute(root), settings, compiled_in, run_id, project, region
             )
-    return changed, planned.folder, *hardware.step_resources(planned.data_count, planned.data_bytes)
+    return changed, planned.folder, *planned.platform.step_resources(planned.data_count, planned.data_bytes)
 
 
 @contextlib.contextmanager

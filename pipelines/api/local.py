@@ -185,6 +185,7 @@ def compile(
     package_uri: str | None = None,
     prebuilt_image: str | None = None,
     email: str | Iterable[str] = (),
+    platform: str | None = None,
     config: Location | None = None,
     **settings: Any,
 ) -> results.Compiled:
@@ -196,6 +197,7 @@ def compile(
     project, file = calls.configuration(config), storage.absolute(calls.text(out))
     deployment = project.deployment(
         calls.several(email),
+        project.platform(platform),
         cpu_image=cpu_image,
         gpu_image=gpu_image,
         tpu_image=tpu_image,
@@ -207,6 +209,8 @@ def compile(
     storage.write_bytes(file, template.encode())
     if not deployment.published:
         progress.say(
-            "This template names no images, so Vertex AI cannot run it. `shardline publish` builds them."
+            "This template names no images, so a cluster cannot run it. Add --cpu-image and --gpu-image."
+            if deployment.kubeflow
+            else "This template names no images, so Vertex AI cannot run it. `shardline publish` builds them."
         )
     return results.Compiled(template=file, has_images=deployment.published)

@@ -1,5 +1,6 @@
 """Finds the registry and the model that a caller means."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -24,6 +25,13 @@ def find_registry(out: str | None, config_file: str | None, settings: Mapping[st
     config = calls.configuration(config_file)
     typed = calls.typed(config, settings)
     name = parse_settings(typed).model_name
+    if out is None and config.platform() == "kubeflow":
+        out = config.kubeflow_root or None
+        if out and not (storage.is_bucket(out) or os.path.isdir(out)):
+            raise InputError(
+                f"The runs are in {out} on the cluster's volume, which is not mounted here. Run this in a pod "
+                "or notebook that mounts it, or name a copy with --out."
+            )
     if out is None:
         if not (config.project and config.region and config.root):
             raise InputError(

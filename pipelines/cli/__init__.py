@@ -51,7 +51,7 @@ class Commands(click.Group):
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="shardline")
 def shardline() -> None:
-    """Labelled images in, a registered PyTorch model out: on this machine or on Vertex AI Pipelines."""
+    """Labelled images in, a registered PyTorch model out: on this machine, on Vertex AI or on Kubeflow."""
 
 
 def main() -> None:

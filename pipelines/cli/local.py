@@ -16,6 +16,7 @@ from pipelines.cli.options import (
     parameter_option,
     parsed_parameters,
     pipeline_option,
+    platform_option,
     set_option,
     stdout_kept_for,
     trial_option,
@@ -133,6 +134,7 @@ def train(
 
 @click.command()
 @click.option("--out", metavar="FILE", default="dist/pipeline.yaml", show_default=True, help="The template.")
+@platform_option
 @image_options
 @pipeline_option
 @settings_options

@@ -27,6 +27,11 @@ config_option = click.option(
 registry_out_option = click.option(
     "--out", metavar="DIR", help="The folder given to `run`. Without it: shardline.toml's project."
 )
+platform_option = click.option(
+    "--platform",
+    type=click.Choice(["vertex", "kubeflow"], case_sensitive=False),
+    help="Where it runs.  [default: vertex, unless shardline.toml has [kubeflow] and no project]",
+)
 pipeline_option = click.option(
     "--pipeline", metavar="FILE.py:NAME", help="A KFP pipeline of your own, in place of Shardline's."
 )

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Iterator
 
 from google.api_core import exceptions
@@ -11,8 +10,6 @@ from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
 from components.platforms.vertex import clients
 from pipelines.config import Config
 from trainer.errors import InputError
-
-LONGEST_PAUSE_SECONDS = 15
 
 
 @contextlib.contextmanager
@@ -37,15 +34,6 @@ def remedy_for(said: str) -> str:
             "submit again in ten minutes. Otherwise run the set-up that `shardline init` prints."
         )
     return ""
-
-
-def pauses() -> Iterator[None]:
-    """For polling: yields at once, then at growing intervals."""
-    seconds = 0.1
-    while True:
-        yield
-        time.sleep(seconds)
-        seconds = min(1.5 * seconds, LONGEST_PAUSE_SECONDS)
 
 
 def require_repository(config: Config, name: str, kind: str) -> None:

@@ -12,10 +12,11 @@ from google.cloud.aiplatform_v1 import (
     PipelineTaskDetail,
 )
 
+from components.platforms.polling import pauses
 from components.platforms.vertex import clients
 from components.platforms.vertex.job_spec import label_value
 from components.run.run_result import run_result
-from pipelines.cloud.calls import pauses, remedy_for
+from pipelines.cloud.calls import remedy_for
 from pipelines.config import Config
 from trainer import storage
 from trainer.errors import InputError, PermanentError

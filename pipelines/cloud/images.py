@@ -9,9 +9,10 @@ from google.api_core import exceptions
 from google.cloud.devtools.cloudbuild_v1 import Build, BuildOptions, CloudBuildClient
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
+from components.platforms.polling import pauses
 from components.platforms.vertex import clients
 from pipelines.cloud.build import packing
-from pipelines.cloud.calls import pauses, require_repository
+from pipelines.cloud.calls import require_repository
 from pipelines.cloud.uploads import upload_once
 from pipelines.config import Config
 from trainer import storage

@@ -1,6 +1,5 @@
 """`shardline publish`: images, then the template that names them."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,11 +10,11 @@ from components.platforms.vertex.hardware import machine_for
 from components.platforms.vertex.job_spec import refuse_missing_kernels, training_image
 from pipelines.cloud.calls import console_link, require_repository
 from pipelines.cloud.images import build_images, pinned, require_servable
-from pipelines.cloud.templates import CLASSIFIER, CUSTOM_LOOP, ENTRY_POINT_RULE, check_tags, upload_template
+from pipelines.cloud.templates import check_tags, upload_template
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.compiler import compile_template
 from pipelines.config import Config
-from pipelines.template import Template
+from pipelines.template import ENTRY_POINT_RULE, Template, require_own_name
 from trainer.errors import InputError
 from trainer.settings import parse_settings
 
@@ -39,11 +38,7 @@ def publish_template(
     if pipeline is not None:
         own = Template(next(yaml.safe_load_all(compile_template(deployment, typed, pipeline=pipeline))))
         custom_loop = own.is_custom_loop
-        if own.name in (CLASSIFIER, CUSTOM_LOOP) or not re.fullmatch(r"[a-z0-9][a-z0-9-]{3,127}", own.name):
-            raise InputError(
-                f"A pipeline cannot be published as '{own.name}'. Give it a name of its own, of four or more "
-                "characters, with @dsl.pipeline(name=...)."
-            )
+        require_own_name(own.name)
     settings = parse_settings(typed if pipeline is None else own.settings)
     machine = machine_for(settings)
     if settings.entry_point != "none" and not custom_loop:

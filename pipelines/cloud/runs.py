@@ -17,10 +17,10 @@ from components.platforms.vertex.quota import check_quota
 from components.run.plan import refuse_managed
 from components.serving.record import deploys
 from pipelines.cloud.calls import console_link
-from pipelines.cloud.templates import ENTRY_POINT_RULE, require_suitable
+from pipelines.cloud.templates import require_suitable
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.config import Config
-from pipelines.template import Template
+from pipelines.template import ENTRY_POINT_RULE, Template
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress

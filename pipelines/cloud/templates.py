@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
 from google.api_core import exceptions
 from google.cloud.artifactregistry_v1 import ArtifactRegistryClient
 
@@ -13,21 +12,12 @@ from pipelines.cloud.calls import require_repository
 from pipelines.cloud.images import require_servable
 from pipelines.compiler import compile_template
 from pipelines.config import Config
-from pipelines.template import Template
+from pipelines.template import Template, is_file, name_and_version, publish_command
 from trainer import storage
 from trainer.errors import InputError
 
-CLASSIFIER, CUSTOM_LOOP = "shardline", "shardline-custom-loop"
 MOST_TAGS = 8
 COMPILED_IN = ("service_account", "network", "encryption_key")
-ENTRY_POINT_RULE = (
-    "The custom-loop template and the setting entry_point go together. Give both --custom-loop and "
-    "--set entry_point=package.module:function, or neither."
-)
-
-
-def is_file(reference: str) -> bool:
-    return "/" in reference or reference.lower().endswith((".yaml", ".yml"))
 
 
 def load_template(config: Config, reference: str, custom_loop: bool, pipeline: Any = None) -> Template:
@@ -37,36 +27,31 @@ def load_template(config: Config, reference: str, custom_loop: bool, pipeline: A
     """
     if pipeline is not None:
         ours = load_template(config, reference, custom_loop)
-        return _parsed(compile_template(ours.deployment, pipeline=pipeline).encode(), "The pipeline")
+        return Template.parse(compile_template(ours.deployment, pipeline=pipeline), "The pipeline")
     if is_file(reference):
-        try:
-            return _parsed(storage.read_bytes(storage.absolute(reference)), reference)
-        except FileNotFoundError:
-            raise InputError(
-                f"There is no template file {reference}. `shardline compile` writes one."
-            ) from None
-    name = CUSTOM_LOOP if custom_loop else CLASSIFIER
-    if named := re.fullmatch(r"(?!sha256:)([a-z0-9-]+):(.+)", reference):
-        name, reference = named.groups()
+        return Template.load(reference)
+    name, reference = name_and_version(reference, custom_loop)
     tags = published_tags(config, name)
     uri = f"{_address(config)}/{name}/{tags.get(reference, reference)}"
     try:
         if reference in tags or re.fullmatch(r"sha256:[0-9a-f]{64}", reference):
-            template = _parsed(clients.http("GET", uri).content, uri)
+            template = Template.parse(clients.http("GET", uri).content, uri)
             template.uri, template.tag = uri, reference if reference in tags else ""
             return template
     except exceptions.NotFound:
         pass
     require_repository(config, config.template_repository, "KFP")
-    option = {CLASSIFIER: "", CUSTOM_LOOP: " --custom-loop"}.get(name, " --pipeline FILE.py:NAME")
-    publish = f"`shardline publish{option}`"
-    remedy = f"Its tags are: {', '.join(sorted(tags))}." if tags else f"Run {publish} first."
+    remedy = f"Its tags are: {', '.join(sorted(tags))}." if tags else f"Run {publish_command(name)} first."
     raise InputError(f"There is no template {name}:{reference} in {config.template_repository}. {remedy}")
 
 
 def require_suitable(config: Config, template: Template) -> None:
     """The training job and the model take these values from the template, whatever the run is given."""
     deployment = template.deployment
+    if deployment.kubeflow:
+        raise InputError(
+            "That template is for Kubeflow. Add --platform kubeflow, or compile one for Vertex AI."
+        )
     changed = [
         f"{name} is {wanted} in the configuration and {getattr(deployment, name) or 'unset'} in the template"
         for name in COMPILED_IN
@@ -112,17 +97,3 @@ def upload_template(config: Config, text: str, tags: Sequence[str]) -> str:
 
 def _address(config: Config) -> str:
     return f"https://{config.region}-kfp.pkg.dev/{config.project}/{config.template_repository}"
-
-
-def _parsed(data: bytes, source: str) -> Template:
-    try:
-        template = Template(next(yaml.safe_load_all(data)))
-        published = template.deployment.published
-    except (yaml.YAMLError, StopIteration, KeyError, TypeError, AttributeError, ValueError, InputError):
-        raise InputError(f"{source} is not a Shardline template. `shardline compile` writes one.") from None
-    if not published:
-        raise InputError(
-            f"{source} was compiled without images, so Vertex cannot run it. Run `shardline publish`, "
-            "or compile with --cpu-image and --gpu-image."
-        )
-    return template

@@ -1,6 +1,8 @@
-"""This replica's place in the job, from Vertex's CLUSTER_SPEC."""
+"""This replica's place in the job: from Vertex's CLUSTER_SPEC, or from the variables that Kubeflow sets."""
 
 import json
+import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trainer.errors import InputError
@@ -8,12 +10,39 @@ from trainer.launch.address import PeerMissing, interface_of, own_address
 
 # Pools 2 and 3 hold servers and evaluators, which do not train. One-machine jobs may use TensorFlow's names.
 TRAINING_POOLS = ("workerpool0", "chief", "master", "workerpool1", "worker")
+ALONE = "127.0.0.1:0"
+UNLISTED = ""
 
 
 @dataclass(frozen=True)
 class Cluster:
-    addresses: list[str]  # host:port, the primary first
+    addresses: list[str]  # host:port for each replica, the primary first. Kubeflow lists no other.
     position: int
+
+    @classmethod
+    def from_environment(cls, variables: Mapping[str, str]) -> "Cluster":
+        if "CLUSTER_SPEC" in variables or "PET_NNODES" not in variables:
+            return cls.from_spec(variables.get("CLUSTER_SPEC"))
+        count = _number(variables, "PET_NNODES", 1, 1 << 16)
+        if count == 1:
+            return cls([ALONE], 0)
+        position = _number(variables, "PET_NODE_RANK", 0, count - 1)
+        prefix = "PET_" if variables.get("PET_MASTER_ADDR") else ""
+        if not (host := variables.get(f"{prefix}MASTER_ADDR")):
+            raise InputError(
+                f"PET_NNODES is {count}, so set PET_MASTER_ADDR or MASTER_ADDR to the first replica."
+            )
+        port = _number(
+            variables, "PET_MASTER_PORT" if "PET_MASTER_PORT" in variables else "MASTER_PORT", 1, 65535
+        )
+        if (
+            host == "localhost" and position == 0
+        ):  # an older PyTorchJob's primary, which the others know by name
+            host = socket.gethostname()
+        return cls(
+            [f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"] + [UNLISTED] * (count - 1),
+            position,
+        )
 
     @classmethod
     def from_spec(cls, text: str | None) -> "Cluster":
@@ -22,7 +51,7 @@ class Cluster:
             pools = spec.get("cluster", {})
             replicas = [(pool, index) for pool in TRAINING_POOLS for index in range(len(pools.get(pool, [])))]
             if len(replicas) <= 1:
-                return cls(["127.0.0.1:0"], 0)
+                return cls([ALONE], 0)
             position = replicas.index((spec["task"]["type"], int(spec["task"].get("index", 0))))
             return cls([pools[pool][index] for pool, index in replicas], position)
         except (ValueError, KeyError, AttributeError, TypeError):
@@ -36,11 +65,11 @@ class Cluster:
 
     @property
     def hosts(self) -> list[str]:
-        return [address.rpartition(":")[0] for address in self.addresses]
+        return [address.rpartition(":")[0] for address in self.addresses if address != UNLISTED]
 
     @property
     def host(self) -> str:
-        return self.hosts[self.position]
+        return self.addresses[self.position].rpartition(":")[0]
 
     def interface(self) -> str | None:
         """The network interface that leads to the other replicas. Gloo's own guess goes by the host name."""
@@ -55,3 +84,13 @@ class Cluster:
             return self.addresses[0]
         port = self.addresses[0].rpartition(":")[2]
         return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def _number(variables: Mapping[str, str], name: str, lowest: int, highest: int) -> int:
+    text = variables.get(name, "")
+    if not (text.isdecimal() and lowest <= int(text) <= highest):
+        raise InputError(
+            f"{name} is {text or 'not set'}, and must be one number from {lowest} to {highest}. Start a "
+            "TrainJob or PyTorchJob with a fixed number of replicas."
+        )
+    return int(text)

@@ -8,6 +8,7 @@ from trainer.settings import Settings
 from trainer.workspace.job import Accelerator
 
 WORKSTATION = "local"
+ANY_CARD = "any"  # the machine type and chip of gpuxN, which only a Kubernetes cluster can place
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,8 @@ def _named(typed: str) -> Machine:
         return MACHINES[name]
     if own := re.fullmatch(rf"{WORKSTATION}-([a-z0-9-]+)x([1-9]\d*)", name):
         return Machine(WORKSTATION, "gpu", int(own[2]), accelerator_type="ACCELERATOR_TYPE_UNSPECIFIED")
+    if some := re.fullmatch(r"gpux([1-9]\d?)", name):
+        return Machine(ANY_CARD, "gpu", int(some[1]), ANY_CARD)
     machine_type, _, gpus = name.rpartition("+")
     if machine_type and (hosts := [other for other in MACHINES if other.endswith(f"+{gpus}")]):
         raise InputError(

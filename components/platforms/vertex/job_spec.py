@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
-from components.platforms.vertex.hardware import NEEDS_NEWER_TORCH, Machine, machine_for
+from components.platforms.vertex.hardware import ANY_CARD, NEEDS_NEWER_TORCH, Machine, machine_for
 from trainer.errors import InputError
 from trainer.settings import Settings
 from trainer.workspace.job import STREAMED_LOGS_VARIABLE, Job
@@ -91,6 +91,10 @@ def training_image(machine: Machine, deployment: Deployment) -> str:
     if machine.is_workstation and deployment.published:
         raise InputError(
             "A hardware that starts with local- names your own GPUs. For Vertex AI take a preset, such as l4x1."
+        )
+    if machine.chip == ANY_CARD:
+        raise InputError(
+            f"hardware=gpux{machine.devices} is for Kubeflow. For Vertex AI name the card, such as l4x1."
         )
     refuse_missing_kernels(machine, deployment)
     if deployment.package_uri:

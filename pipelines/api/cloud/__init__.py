@@ -1,27 +1,21 @@
-"""What works with Google Cloud: init, doctor, publish, submit and schedules."""
+"""What works with a service: init and doctor on Google Cloud; publish, submit and schedules there or on Kubeflow."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipelines.api import calls, results
 from pipelines.api.calls import Location, Pipeline, public
+from pipelines.api.cloud.hosts import Wanted, host, on_vertex
 from trainer.errors import PermanentError
 
 if TYPE_CHECKING:
     from pipelines.config import Config
 
 
-@contextlib.contextmanager
-def connected(config_file: Location | None) -> Iterator["Config"]:
-    """Yields the configuration, and words whatever Google Cloud refuses."""
-    config = calls.configuration(config_file).require_cloud()
-    from components.platforms.vertex import clients
-    from pipelines.cloud.calls import explained
-
-    with explained():
-        clients.count_calls_against(config.project)
-        yield config
+def connected(config_file: Location | None) -> contextlib.AbstractContextManager["Config"]:
+    """The configuration, for a call that only Vertex AI has."""
+    return on_vertex(calls.configuration(config_file))
 
 
 @public()
@@ -77,13 +71,15 @@ def publish(
     package_uri: str | None = None,
     prebuilt_image: str | None = None,
     email: str | Iterable[str] = (),
+    platform: str | None = None,
     config: Location | None = None,
     **settings: Any,
 ) -> results.Published:
-    """Builds the images that are not named, and uploads the template. Settings become its defaults."""
-    with connected(config) as project:
-        deployment = project.deployment(
+    """Uploads the template; for Vertex AI, builds the images that are not named. Settings become its defaults."""
+    with host(config, platform) as there:
+        deployment = there.config.deployment(
             calls.several(email),
+            there.platform,
             cpu_image=cpu_image,
             gpu_image=gpu_image,
             tpu_image=tpu_image,
@@ -91,13 +87,9 @@ def publish(
             package_uri=package_uri,
             prebuilt_image=prebuilt_image,
         )
-        typed = calls.typed(project, settings)
-        from pipelines.cloud.publish import publish_template
-
-        published = publish_template(
-            project,
+        published = there.publish(
             deployment,
-            typed,
+            calls.typed(there.config, settings),
             calls.several(tags) or ["latest"],
             custom_loop=custom_loop,
             package=package,
@@ -118,25 +110,21 @@ def submit(
     custom_loop: bool = False,
     package: bool = False,
     prebuilt_image: str | None = None,
+    platform: str | None = None,
     config: Location | None = None,
     **settings: Any,
 ) -> results.Submitted:
-    """Starts a run on Vertex AI. With `wait`, follows its steps and returns its result too."""
-    with connected(config) as project:
-        from pipelines.cloud import runs
-        from pipelines.cloud.follow import wait_for_result
-        from pipelines.cloud.templates import load_template
+    """Starts a run on Vertex AI or Kubeflow. With `wait`, follows its steps and returns its result too."""
+    with host(config, platform) as there:
         from trainer.host import progress
 
-        typed = calls.typed(project, settings)
-        loaded = load_template(project, calls.text(template), custom_loop, pipeline=pipeline)
-        runs.use_package(project, loaded, package, prebuilt_image)
-        job = runs.pipeline_job(project, loaded, calls.text(data), typed, calls.plain(parameters) or None)
-        result = runs.start_run(project, job)
+        typed, own = calls.typed(there.config, settings), calls.plain(parameters) or None
+        wanted = Wanted(calls.text(data), calls.text(template), pipeline, own, custom_loop, typed)
+        result, wait_for_result = there.submit(wanted, package, prebuilt_image)
         if wait:
             progress.say(f"Started {result['run_id']}\nConsole: {result['console']}")
             try:
-                result |= wait_for_result(project, result["run_id"], job.labels[runs.MODEL_LABEL])
+                result |= wait_for_result()
             except KeyboardInterrupt:
                 raise PermanentError(f"Stopped waiting. The run goes on: {result['console']}") from None
     return results.Submitted(**result)
@@ -153,6 +141,7 @@ def apply_schedule(
     pipeline: Pipeline = None,
     parameters: Mapping[str, Any] | None = None,
     custom_loop: bool = False,
+    platform: str | None = None,
     config: Location | None = None,
     **settings: Any,
 ) -> results.AppliedSchedule:
@@ -160,50 +149,49 @@ def apply_schedule(
     from pipelines.cloud.scheduling.cron import zoned_cron
 
     cron = zoned_cron(cron, time_zone)
-    with connected(config) as project:
-        from pipelines.cloud.runs import pipeline_job
-        from pipelines.cloud.scheduling.schedules import Schedules
-        from pipelines.cloud.templates import load_template
-
-        typed = calls.typed(project, settings)
-        loaded = load_template(project, calls.text(template), custom_loop, pipeline=pipeline)
-        job = pipeline_job(project, loaded, calls.text(data), typed, calls.plain(parameters) or None)
-        applied = Schedules(project).apply(name or job.display_name, cron, job, loaded.tag)
+    with host(config, platform) as there:
+        typed, own = calls.typed(there.config, settings), calls.plain(parameters) or None
+        wanted = Wanted(calls.text(data), calls.text(template), pipeline, own, custom_loop, typed)
+        applied = there.apply_schedule(wanted, cron, name)
     return results.AppliedSchedule(**applied)
 
 
 @public()
-def list_schedules(*, config: Location | None = None) -> results.Schedules:
+def list_schedules(*, platform: str | None = None, config: Location | None = None) -> results.Schedules:
     """The schedules, and whether their tags have moved on."""
-    with connected(config) as project:
-        from pipelines.cloud.scheduling.schedules import Schedules
-
-        found = Schedules(project).describe_all()
-    return results.Schedules(region=project.region, schedules=[results.Schedule(**item) for item in found])
+    with host(config, platform) as there:
+        found = [results.Schedule(**item) for item in there.schedules().describe_all()]
+        return results.Schedules(region=there.place, schedules=found)
 
 
-def pause_schedule(name: str, *, config: Location | None = None) -> results.ScheduleState:
+def pause_schedule(
+    name: str, *, platform: str | None = None, config: Location | None = None
+) -> results.ScheduleState:
     """Starts no more runs until resumed."""
-    return _change_schedule(name, "paused", config)
+    return _change_schedule(name, "paused", platform, config)
 
 
-def resume_schedule(name: str, *, config: Location | None = None) -> results.ScheduleState:
+def resume_schedule(
+    name: str, *, platform: str | None = None, config: Location | None = None
+) -> results.ScheduleState:
     """Starts runs again; missed ones are not made up."""
-    return _change_schedule(name, "active", config)
+    return _change_schedule(name, "active", platform, config)
 
 
-def delete_schedule(name: str, *, config: Location | None = None) -> results.ScheduleState:
-    """A run under way goes on."""
-    return _change_schedule(name, "deleted", config)
+def delete_schedule(
+    name: str, *, platform: str | None = None, config: Location | None = None
+) -> results.ScheduleState:
+    """On Vertex AI a run under way goes on. On Kubeflow it must end first."""
+    return _change_schedule(name, "deleted", platform, config)
 
 
 @public()
-def _change_schedule(name: str, state: str, config: Location | None) -> results.ScheduleState:
-    with connected(config) as project:
-        from pipelines.cloud.scheduling.schedules import Schedules
-
+def _change_schedule(
+    name: str, state: str, platform: str | None, config: Location | None
+) -> results.ScheduleState:
+    with host(config, platform) as there:
         if state == "deleted":
-            Schedules(project).delete(name)
+            there.schedules().delete(name)
         else:
-            Schedules(project).set_paused(name, state == "paused")
+            there.schedules().set_paused(name, state == "paused")
     return results.ScheduleState(name=name, state=state)

@@ -1,5 +1,6 @@
-"""The commands that work with Google Cloud."""
+"""The commands that work with Google Cloud, or with a Kubeflow server."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ from pipelines.cli.options import (
     parameter_option,
     parsed_parameters,
     pipeline_option,
+    platform_option,
     set_option,
     stdout_kept_for,
     trial_option,
@@ -72,6 +74,7 @@ template_options = _options(
     custom_loop_option,
 )
 common_options = _options(config_option, json_option)
+host_options = _options(platform_option, common_options)
 
 
 @click.command()
@@ -120,12 +123,12 @@ def doctor(config_file: str | None, assignments: tuple[str, ...], as_json: bool,
 @image_options
 @pipeline_option
 @set_option
-@common_options
+@host_options
 def publish(config_file: str | None, assignments: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Build the images and upload the template.
 
-    Cloud Build makes each image that is not named here and whose sources have changed. The settings become
-    the defaults of the console's form.
+    For Vertex AI, Cloud Build makes each image that is not named here and whose sources have changed. For
+    Kubeflow, name images that you have built. The settings become the defaults of the console's form.
     """
     with stdout_kept_for(as_json):
         result = api.publish(**given, **keywords(config_file, assignments))
@@ -143,7 +146,7 @@ def publish(config_file: str | None, assignments: tuple[str, ...], as_json: bool
 @pipeline_option
 @parameter_option
 @set_option
-@common_options
+@host_options
 def submit(
     trial: bool,
     parameters: tuple[str, ...],
@@ -152,7 +155,7 @@ def submit(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Start a run on Vertex AI, on the gs:// location DATA."""
+    """Start a run on DATA, which is at gs://, or on Kubeflow's shared volume."""
     settings = keywords(config_file, assignments, trial)
     with stdout_kept_for(as_json):
         result = api.submit(parameters=parsed_parameters(parameters), **given, **settings)
@@ -179,7 +182,7 @@ def schedule() -> None:
 @pipeline_option
 @parameter_option
 @set_option
-@common_options
+@host_options
 def apply(
     parameters: tuple[str, ...],
     config_file: str | None,
@@ -195,35 +198,35 @@ def apply(
 
 
 @schedule.command("list")
-@common_options
-def list_schedules(config_file: str | None, as_json: bool) -> None:
+@host_options
+def list_schedules(platform: str | None, config_file: str | None, as_json: bool) -> None:
     """Show the schedules, and whether their tags have moved on."""
-    result = api.list_schedules(config=config_file)
+    result = api.list_schedules(platform=platform, config=config_file)
     finish(as_json, result, "\n".join(map(_line, result.schedules)) or f"No schedules in {result.region}.")
 
 
 @schedule.command()
 @click.argument("name")
-@common_options
-def pause(name: str, config_file: str | None, as_json: bool) -> None:
+@host_options
+def pause(name: str, platform: str | None, config_file: str | None, as_json: bool) -> None:
     """Start no more runs until resumed."""
-    _changed(api.pause_schedule(name, config=config_file), as_json)
+    _changed(api.pause_schedule(name, platform=platform, config=config_file), as_json)
 
 
 @schedule.command()
 @click.argument("name")
-@common_options
-def resume(name: str, config_file: str | None, as_json: bool) -> None:
+@host_options
+def resume(name: str, platform: str | None, config_file: str | None, as_json: bool) -> None:
     """Start runs again; missed ones are not made up."""
-    _changed(api.resume_schedule(name, config=config_file), as_json)
+    _changed(api.resume_schedule(name, platform=platform, config=config_file), as_json)
 
 
 @schedule.command()
 @click.argument("name")
-@common_options
-def delete(name: str, config_file: str | None, as_json: bool) -> None:
-    """Delete the schedule; a run under way goes on."""
-    _changed(api.delete_schedule(name, config=config_file), as_json)
+@host_options
+def delete(name: str, platform: str | None, config_file: str | None, as_json: bool) -> None:
+    """Delete the schedule. It ends no run."""
+    _changed(api.delete_schedule(name, platform=platform, config=config_file), as_json)
 
 
 def _changed(result: ScheduleState, as_json: bool) -> None:
@@ -231,7 +234,7 @@ def _changed(result: ScheduleState, as_json: bool) -> None:
 
 
 def _line(found: Schedule) -> str:
-    template = found.template.rpartition("/")[2][:19] if found.template else "a file"
+    template = re.sub(r".*/(sha256:.{12}).*", r"\1", found.template or "a file")
     parts = [found.name, found.state, found.cron, f"template {template}"]
     if found.tag:
         parts.append(f"({found.tag}{' has moved on: apply again to follow it' if found.tag_moved else ''})")

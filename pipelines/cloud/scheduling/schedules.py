@@ -8,9 +8,10 @@ from typing import Any
 from google.api_core import exceptions
 from google.cloud.aiplatform_v1 import PipelineJob, Schedule, ScheduleServiceClient
 
+from components.platforms.polling import pauses
 from components.platforms.vertex import clients
 from components.platforms.vertex.job_spec import label_value
-from pipelines.cloud.calls import console_link, pauses
+from pipelines.cloud.calls import console_link
 from pipelines.cloud.templates import published_tags
 from pipelines.config import Config
 from trainer import storage

@@ -1,16 +1,33 @@
 """The steps as tasks of a pipeline: with their image, machine and retries, and never cached."""
 
-from typing import Any
+from typing import Any, Protocol
 
-from google_cloud_pipeline_components.v1.custom_job import CustomTrainingJobOp
 from kfp import dsl
 
 from components import steps
 from components.deployment import Deployment
 from components.platforms.vertex.job_spec import TRAINING_RETRIES
-from pipelines.template import TRAIN, job_constants
+from pipelines.tasks.kubeflow import OnKubeflow
+from pipelines.tasks.vertex import OnVertex
 
 STEP_RETRIES = 1
+
+
+class Target(Protocol):
+    """What differs between the platforms' templates."""
+
+    placeholders: dict[str, str]  # for the plan step
+    left_out: tuple[str, ...]  # of the form
+    descriptions: dict[str, str]  # of the form's fields, where they are not the usual ones
+    unpublished: str  # what a template without images says of itself
+
+    @property
+    def pipeline_root(self) -> str: ...
+
+    def train(self, prepare: dsl.PipelineTask) -> dsl.PipelineTask: ...
+
+    def placed(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
+        """A step of ours, with its image and whatever else it needs there."""
 
 
 class Tasks:
@@ -18,6 +35,9 @@ class Tasks:
 
     def __init__(self, deployment: Deployment) -> None:
         self.deployment = deployment
+        self.target: Target = (
+            OnKubeflow(deployment, deployment.kubeflow) if deployment.kubeflow else OnVertex(deployment)
+        )
 
     def plan(self, data: Any, **settings: Any) -> dsl.PipelineTask:
         """Also takes `root`, `overrides` and the settings of the template's form."""
@@ -26,7 +46,7 @@ class Tasks:
             "root": self.deployment.root or "auto",
             "custom_loop": False,
             "deployment": self.deployment.model_dump_json(),
-            **steps.PLACEHOLDERS,
+            **self.target.placeholders,
         }
         return self._step(steps.plan(data=data, **constants | settings))
 
@@ -37,13 +57,7 @@ class Tasks:
         return self._sized(steps.prepare, plan)
 
     def train(self, prepare: dsl.PipelineTask) -> dsl.PipelineTask:
-        inputs = CustomTrainingJobOp.component_spec.inputs
-        task = CustomTrainingJobOp(
-            **{name: output for name, output in prepare.outputs.items() if name in inputs},
-            **job_constants(self.deployment),
-            restart_job_on_worker_restart=True,
-        )
-        return _uncached(task, TRAINING_RETRIES).set_display_name(TRAIN)
+        return _uncached(self.target.train(prepare), TRAINING_RETRIES)
 
     def evaluate(
         self, plan: dsl.PipelineTask, prepare: dsl.PipelineTask, train: dsl.PipelineTask
@@ -78,7 +92,7 @@ class Tasks:
         return task.set_cpu_limit(cpu).set_memory_limit(memory)
 
     def _step(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
-        return _uncached(task, STEP_RETRIES).set_container_image(self.deployment.cpu_image)
+        return _uncached(self.target.placed(task), STEP_RETRIES)
 
 
 def _uncached(task: dsl.PipelineTask, retries: int) -> dsl.PipelineTask:

@@ -1,0 +1,166 @@
+"""The training job as Kubernetes takes it: an Indexed Job, and a headless Service that names its pods."""
+
+import math
+import secrets
+from typing import Any
+
+from components.deployment import Deployment
+from components.kubeflow_cluster import KubeflowCluster
+from components.platforms.vertex.hardware import machine_for
+from components.platforms.vertex.job_spec import TRAINER_MODULE
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import Settings, digest
+from trainer.workspace import JOB
+
+Manifest = dict[str, Any]
+
+CONTAINER = "trainer"
+PORT = 29500
+RUN_LABEL, JOB_LABEL = "shardline/run", "shardline/job"
+INDEX = "batch.kubernetes.io/job-completion-index"
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+# The template fills these from each step's own pod.
+POD_VARIABLES = {"SHARDLINE_POD": "metadata.name", "SHARDLINE_NAMESPACE": "metadata.namespace"}
+GOOGLE_KEY_FOLDER = "/var/run/secrets/shardline"
+GOOGLE_KEY = {"GOOGLE_APPLICATION_CREDENTIALS": f"{GOOGLE_KEY_FOLDER}/key.json"}
+CPUS_FOR_A_GPU, GIB_FOR_A_CPU = 4, 4
+# A cancelled step may be killed with no time to tidy up. So the job's deadline lies only this far ahead,
+# the step keeps moving it, and Kubernetes removes a job that has ended.
+LEASE_SECONDS = 180
+KEPT_SECONDS = 60
+GRACE_SECONDS = 40  # for the last checkpoint
+
+
+def new_name(settings: Settings) -> str:
+    """Short enough for the pods' host names."""
+    return f"{settings.model_name[:40].replace('_', '-')}-{secrets.token_hex(4)}"
+
+
+def run_label(run: str) -> str:
+    return digest(run)
+
+
+def image(settings: Settings, deployment: Deployment) -> str:
+    return deployment.gpu_image if machine_for(settings).accelerator == "gpu" else deployment.cpu_image
+
+
+def resources(cluster: KubeflowCluster, gpus: int) -> tuple[int, str]:
+    """The CPUs and memory of one replica."""
+    cpus = cluster.cpus or CPUS_FOR_A_GPU * max(gpus, 1)
+    return cpus, cluster.memory or f"{GIB_FOR_A_CPU * cpus}Gi"
+
+
+def job(
+    name: str, settings: Settings, run: str, deployment: Deployment, step: Manifest, download_bytes: int = 0
+) -> Manifest:
+    """`step` is the pod that starts the job. `download_bytes` is what each replica copies from a bucket."""
+    cluster = deployment.kubeflow or KubeflowCluster()
+    labels = {RUN_LABEL: run_label(run), JOB_LABEL: name}
+    no_sidecar = {"sidecar.istio.io/inject": "false"}  # one would outlive the trainer, and block its ports
+    (main,) = (container for container in step["spec"]["containers"] if container["name"] == "main")
+    container = _container(name, settings, run, cluster, download_bytes)
+    container |= {"image": image(settings, deployment)} | _some(main, "securityContext")
+    pod = {
+        "restartPolicy": "Never",
+        "subdomain": name,
+        "terminationGracePeriodSeconds": GRACE_SECONDS,
+        "enableServiceLinks": False,
+        "nodeSelector": cluster.node_selector,
+        "tolerations": [toleration.model_dump(exclude_none=True) for toleration in cluster.tolerations],
+        "containers": [container],
+        "volumes": [{"name": volume} | source for volume, (_, source) in _volumes(cluster).items()],
+        # As the same user, so that the replicas may read and write what the steps do.
+        **_some(step["spec"], "serviceAccountName", "securityContext", "imagePullSecrets"),
+    }
+    if cluster.gpu_resource in container["resources"]["limits"]:
+        pod["tolerations"].append({"key": cluster.gpu_resource, "operator": "Exists", "effect": "NoSchedule"})
+    # The run's workflow, and not the step's pod, which a retry replaces.
+    owners = [
+        _some(owner, "apiVersion", "kind", "name", "uid")
+        for owner in step["metadata"].get("ownerReferences", [])
+    ]
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {
+            "name": name,
+            "labels": labels | ({QUEUE_LABEL: cluster.queue} if cluster.queue else {}),
+            "ownerReferences": owners,
+        },
+        "spec": {
+            "completionMode": "Indexed",
+            "completions": settings.replicas,
+            "parallelism": settings.replicas,
+            "activeDeadlineSeconds": LEASE_SECONDS,
+            "ttlSecondsAfterFinished": KEPT_SECONDS,
+            "backoffLimit": 4 + 2 * settings.replicas,  # one fault may end every replica
+            "podFailurePolicy": {
+                "rules": [
+                    {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+                    {
+                        "action": "FailJob",
+                        "onExitCodes": {"operator": "In", "values": [InputError.exit_status]},
+                    },
+                ]
+            },
+            "template": {"metadata": {"labels": labels | no_sidecar, "annotations": no_sidecar}, "spec": pod},
+        },
+    }
+
+
+def service(name: str, job_uid: str) -> Manifest:
+    """It goes when the job does."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": job_uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": name, "labels": {JOB_LABEL: name}, "ownerReferences": [owner]},
+        "spec": {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {JOB_LABEL: name}},
+    }
+
+
+def _container(
+    name: str, settings: Settings, run: str, cluster: KubeflowCluster, download_bytes: int
+) -> Manifest:
+    machine = machine_for(settings)
+    gpus = machine.devices if machine.accelerator == "gpu" else 0
+    cpus, memory = resources(cluster, gpus)
+    limits = {"cpu": str(cpus), "memory": memory} | ({cluster.gpu_resource: str(gpus)} if gpus else {})
+    disk = {"ephemeral-storage": f"{math.ceil(1.25 * download_bytes / 1e9)}G"} if download_bytes else {}
+    variables = {
+        "PET_NNODES": settings.replicas,
+        "PET_MASTER_ADDR": f"{name}-0.{name}",
+        "PET_MASTER_PORT": PORT,
+    }
+    variables |= GOOGLE_KEY if cluster.google_key_secret else {}
+    return {
+        "name": CONTAINER,
+        "command": ["python", "-m", TRAINER_MODULE],
+        "args": ["--job", storage.join(run, JOB).replace("$", "$$")],  # Kubernetes expands $(NAME)
+        "env": [
+            *({"name": variable, "value": str(value)} for variable, value in variables.items()),
+            {
+                "name": "PET_NODE_RANK",
+                "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX}']"}},
+            },
+        ],
+        "resources": {"limits": limits, "requests": limits | disk},
+        "volumeMounts": [
+            {"name": volume, "mountPath": path} for volume, (path, _) in _volumes(cluster).items()
+        ],
+    }
+
+
+def _volumes(cluster: KubeflowCluster) -> dict[str, tuple[str, Manifest]]:
+    """Each one's folder and source."""
+    volumes = {"shm": ("/dev/shm", {"emptyDir": {"medium": "Memory"}})}
+    if cluster.volume:
+        volumes["shared"] = cluster.mount, {"persistentVolumeClaim": {"claimName": cluster.volume}}
+    if cluster.google_key_secret:
+        volumes["google-key"] = GOOGLE_KEY_FOLDER, {"secret": {"secretName": cluster.google_key_secret}}
+    return volumes
+
+
+def _some(manifest: Manifest, *keys: str) -> Manifest:
+    return {key: manifest[key] for key in keys if key in manifest}

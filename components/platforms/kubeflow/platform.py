@@ -1,0 +1,124 @@
+"""A Kubeflow cluster as a Platform. Kubernetes' client is slow to import."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
+
+from components.deployment import UNPUBLISHED_IMAGE, Deployment
+from components.kubeflow_cluster import KubeflowCluster
+from components.platforms.kubeflow import job_spec
+from components.platforms.vertex import hardware
+from components.platforms.vertex.datasets import is_managed
+from trainer import storage
+from trainer.errors import InputError
+from trainer.settings import Settings
+from trainer.workspace.job import Job
+
+if TYPE_CHECKING:
+    from kfp.dsl import Artifact
+
+# Each is refused unless it is at its default.
+VERTEX_SETTINGS = {
+    "strategy": "For spot nodes, use node_selector and tolerations under [kubeflow].",
+    **dict.fromkeys(
+        ("endpoint", "endpoint_traffic", "endpoint_machine", "endpoint_replicas"),
+        "`shardline serve` answers requests anywhere.",
+    ),
+}
+VERTEX_KEYS = (
+    *("tpu_image", "serving_image", "package_uri", "prebuilt_image", "service_account"),
+    *("network", "encryption_key", "tensorboard", "labels", "emails"),
+)
+# The prepare step is declared once, with the inputs of Google's training op as its outputs.
+NO_CUSTOM_JOB: dict[str, Any] = {"worker_pool_specs": [], "labels": {}, "enable_web_access": False}
+NO_CUSTOM_JOB |= dict.fromkeys(("display_name", "timeout", "strategy", "base_output_directory"), "")
+
+
+@dataclass
+class Kubeflow:
+    deployment: Deployment
+    cluster: KubeflowCluster
+
+    rents = True
+
+    @property
+    def replica_cpus(self) -> int:
+        return job_spec.resources(self.cluster, gpus=0)[0]
+
+    def check_settings(self, settings: Settings) -> None:
+        if given := [name for name in VERTEX_KEYS if _is_set(self.deployment, name)]:
+            raise InputError(f"Only Vertex AI has {', '.join(given)}. For Kubeflow, leave that out.")
+        for name, remedy in VERTEX_SETTINGS.items():
+            if _is_set(settings, name):
+                raise InputError(
+                    f"Only Vertex AI has {name}={getattr(settings, name)}. For Kubeflow, leave it out. {remedy}"
+                )
+        machine = hardware.machine_for(settings)
+        is_machine_type = settings.hardware.startswith(machine.machine_type)
+        if machine.accelerator == "tpu" or is_machine_type:
+            raise InputError(
+                f"Kubeflow cannot rent hardware={settings.hardware}. Use cpu, or a replica's GPUs as gpux1, "
+                "gpux4 and so on. cpus, memory and node_selector go under [kubeflow]."
+            )
+        if self.deployment.published and job_spec.image(settings, self.deployment) == UNPUBLISHED_IMAGE:
+            raise InputError(
+                f"hardware={settings.hardware} needs a GPU image. Name it as gpu_image in shardline.toml and "
+                "publish, or set hardware=cpu."
+            )
+
+    def check_locations(self, **locations: str) -> None:
+        volume, mount = self.cluster.volume, self.cluster.mount
+        for name, location in locations.items():
+            if name == "data" and is_managed(location):
+                raise InputError(f"Only Vertex AI has managed datasets such as {location}. Give its export.")
+            on_volume = volume and PurePosixPath(os.path.normpath(location)).is_relative_to(mount)
+            if not (on_volume or storage.is_bucket(location)):
+                where = (
+                    f"under {mount}, where the volume {volume} is mounted, or in a gs:// bucket"
+                    if volume
+                    else "in a gs:// bucket, since no volume is named under [kubeflow] in shardline.toml"
+                )
+                raise InputError(f"On Kubeflow, {name} must be {where}. It is {location or 'not set'}.")
+
+    def announce(self, settings: Settings, run_id: str) -> list[str]:
+        machine = hardware.machine_for(settings)
+        names_a_card = _is_set(settings, "hardware") and machine.chip not in ("", hardware.ANY_CARD)
+        if not names_a_card or self.cluster.node_selector:
+            return []
+        return [
+            f"On Kubeflow, hardware={settings.hardware} takes GPUs of any kind. To choose the card, set "
+            "node_selector under [kubeflow]."
+        ]
+
+    def check_admission(self, settings: Settings, run: str) -> None:
+        from components.platforms.kubeflow.api import Kubernetes
+
+        kubernetes = Kubernetes.from_inside()
+        name = job_spec.new_name(settings)
+        kubernetes.try_job(job_spec.job(name, settings, run, self.deployment, kubernetes.inheritance()))
+
+    def step_resources(self, count: int, total_bytes: int) -> tuple[str, str]:
+        """No more than a replica without GPUs, since a larger pod may fit no node."""
+        from kubernetes.utils import parse_quantity
+
+        most_cpus, most_memory = job_spec.resources(self.cluster, gpus=0)
+        cpus = min(int(hardware.step_resources(count, total_bytes)[0]), most_cpus)
+        return str(cpus), min(f"{job_spec.GIB_FOR_A_CPU * cpus}Gi", most_memory, key=parse_quantity)
+
+    def job_inputs(self, job: Job, data_bytes: int, run_id: str) -> tuple[dict[str, Any], list[str]]:
+        return NO_CUSTOM_JOB, []
+
+    def give_page(self, artifact: "Artifact", page: bytes) -> None:
+        """KFP's launcher uploads what it finds at the artifact's path."""
+        Path(artifact.path).write_bytes(page)
+
+    def give_folder(self, artifact: "Artifact", folder: str) -> None:
+        """The launcher refuses an address outside its own store, so the artifact is a note of the folder."""
+        artifact.metadata["folder"] = folder
+        self.give_page(artifact, json.dumps(artifact.metadata, indent=2).encode())
+
+
+def _is_set(values: Settings | Deployment, name: str) -> bool:
+    return bool(getattr(values, name) != type(values).model_fields[name].default)

@@ -1,0 +1,175 @@
+"""The train step: starts the run's Kubernetes Job or finds it again, follows it, and removes it."""
+
+import signal
+import threading
+import time
+from datetime import datetime, timezone
+
+from kubernetes import client
+
+from components.deployment import Deployment
+from components.platforms.kubeflow import job_spec
+from components.platforms.kubeflow.api import Kubernetes
+from components.platforms.kubeflow.pods import ENDED, Pods, position
+from components.platforms.vertex.job_spec import timeout_seconds
+from trainer import storage
+from trainer.errors import BudgetError, InputError, PermanentError
+from trainer.host import progress
+from trainer.workspace import model_folder
+from trainer.workspace.failure import find_crash, find_failure
+from trainer.workspace.job import Job
+
+POLL_SECONDS = 2.0
+REPLICAS_FOR_A_POLL = 16  # each one's log is a request
+RENEW_SECONDS = 20.0
+
+
+class JobLost(Exception):
+    """It ended without a model, and the task's retry starts another from the last checkpoint."""
+
+
+class _Stopped(BaseException):
+    """By SIGTERM."""
+
+
+class TrainingJob:
+    def __init__(self, kubernetes: Kubernetes, job: Job, deployment: Deployment, data_bytes: int) -> None:
+        self._kubernetes, self._job, self._deployment = kubernetes, job, deployment
+        self._download_bytes = data_bytes if storage.is_bucket(job.data) else 0
+        self._pods = Pods(kubernetes)
+        self._name = ""
+        self._last_wait = ""  # kept, since Kubernetes removes the pods at the deadline
+
+    def run(self) -> str:
+        """The job's name, or nothing if the model was there already. After a crash the job goes on, for the retry."""
+        previous = signal.signal(signal.SIGTERM, _stop)
+        try:
+            self._attach_or_start()
+            if self._name:
+                self._follow()
+        except _Stopped:
+            # A cancelled step's pod stays. One that is evicted goes, and its retry wants the job.
+            if not self._kubernetes.step_is_being_removed():
+                self._remove()
+            raise SystemExit(128 + signal.SIGTERM) from None
+        except (PermanentError, JobLost):
+            self._remove()
+            raise
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+        self._remove()
+        return self._name
+
+    def _attach_or_start(self) -> None:
+        kubernetes, job, found = self._kubernetes, self._job, None
+        for earlier in kubernetes.jobs_of(job_spec.run_label(job.run)):
+            if _condition(earlier, "Failed", "FailureTarget") or earlier.metadata.deletion_timestamp:
+                kubernetes.delete_job(earlier.metadata.name)
+            else:
+                found, self._name = earlier, earlier.metadata.name
+                progress.say(f"Following the job {self._name}, which an earlier attempt of this step started")
+        if found is None:
+            if model_folder.is_complete(job.model):
+                return
+            self._name = job_spec.new_name(job.settings)
+            found = kubernetes.create_job(
+                job_spec.job(
+                    self._name,
+                    job.settings,
+                    job.run,
+                    self._deployment,
+                    kubernetes.inheritance(),
+                    self._download_bytes,
+                )
+            )
+            progress.say(f"Started the job {self._name} in the namespace {kubernetes.namespace}")
+        kubernetes.create_service(job_spec.service(self._name, found.metadata.uid))
+
+    def _follow(self) -> None:
+        done = threading.Event()
+        # In a thread, so that a node that is slow to give its log cannot cost the job its lease.
+        threading.Thread(target=self._keep_renewing, args=(done,), daemon=True).start()
+        try:
+            while not self._has_finished():
+                time.sleep(POLL_SECONDS * max(1, self._job.settings.replicas // REPLICAS_FOR_A_POLL))
+        finally:
+            done.set()
+
+    def _has_finished(self) -> bool:
+        job = self._job
+        # These before the logs, which then hold the last words.
+        failure, found = find_failure(job.run), self._kubernetes.job(self._name)
+        pods = self._kubernetes.pods_of(self._name)
+        self._pods.review(pods)
+        primaries = {pod.status.phase for pod in pods if position(pod) == 0}
+        if "Succeeded" in primaries or ("Running" not in primaries and model_folder.is_complete(job.model)):
+            return True
+        held = (
+            job.settings.debug
+            and "Running" in primaries
+            and not any(pod.status.phase == "Failed" for pod in pods)
+        )
+        if failure and not held:
+            raise failure.as_error()
+        if found is None:
+            raise JobLost(f"The job {self._name} was deleted.")
+        if ending := _condition(found, "Failed", "FailureTarget"):
+            raise self._fault(found, ending)
+        self._explain_missing(found, sum(pod.status.phase not in ENDED for pod in pods))
+        self._last_wait = self._pods.waiting
+        return False
+
+    def _explain_missing(self, found: client.V1Job, present: int) -> None:
+        if found.spec.suspend:
+            queue = found.metadata.labels.get(job_spec.QUEUE_LABEL)
+            self._pods.say(
+                "job",
+                f"The job waits for its turn in the queue {queue}." if queue else "The job is suspended.",
+            )
+        elif present < self._job.settings.replicas and (refusal := self._kubernetes.why_no_pod(found)):
+            self._pods.waiting = f"has no pod. {refusal}"
+            self._pods.say("job", f"A replica {self._pods.waiting}")
+
+    def _fault(self, found: client.V1Job, ending: client.V1JobCondition) -> Exception:
+        if failure := find_failure(self._job.run):
+            return failure.as_error()
+        if ending.reason == "PodFailurePolicy":
+            return InputError(f"A replica refused its job, and the log above says why. {ending.message}")
+        if ending.reason == "DeadlineExceeded" and _age(found) >= timeout_seconds(self._job.settings):
+            return BudgetError(
+                f"The job reached its deadline, which follows from max_hours={self._job.settings.max_hours:g}. "
+                + (f"A replica still {self._last_wait} " if self._last_wait else "")
+                + "Run it again: it continues from the last checkpoint."
+            )
+        return JobLost(f"{ending.message}\n{find_crash(self._job.run) or ''}".rstrip())
+
+    def _keep_renewing(self, done: threading.Event) -> None:
+        while not done.is_set():
+            try:
+                if found := self._kubernetes.job(self._name):
+                    seconds = min(_age(found) + job_spec.LEASE_SECONDS, timeout_seconds(self._job.settings))
+                    self._kubernetes.set_deadline(self._name, seconds)
+            except Exception as error:  # whatever it is, the next turn may do better
+                progress.warn(f"Could not move the job's deadline: {error}")
+            done.wait(RENEW_SECONDS)
+
+    def _remove(self) -> None:
+        if self._name:
+            self._kubernetes.delete_job(self._name)
+
+
+def _age(job: client.V1Job) -> int:
+    """Seconds that count against its deadline. Time in a queue does not."""
+    if job.spec.suspend or not job.status.start_time:
+        return 0
+    return max(0, int((datetime.now(timezone.utc) - job.status.start_time).total_seconds()))
+
+
+def _condition(job: client.V1Job, *kinds: str) -> client.V1JobCondition | None:
+    return next(
+        (each for each in job.status.conditions or [] if each.type in kinds and each.status == "True"), None
+    )
+
+
+def _stop(number: int, frame: object) -> None:
+    raise _Stopped

@@ -1,0 +1,92 @@
+"""Where templates are published and runs are started: Vertex AI, or a Kubeflow server."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from pipelines.api import calls
+from pipelines.api.calls import Location, Pipeline
+
+if TYPE_CHECKING:
+    from components.deployment import Deployment
+    from pipelines.config import Config
+
+
+Wait = Callable[[], dict[str, Any]]
+
+
+class Wanted(NamedTuple):
+    """A run as the caller describes it."""
+
+    data: str
+    template: str
+    pipeline: Pipeline
+    parameters: Mapping[str, Any] | None
+    custom_loop: bool
+    typed: Mapping[str, Any]
+
+
+class Schedules(Protocol):
+    def describe_all(self) -> list[dict[str, Any]]: ...
+
+    def set_paused(self, name: str, paused: bool) -> None: ...
+
+    def delete(self, name: str) -> None: ...
+
+
+class Host(Protocol):
+    """The dictionaries are the results' fields."""
+
+    config: "Config"
+    platform: str
+
+    @property
+    def place(self) -> str:
+        """The region, or the namespace."""
+
+    def publish(
+        self,
+        deployment: "Deployment",
+        typed: Mapping[str, Any],
+        tags: Sequence[str],
+        *,
+        custom_loop: bool,
+        package: bool,
+        tpu: bool,
+        pipeline: Pipeline,
+    ) -> dict[str, Any]: ...
+
+    def submit(
+        self, wanted: Wanted, package: bool, prebuilt_image: str | None
+    ) -> tuple[dict[str, Any], Wait]:
+        """The run that has started, and what waits for its result."""
+
+    def apply_schedule(self, wanted: Wanted, zoned_cron: str, name: str | None) -> dict[str, Any]: ...
+
+    def schedules(self) -> Schedules: ...
+
+
+@contextlib.contextmanager
+def host(config_file: Location | None, platform: str | None) -> Iterator[Host]:
+    config = calls.configuration(config_file)
+    if config.platform(platform) == "kubeflow":
+        from pipelines.api.cloud.kubeflow import KubeflowHost
+
+        yield KubeflowHost(config)
+        return
+    with on_vertex(config):
+        from pipelines.api.cloud.vertex import VertexHost
+
+        yield VertexHost(config)
+
+
+@contextlib.contextmanager
+def on_vertex(config: "Config") -> Iterator["Config"]:
+    """Words whatever Google Cloud refuses."""
+    config.require_cloud()
+    from components.platforms.vertex import clients
+    from pipelines.cloud.calls import explained
+
+    with explained():
+        clients.count_calls_against(config.project)
+        yield config
