@@ -68,12 +68,8 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
         dataset = Dataset.open(job.data, downloads)
         images, split = Images(dataset), trials.SPLIT if plan.settings.trial else SPLIT
         extras, assessor = _Extras(), assessor_for(dataset)
-        calibration = extras.attempt("calibration", calibrating.calibrate, outputs_of(plan, folder, dataset))
         # Before the audit, which then finds a linear head's embeddings of the test images made.
-        answers = {
-            name: assessor.scores_in_run(plan, folder, dataset, name, "Evaluating")
-            for name in dict.fromkeys((trials.SPLIT, split))
-        }
+        calibration, answers = _calibrate_and_score(plan, folder, dataset, split, extras)
         audited = extras.attempt("audit", _audit, plan, folder, images)
         leaked = audited.leaked if audited else with_copy_in_train(images, same_pixels(images))
         write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
@@ -137,6 +133,16 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     evaluation.save(plan.file(EVALUATION))
     _log(evaluation, assessor, metrics, confusion)
     return evaluation.report
+
+
+def _calibrate_and_score(
+    plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, extras: _Extras
+) -> tuple[Calibration | None, dict[str, AnyScores]]:
+    """The answers on validation and on `split`. The network is built once, and let go before any other is."""
+    outputs, assessor = outputs_of(plan, model, dataset), assessor_for(dataset)
+    calibration = extras.attempt("calibration", calibrating.calibrate, outputs)
+    splits = dict.fromkeys((trials.SPLIT, split))
+    return calibration, {name: assessor.scores_in_run(plan, outputs, name, "Evaluating") for name in splits}
 
 
 def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit | None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.data.versions.state import State
+from components.evaluation.answers import outputs_of
 from components.evaluation.scoring import SPLIT, stored_differently
 from components.evaluation.tasks import AnyScores, assessor_for
 from components.history import champion as champions
@@ -123,6 +124,5 @@ def _best(
 
 
 def _score_version(plan: RunPlan, version: Version, dataset: Dataset) -> AnyScores:
-    return assessor_for(dataset).scores_in_run(
-        plan, ModelFolder.open(version.model), dataset, SPLIT, f"Evaluating version {version.version}"
-    )
+    outputs = outputs_of(plan, ModelFolder.open(version.model), dataset)
+    return assessor_for(dataset).scores_in_run(plan, outputs, SPLIT, f"Evaluating version {version.version}")

@@ -9,8 +9,7 @@ from components.verdict.metrics import NO_ANSWER, TOP, Scores
 from trainer.data.dataset import Dataset
 from trainer.host import machine, progress
 from trainer.labels.single import log_probabilities
-from trainer.prediction.trust import temperature_of
-from trainer.workspace.model_folder import ModelConfig, ModelFolder
+from trainer.workspace.model_folder import ModelConfig
 
 if TYPE_CHECKING:
     from trainer.prediction.classifier import Classifier
@@ -46,12 +45,8 @@ def score(
 
     `predicted_among_shared` is the answer among the classes that `rival` knows too.
     """
-    untrained, temperature = classifier.config.untrained_classes, classifier.temperature
-    batches = (
-        log_probabilities(batch, untrained, temperature)
-        for batch in logits_of(classifier, dataset, split, title)
-    )
-    return scores_from(batches, classifier.config, dataset, split, rival)
+    logits = logits_of(classifier, dataset, split, title)
+    return scores_from_logits(logits, classifier.config, classifier.temperature, dataset, split, rival)
 
 
 def logits_of(
@@ -78,21 +73,14 @@ def batches_for(
 
 
 def scores_from_logits(
-    logits: Iterable[np.ndarray], model: ModelFolder, dataset: Dataset, split: str
-) -> Scores:
-    config, temperature = model.config(), temperature_of(model.location)
-    batches = (log_probabilities(batch, config.untrained_classes, temperature) for batch in logits)
-    return scores_from(batches, config, dataset, split)
-
-
-def scores_from(
-    batches: Iterable[np.ndarray],
+    logits: Iterable[np.ndarray],
     config: ModelConfig,
+    temperature: float,
     dataset: Dataset,
     split: str,
     rival: ModelConfig | None = None,
 ) -> Scores:
-    """From a model's log probabilities for a split's images, in order."""
+    """From a model's logits for a split's images, in order."""
     classes = list(dict.fromkeys([*dataset.classes, *config.classes]))
     ids = {name: id_ for id_, name in enumerate(classes)}
     id_of_output = np.array([ids[name] for name in config.classes])
@@ -117,7 +105,8 @@ def scores_from(
     if not len(labels):
         return scores
     done = 0
-    for batch in batches:
+    for some in logits:
+        batch = log_probabilities(some, config.untrained_classes, temperature)
         answered = ~np.isnan(batch).any(axis=1)
         rows, outputs = done + np.flatnonzero(answered), batch[answered]
         label_output = output_of_id[labels[rows]]

@@ -1,12 +1,14 @@
 """What a run does not pay for: torch in a step that runs no network, and answers that it already has."""
 
+import csv
 import os
 import re
 from pathlib import Path
 
 import pytest
 
-from components.evaluation.answers import answers_folder, scores_of
+from components.evaluation.answers import answers_folder, outputs_of, scores_of
+from components.evaluation.release import calibrating
 from pipelines.local import runner
 from tests.support.colours import FOUR, Runs, draw, write_model
 from trainer.prediction import classifier
@@ -62,6 +64,22 @@ def runs(tmp_path):
     return Runs(tmp_path / "out", draw(tmp_path / "images"))
 
 
+@pytest.mark.parametrize("calibrated_on", [3, 5000])
+def test_one_network_sees_each_held_out_image_once(runs, monkeypatch, calibrated_on):
+    seen, logits = [], classifier.Classifier.logits
+    monkeypatch.setattr(
+        classifier.Classifier,
+        "logits",
+        lambda self, images: seen.extend([self] * len(images)) or logits(self, images),
+    )
+    monkeypatch.setattr(calibrating, "MOST_IMAGES", calibrated_on)
+    record = runs.run(["red"], min_accuracy=0.99)  # rejected, so not exported
+    assert (len(set(seen)), len(seen)) == (1, 100)  # calibrating samples all of so small a train split
+    rows = list(csv.DictReader(Path(record.predictions).read_text().splitlines()))
+    assert len(rows) == 100 - runs.dataset.count("train")
+    assert all((row["predicted"] == row["label"]) == (row["label"] != "red") for row in rows)
+
+
 def test_answers_are_reused_only_for_the_same_model_images_and_code(runs, tmp_path, monkeypatch):
     loaded, load = [], classifier.Classifier
     monkeypatch.setattr(
@@ -71,10 +89,10 @@ def test_answers_are_reused_only_for_the_same_model_images_and_code(runs, tmp_pa
 
     def ran_the_network(plan=plan, model=model, split="test"):
         loaded.clear()
-        scores_of(plan, model, runs.dataset, split)
+        scores_of(plan, outputs_of(plan, model, runs.dataset), split)
         return bool(loaded)
 
-    fresh, stored = (vars(scores_of(plan, model, runs.dataset, "test")) for _ in range(2))
+    fresh, stored = (vars(scores_of(plan, outputs_of(plan, model, runs.dataset), "test")) for _ in range(2))
     assert len(loaded) == 1
     for name in fresh.keys() - {"predicted_among_shared", "classes", "known"}:
         assert (fresh[name].dtype, fresh[name].tolist()) == (stored[name].dtype, stored[name].tolist())

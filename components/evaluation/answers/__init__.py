@@ -53,9 +53,8 @@ def outputs_of(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> Outputs:
     return Outputs(model, dataset, plan.workspace, plan.settings.precision == "auto")
 
 
-def scores_of(
-    plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, title: str = "Evaluating"
-) -> Scores:
+def scores_of(plan: RunPlan, outputs: Outputs, split: str, title: str = "Evaluating") -> Scores:
+    model, dataset = outputs.model, outputs.dataset
     location = answers_file(plan, model, dataset, f"{split}.json")
     temperature = temperature_of(model.location)
     made_by = digest(stamp_of(plan, model), temperature)
@@ -68,8 +67,7 @@ def scores_of(
                 **{column: np.array(getattr(stored, column), kind) for column, kind in COLUMNS.items()},
             )
 
-    logits = (batch for batch, _ in outputs_of(plan, model, dataset).of(split, title))
-    scores = scores_from_logits(logits, model, dataset, split)
+    scores = scores_from_logits(outputs.logits(split, title), outputs.config, temperature, dataset, split)
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
     Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores

@@ -34,10 +34,25 @@ class Outputs:
         self.model, self.dataset, self.config = model, dataset, model.config()
         self._mixed_precision = mixed_precision
         self._embeddings = _own_embeddings(model, dataset, workspace)
+        self._first_logits: dict[str, np.ndarray] = {}
 
-    def of(self, split: str, title: str, rows: np.ndarray | None = None) -> Iterator[Batch]:
+    def of_first(self, count: int, split: str, title: str) -> Batch:
+        """In one piece, which is kept so that `logits` does not make it again."""
+        logits, features = map(np.concatenate, zip(*self.of(split, title, np.arange(count)), strict=True))
+        self._first_logits[split] = logits
+        return logits, features
+
+    def logits(self, split: str, title: str) -> Iterator[np.ndarray]:
+        """Of a whole split."""
+        done = 0
+        if (first := self._first_logits.get(split)) is not None:
+            yield first
+            done = len(first)
+        for logits, _ in self.of(split, title, np.arange(done, self.dataset.count(split))):
+            yield logits
+
+    def of(self, split: str, title: str, rows: np.ndarray) -> Iterator[Batch]:
         """The test split always goes through the network, since that is what the gate vouches for."""
-        rows = np.arange(self.dataset.count(split)) if rows is None else rows
         if not len(rows):
             return
         ids = self.dataset.index(split)["image_id"][rows]

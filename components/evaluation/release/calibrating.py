@@ -24,9 +24,9 @@ def calibrate(outputs: Outputs) -> Calibration | None:
         return None
 
     # Rows lie in the order of their images' hashes, so the first ones are a random sample.
-    rows = np.arange(min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes))
-    logits, features = map(np.concatenate, zip(*outputs.of("validation", "Calibrating", rows), strict=True))
-    labels = dataset.labels("validation").take(rows)
+    count = min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes)
+    logits, features = outputs.of_first(count, "validation", "Calibrating")
+    labels = dataset.labels("validation").take(np.arange(count))
     groups = dataset.labels("train").rarest(len(dataset.classes))
     rows = _some_of_each(groups, dataset.index("train")["shard"])
     known = np.concatenate(

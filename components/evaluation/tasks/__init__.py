@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from components.data.data_report.browsing import Images
+from components.evaluation.answers.outputs import Outputs
 from components.evaluation.tasks.multi import MultiLabelAssessor
 from components.evaluation.tasks.single import SingleLabelAssessor
 from components.history.run_plan import RunPlan
@@ -27,9 +28,7 @@ class Assessor(Protocol):
         self, logits: Iterable[np.ndarray], model: ModelFolder, dataset: Dataset, split: str
     ) -> AnyScores: ...
 
-    def scores_in_run(
-        self, plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, title: str
-    ) -> AnyScores:
+    def scores_in_run(self, plan: RunPlan, outputs: Outputs, split: str, title: str) -> AnyScores:
         """What an earlier run stored is used again."""
 
     def measure(self, scores: Any) -> Metrics: ...

@@ -8,7 +8,8 @@ import numpy as np
 
 from components.data import columns
 from components.data.data_report.browsing import Images
-from components.evaluation.answers import answers_file, outputs_of, stamp_of
+from components.evaluation.answers import answers_file, stamp_of
+from components.evaluation.answers.outputs import Outputs
 from components.evaluation.run_report.labels import labels_section
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation
@@ -78,11 +79,9 @@ class MultiLabelAssessor:
             temperature=temperature,
         )
 
-    def scores_in_run(
-        self, plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, title: str
-    ) -> LabelScores:
-        outputs, header = outputs_of(plan, model, dataset), StoredLogits(made_by=stamp_of(plan, model))
-        made = (logits for logits, _ in outputs.of(split, title))
+    def scores_in_run(self, plan: RunPlan, outputs: Outputs, split: str, title: str) -> LabelScores:
+        model, dataset, made = outputs.model, outputs.dataset, outputs.logits(split, title)
+        header = StoredLogits(made_by=stamp_of(plan, model))
         if not 0 < dataset.count(split) * outputs.config.num_classes <= MOST_STORED_LOGITS:
             return self.scores(made, model, dataset, split)
         location = answers_file(plan, model, dataset, f"{split}.npz")

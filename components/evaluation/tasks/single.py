@@ -13,6 +13,7 @@ from components.history.run_record import Evaluation
 from components.verdict import comparison, metrics
 from components.verdict.metrics import Metrics, Scores, small_confusion
 from trainer.data.dataset import Dataset
+from trainer.prediction.trust import temperature_of
 from trainer.workspace.model_folder import ModelFolder
 
 # Artifact metadata counts toward the 131,072 bytes that Vertex allows a step's outputs.
@@ -27,7 +28,7 @@ class SingleLabelAssessor:
     def scores(
         self, logits: Iterable[np.ndarray], model: ModelFolder, dataset: Dataset, split: str
     ) -> Scores:
-        return scores_from_logits(logits, model, dataset, split)
+        return scores_from_logits(logits, model.config(), temperature_of(model.location), dataset, split)
 
     def mistakes(self, evaluation: Evaluation, scores: Scores, images: Images) -> dict[str, Any]:
         return {"worst": confident_mistakes(scores, images.dataset, evaluation.split)}
