@@ -1,1 +1,1 @@
-"""HTML, and its templates."""
+"""What is written for people to read: HTML pages, and the table of predictions."""

@@ -1,7 +1,6 @@
 """From a batch job's output files, whose lines come in any order, to one CSV."""
 
 import base64
-import csv
 import functools
 import hashlib
 import io
@@ -9,11 +8,10 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from components.reports.prediction_table import PredictionTable
 from trainer import storage
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map
-from trainer.typed_text import as_text
 
-COLUMNS = ("path", "label", "score", "error", "unsure", "unfamiliar")
 READ_BYTES = 8 << 20
 
 Answer = dict[str, Any]
@@ -42,27 +40,12 @@ def read_output(folder: str, paths: Sequence[str]) -> tuple[dict[str, Answer], s
 
 def write_table(location: str, answers: Iterable[tuple[str, Answer]]) -> int:
     """Returns how many rows hold an error."""
-    text, failed = io.StringIO(), 0
-    writer = csv.writer(text, lineterminator="\n")
-    quoting_writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    answers = list(answers)
-    listed = ["labels"] if any("labels" in answer for _, answer in answers) else []
-    writer.writerow([*COLUMNS, *listed])
+    text, answers = io.StringIO(), list(answers)
+    table = PredictionTable(text, lists_labels=any("labels" in answer for _, answer in answers))
     for path, answer in answers:
-        failed += bool(answer.get("error"))
-        cells = csv_row(path, answer) + [as_text("|".join(answer.get("labels", ()))) for _ in listed]
-        # Older Pythons leave a lone carriage return unquoted, which would start a new row.
-        (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
+        table.add(path, answer)
     storage.write_bytes(location, text.getvalue().encode(errors="backslashreplace"))
-    return failed
-
-
-def csv_row(path: str, answer: Answer) -> list[str]:
-    score = "" if answer.get("score") is None else f"{answer['score']:.6f}"
-    marks = (
-        "" if answer.get(name) is None else str(answer[name]).lower() for name in ("unsure", "unfamiliar")
-    )
-    return [as_text(path), as_text(answer.get("label")), score, as_text(answer.get("error")), *marks]
+    return sum(bool(answer.get("error")) for _, answer in answers)
 
 
 def _answer(row: dict[str, Any]) -> Answer:

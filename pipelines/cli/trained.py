@@ -1,6 +1,5 @@
 """The commands for a model that has been trained: evaluate, predict, serve, models and clean."""
 
-import csv
 import json
 import sys
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import click
 
+from components.reports.prediction_table import PredictionTable
 from pipelines.api import trained as api
 from pipelines.api.places import find_model_and_version
 from pipelines.cli.options import (
@@ -20,7 +20,6 @@ from pipelines.cli.options import (
     table,
 )
 from trainer.typed_text import FORMULA_STARTS as FORMULA_STARTS  # where the first release had it
-from trainer.typed_text import as_text
 
 CLASSES_SHOWN = 20
 MOST_RANKS = 25_000
@@ -94,21 +93,10 @@ def predict(
         sys.stdout.write(f'], "model": {json.dumps(folder)}, "version": {json.dumps(version)}}}\n')
         return
     sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[union-attr]
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    quoting_writer = csv.writer(sys.stdout, lineterminator="\n", quoting=csv.QUOTE_ALL)
-    ranks = [f"{name}_{rank}" for rank in range(2, (top_k or 1) + 1) for name in ("label", "score")]
-    listed = ["labels"] if task_named(ModelFolder.open(folder).config().task).lists_labels else []
-    header = ["path", "label", "score", "error", "unsure", "unfamiliar", *listed, *ranks]
-    writer.writerow(header)
+    lists_labels = task_named(ModelFolder.open(folder).config().task).lists_labels
+    written = PredictionTable(sys.stdout, lists_labels, top_k or 1)
     for row in rows:
-        score = "" if row.score is None else f"{row.score:.6f}"
-        cells = [as_text(row.path), as_text(row.label), score, as_text(row.error)]
-        cells += ["" if flag is None else str(flag).lower() for flag in (row.unsure, row.unfamiliar)]
-        cells += [as_text("|".join(row.labels or ())) for _ in listed]
-        cells += [cell for item in (row.top or [])[1:] for cell in (as_text(item.label), f"{item.score:.6f}")]
-        cells += [""] * (len(header) - len(cells))
-        # Older Pythons leave a lone carriage return unquoted, which would start a new row.
-        (quoting_writer if "\r" in "".join(cells) else writer).writerow(cells)
+        written.add(row.path, row.to_dict())
 
 
 @click.command()

@@ -10,6 +10,7 @@ from kfp import dsl
 import shardline
 from components.deployment import Deployment
 from components.history.run_plan import RunPlan
+from components.reports import prediction_table
 from components.run import entries
 from components.run.register import register_run
 from components.run.run_result import run_result
@@ -186,7 +187,7 @@ def test_batch_gives_a_row_for_each_file(jobs, bucket, cli, repeats_bytes):
     table = f"{bucket}/new/answers.csv"
     result = cli("batch", "default", f"{bucket}/new", "--out", table)
     found = {row["path"].removeprefix(f"{bucket}/new/"): row for row in rows(table)}
-    assert list(found) == sorted(files) and tuple(found["c.png"]) == batch_table.COLUMNS
+    assert list(found) == sorted(files) and tuple(found["c.png"]) == prediction_table.COLUMNS
     labels = {name: row["label"] for name, row in found.items() if not row["error"]}
     assert labels == {'a, "é".png': "red", "b/copy.png": "red", "c.png": "green"}
     assert "empty" in found["empty.png"]["error"] and "400" in found["notes/9.txt"]["error"]
