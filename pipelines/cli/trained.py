@@ -1,15 +1,17 @@
 """The commands for a model that has been trained: evaluate, predict, serve, models and clean."""
 
+import contextlib
 import json
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
 
 import click
 
 from components.reports.prediction_table import PredictionTable
 from pipelines.api import trained as api
 from pipelines.api.places import find_model_and_version
+from pipelines.api.results import Prediction
 from pipelines.cli.options import (
     config_option,
     finish,
@@ -17,6 +19,7 @@ from pipelines.cli.options import (
     registry_options,
     registry_out_option,
     set_option,
+    stdout_kept_for,
     table,
 )
 from trainer.typed_text import FORMULA_STARTS as FORMULA_STARTS  # where the first release had it
@@ -40,7 +43,8 @@ def evaluate(
     settings = keywords(config_file, assignments)
     if "model" in settings:
         raise click.UsageError("The model is the first argument. Leave out --set model=.")
-    metrics = api.evaluate(model, data, out=out, **settings)
+    with stdout_kept_for(as_json):
+        metrics = api.evaluate(model, data, out=out, **settings)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
     interval = "{:.1%} to {:.1%}".format(*metrics.accuracy_interval)
     lines = [
@@ -79,22 +83,32 @@ def predict(
 
     MODEL is a model folder, `default` or a version.
     """
+    folder, version = _model(model, out, config_file, assignments)
+    output = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
+        # Rows that scroll past on a terminal are progress enough, and would tear a bar.
+        rows = api.predict_each(folder, paths, show_progress=not output.isatty(), top_k=top_k)
+        click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
+        if as_json:
+            _write_json(output, rows, folder, version)
+        else:
+            _write_csv(output, rows, folder, top_k or 1)
+
+
+def _write_json(output: TextIO, rows: Iterable[Prediction], folder: str, version: int | None) -> None:
+    """Row by row, so that memory does not grow with the number of files."""
+    output.write('{"predictions": [')
+    for position, row in enumerate(rows):
+        output.write((", " if position else "") + json.dumps(row.to_dict()))
+    output.write(f'], "model": {json.dumps(folder)}, "version": {json.dumps(version)}}}\n')
+
+
+def _write_csv(output: TextIO, rows: Iterable[Prediction], folder: str, top_k: int) -> None:
     from trainer.labels import task_named
     from trainer.workspace.model_folder import ModelFolder
 
-    folder, version = _model(model, out, config_file, assignments)
-    # Rows that scroll past on a terminal are progress enough, and would tear a bar.
-    rows = api.predict_each(folder, paths, show_progress=not sys.stdout.isatty(), top_k=top_k)
-    click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
-    if as_json:  # row by row, so that memory does not grow with the number of files
-        sys.stdout.write('{"predictions": [')
-        for position, row in enumerate(rows):
-            sys.stdout.write((", " if position else "") + json.dumps(row.to_dict()))
-        sys.stdout.write(f'], "model": {json.dumps(folder)}, "version": {json.dumps(version)}}}\n')
-        return
-    sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[union-attr]
-    lists_labels = task_named(ModelFolder.open(folder).config().task).lists_labels
-    written = PredictionTable(sys.stdout, lists_labels, top_k or 1)
+    output.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[attr-defined]
+    written = PredictionTable(output, task_named(ModelFolder.open(folder).config().task).lists_labels, top_k)
     for row in rows:
         written.add(row.path, row.to_dict())
 
@@ -182,9 +196,10 @@ def promote(
     """Make VERSION the default, without the gate: a rollback. The next run must beat it."""
     if (version is None) == (run_id is None):
         raise click.UsageError("Give either VERSION or --run RUN.")
-    result = api.promote_model(
-        version, run=run_id, deploy=deploy, out=out, **keywords(config_file, assignments)
-    )
+    with stdout_kept_for(as_json):  # a run's model is exported first
+        result = api.promote_model(
+            version, run=run_id, deploy=deploy, out=out, **keywords(config_file, assignments)
+        )
     text = f"Version {result.version} is the default."
     if result.previous not in (None, result.version):
         text += f" It replaces version {result.previous}."

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sklearn
@@ -12,7 +13,8 @@ from sklearn import metrics as sklearn
 from components.evaluation.on_demand import evaluate_model
 from components.history.run_record import EVALUATION, Evaluation
 from components.verdict.metrics import Scores, measure, small_confusion
-from tests.support import refusal, shardline
+from pipelines.cli import shardline as cli
+from tests.support import colours, refusal, shardline
 from tests.support.colours import FOUR, TRAINING, Runs, draw, write_model
 from trainer.errors import InputError
 from trainer.workspace.model_folder import Epoch
@@ -66,6 +68,20 @@ def test_the_command_scores_every_test_image(runs, tmp_path):
     assert result["count"] == runs.dataset.count("test")
     assert result["accuracy"] == pytest.approx(1 - blue["count"] / result["count"])
     assert (blue["recall"], result["per_class"]["yellow"]["recall"], result["top5_accuracy"]) == (0, 1, None)
+
+
+@pytest.mark.parametrize("name", ["evaluate", "predict", "predict CSV", "promote"])
+def test_what_a_models_own_code_prints_stays_out_of_a_commands_result(runs, monkeypatch, name):
+    monkeypatch.setattr(colours, "CODE", colours.CODE.replace("    return", "    print('Built')\n    return"))
+    rejected = runs.run(["red"], min_accuracy=0.99)
+    arguments, start = {
+        "evaluate": (["evaluate", rejected.model, rejected.dataset, "--json"], "{"),
+        "predict": (["predict", rejected.model, runs.data, "--json"], "{"),
+        "predict CSV": (["predict", rejected.model, runs.data], "path,"),
+        "promote": (["models", "promote", "--run", rejected.run_id, "--out", runs.root, "--json"], "{"),
+    }[name]
+    done = CliRunner().invoke(cli, arguments, catch_exceptions=False)
+    assert done.stdout.startswith(start) and "Built" in done.stderr
 
 
 def test_a_model_without_its_completion_marker_is_refused(runs, tmp_path):
