@@ -1,14 +1,13 @@
 """`shardline runs`: past and present runs, side by side."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
 from pipelines.api.runs import RunDetails, RunSummary, list_runs, show_run
-from pipelines.cli.options import finish, registry_options, table
+from pipelines.cli.options import finish, keywords, registry_options, table
 from trainer import storage
-from trainer.settings import Settings, format_overrides, parse_assignment, parse_settings
+from trainer.settings import Settings, format_overrides
 
 ABSENT = "-"
 
@@ -25,7 +24,7 @@ def list_command(
     last: int | None, out: str | None, config_file: str | None, assignments: tuple[str, ...], as_json: bool
 ) -> None:
     """Every run, with the settings that differ among them."""
-    result = list_runs(out, last=last, config=config_file, **_settings(assignments))
+    result = list_runs(out, last=last, **keywords(config_file, assignments))
     header, *rows = _grid(result.runs, result.differing)
     finish(as_json, result.model_dump(), table(header, rows) if rows else "There are no runs yet.")
 
@@ -41,20 +40,13 @@ def show_command(
     as_json: bool,
 ) -> None:
     """One run in full, or several side by side. RUN is an id, the end of one, or `last`."""
-    result = show_run(*names, out=out, config=config_file, **_settings(assignments))
+    result = show_run(*names, out=out, **keywords(config_file, assignments))
     header, *rows = zip(*_grid(result.runs, result.differing), strict=True)
     if len(names) == 1:
         text = "\n".join([table(header, [*rows, *_facts(result)]), "", *result.reasons, *_warnings(result)])
     else:
         text = table(header, rows)
     finish(as_json, result.model_dump(), text.rstrip())
-
-
-def _settings(assignments: Sequence[str]) -> dict[str, Any]:
-    """Checked here, so that no unknown name is taken for one of the function's own arguments."""
-    typed = dict(map(parse_assignment, assignments))
-    parse_settings(typed)
-    return typed
 
 
 def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
