@@ -14,6 +14,7 @@ from trainer.errors import InputError
 from trainer.host import progress
 from trainer.storage import space
 from trainer.workspace import JOB, RECORD, Workspace, model_folder, run_lock
+from trainer.workspace.embeddings import Space
 from trainer.workspace.failure import find_failure
 from trainer.workspace.job import Job
 
@@ -100,7 +101,22 @@ def clean_workspace(
         answers = storage.join(answers_folder(workspace), storage.name(location))
         if storage.name(location) in answered:
             removals.append(_remove("answers", answers, dry_run))
+    current_keys = kept_keys | open_keys | {run.key for run in runs if run.awaited}
+    current_keys |= {storage.name(last.model)} if last else set()
+    for folder in _idle_embeddings(workspace, current_keys, cutoff):
+        removals.append(_remove("embeddings", folder, dry_run))
     return [removal for removal in removals if removal.bytes]
+
+
+def _idle_embeddings(workspace: Workspace, keys: set[str], cutoff: float) -> list[str]:
+    """Those of none of these models. `shardline audit` leaves no model, so recent ones stay too."""
+    try:
+        spaces = [Space.of_model(model_folder.ModelFolder.open(workspace.model(key))) for key in keys]
+    except InputError:  # an unfinished or damaged model may use any
+        return []
+    used = {found.folder(workspace.embeddings) for found in spaces if found}
+    stored = (storage.join(workspace.embeddings, name) for name in storage.list_folders(workspace.embeddings))
+    return [folder for folder in stored if folder not in used and _written(folder) < cutoff]
 
 
 def _may_be_preparing(workspace: Workspace, runs: list[_Run], cutoff: float) -> bool:

@@ -13,7 +13,8 @@ from tests.support import refusal, shardline
 from tests.support.colours import Runs, draw, write_model
 from trainer import storage
 from trainer.errors import InputError
-from trainer.workspace import run_lock
+from trainer.workspace import model_folder, run_lock
+from trainer.workspace.embeddings import SPACE, Space
 from trainer.workspace.failure import record_failure
 
 
@@ -116,6 +117,26 @@ def test_what_no_pipeline_run_judged_is_left_alone(runs):
     age(runs, 100)
     assert clean(runs) == set()
     assert files(job.checkpoints) and files(by_hand)
+
+
+def test_embeddings_go_once_they_are_old_and_no_model_in_use_has_them(runs):
+    champion = model_folder.ModelFolder.open(runs.run().model)
+    space = Space.of("backbone.safetensors", champion.config())
+    storage.delete(storage.join(champion.location, model_folder.MARKER))
+    own_files = {name: champion.read(name) for name in champion.completion.sha256}
+    model_folder.write_model_folder(
+        champion.location, own_files | {SPACE: space.to_bytes()}, champion.completion.training
+    )
+    used, idle = space.folder(runs.workspace.embeddings), f"{runs.workspace.embeddings}/another"
+    for folder in (used, idle):
+        storage.write_bytes(f"{folder}/chunk.npz", b"vectors")
+    assert idle not in clean(runs)
+    age(runs, 15)
+    runs.training("under-way")
+    assert idle not in clean(runs)
+    age(runs, 15)
+    assert idle in clean(runs)
+    assert files(used) and not files(idle)
 
 
 def test_in_the_cloud(model_registry, bucket, tmp_path):
