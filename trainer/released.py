@@ -107,11 +107,6 @@ MOVED_CONSTANTS = {
     "trainer.data.loader": {"PREFETCH_PER_WORKER": "trainer.data.decoding.budget"},
 }
 
-
-def _decode_top(jpeg: bytes, rows: int, buffer: object) -> object:
-    return importlib.import_module("trainer.data.decoding.transforms").decode(jpeg)[:rows]
-
-
 # Names that nothing reads any more, with their released values.
 RETIRED_CONSTANTS: dict[str, dict[str, object]] = {
     "components.verdict.gate": {"NAMES_IN_A_REASON": 5},
@@ -135,7 +130,6 @@ RETIRED_CONSTANTS: dict[str, dict[str, object]] = {
     "pipelines.local.settings": {"ANY_GPUS": "a100x16"},
     "trainer.data.dataset": {"DOWNLOADS_VARIABLE": "SHARDLINE_DOWNLOADS"},
     "trainer.data.decoding.cache": {"CACHE_VARIABLE": "SHARDLINE_CACHE", "MEMORY_SHARE": 0.6},
-    "trainer.data.decoding.transforms": {"BASELINE_FRAME": b"\xff\xc0", "decode_top": _decode_top},
     "trainer.session": {"BUCKET_MEGABYTES": 64},
     "trainer.training.learner": {"STEPS_TO_REPAY_COMPILING": 5000},
 }
