@@ -1,38 +1,18 @@
 """Tables of millions of rows: NumPy columns under a versioned header, keyed by 64-bit hashes."""
 
 import hashlib
-import io
-import zipfile
 from collections.abc import Iterable
 
 import numpy as np
 
-from trainer.errors import CorruptDataError
-from trainer.storage.documents import D, Document
+from trainer.storage.arrays import pack as pack
+from trainer.storage.arrays import unpack as unpack
 
 
 def hash64(value: str | bytes) -> int:
     """Never 0, which stands for none."""
     data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") or 1
-
-
-def pack(header: Document, **columns: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    np.savez(file, header=np.frombuffer(header.to_bytes(), np.uint8), **columns)  # type: ignore[arg-type]
-    return file.getvalue()
-
-
-def unpack(kind: type[D], data: bytes, location: str) -> tuple[D, dict[str, np.ndarray]]:
-    try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            columns = dict(archive)
-        header = columns.pop("header").tobytes()
-    except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):
-        raise CorruptDataError(
-            f"{location} is not a readable {kind.FORMAT} file. Restore it, or remove it and run again."
-        ) from None
-    return kind.from_bytes(header, location), columns
 
 
 def text_column(texts: Iterable[str]) -> np.ndarray:

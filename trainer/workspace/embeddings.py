@@ -4,8 +4,6 @@ A space is one backbone, size and way of storing the images. Its files never cha
 """
 
 import hashlib
-import io
-import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +13,7 @@ from trainer import storage
 from trainer.errors import CorruptDataError
 from trainer.host.parallel import bounded_map
 from trainer.settings import digest
+from trainer.storage.arrays import pack, unpack
 from trainer.storage.documents import Document
 from trainer.workspace.model_folder import ModelConfig, ModelFolder, Preprocessing
 
@@ -70,11 +69,8 @@ def chunk_name(image_ids: np.ndarray) -> str:
 
 
 def save(folder: str, image_ids: np.ndarray, vectors: np.ndarray) -> None:
-    file = io.BytesIO()
-    np.savez(
-        file, header=np.frombuffer(ChunkHeader().to_bytes(), np.uint8), image_ids=image_ids, vectors=vectors
-    )
-    storage.write_bytes(storage.join(folder, chunk_name(image_ids)), file.getvalue())
+    packed = pack(ChunkHeader(), image_ids=image_ids, vectors=vectors)
+    storage.write_bytes(storage.join(folder, chunk_name(image_ids)), packed)
 
 
 def gather(
@@ -100,8 +96,7 @@ def gather(
 def _load(location: str) -> tuple[np.ndarray, np.ndarray] | None:
     """None for a damaged file, which the zip's own checksums show: its images are embedded again."""
     try:
-        with np.load(io.BytesIO(storage.read_bytes(location)), allow_pickle=False) as chunk:
-            ChunkHeader.from_bytes(chunk["header"].tobytes(), location)
-            return chunk["image_ids"], chunk["vectors"]
-    except (FileNotFoundError, ValueError, KeyError, EOFError, zipfile.BadZipFile, CorruptDataError):
+        _, chunk = unpack(ChunkHeader, storage.read_bytes(location), location)
+        return chunk["image_ids"], chunk["vectors"]
+    except (FileNotFoundError, KeyError, CorruptDataError):
         return None

@@ -1,7 +1,6 @@
 """How far a model's answers can be trusted. Fitted after training, and kept in the model's folder."""
 
-import io
-import zipfile
+import contextlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +8,11 @@ import numpy as np
 from trainer import storage
 from trainer.errors import CorruptDataError
 from trainer.prediction.trust.familiarity import Familiarity
+from trainer.storage.arrays import pack, unpack
 from trainer.storage.documents import Document
 
 CALIBRATION, THRESHOLD = "calibration.npz", "threshold.json"
+_ARRAYS = ("confidence", "correct", "class_shares")
 
 
 class Header(Document):
@@ -34,27 +35,21 @@ class Calibration:
     class_shares: np.ndarray  # of those images' predictions
 
     def save_once(self, model: str) -> None:
-        file, header = io.BytesIO(), np.frombuffer(self.header.to_bytes(), np.uint8)
-        arrays = {name: getattr(self, name) for name in ("confidence", "correct", "class_shares")}
-        np.savez(file, header=header, **arrays, **self.familiarity._asdict())
-        try:
-            storage.write_bytes(storage.join(model, CALIBRATION), file.getvalue(), storage.ABSENT)
-        except storage.Conflict:  # a racing run of the same training has fitted it too
-            return
+        arrays = {name: getattr(self, name) for name in _ARRAYS}
+        packed = pack(self.header, **arrays, **self.familiarity._asdict())
+        with contextlib.suppress(storage.Conflict):  # a racing run of the same training has fitted it too
+            storage.write_bytes(storage.join(model, CALIBRATION), packed, storage.ABSENT)
 
     @classmethod
     def of(cls, model: str) -> "Calibration | None":
         location = storage.join(model, CALIBRATION)
         try:
-            with np.load(io.BytesIO(storage.read_bytes(location)), allow_pickle=False) as stored:
-                return cls(
-                    Header.from_bytes(stored["header"].tobytes(), location),
-                    Familiarity(*(stored[name] for name in Familiarity._fields)),
-                    *(stored[name] for name in ("confidence", "correct", "class_shares")),
-                )
+            header, stored = unpack(Header, storage.read_bytes(location), location)
+            familiarity = Familiarity(*(stored[name] for name in Familiarity._fields))
+            return cls(header, familiarity, *(stored[name] for name in _ARRAYS))
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        except (KeyError, CorruptDataError):
             raise CorruptDataError(
                 f"{location} is damaged. Restore it, or remove it to get uncalibrated scores."
             ) from None

@@ -1,0 +1,27 @@
+"""NumPy arrays in one .npz file, under a header that carries the format's name and version."""
+
+import io
+import zipfile
+
+import numpy as np
+
+from trainer.errors import CorruptDataError
+from trainer.storage.documents import D, Document
+
+
+def pack(header: Document, **columns: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.savez(file, header=np.frombuffer(header.to_bytes(), np.uint8), **columns)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def unpack(kind: type[D], data: bytes, location: str) -> tuple[D, dict[str, np.ndarray]]:
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            columns = dict(archive)
+        header = columns.pop("header").tobytes()
+    except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):
+        raise CorruptDataError(
+            f"{location} is not a readable {kind.FORMAT} file. Restore it, or remove it and run again."
+        ) from None
+    return kind.from_bytes(header, location), columns
