@@ -11,6 +11,7 @@ from components.data import columns
 from components.data.listing import Listing
 from components.data.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, refuse_few_classes
 from components.data.versions import splits
+from components.data.versions.copies.groups import Groups
 from components.data.versions.copies.joining import joined
 from components.data.versions.state import EDIT, NAME, RECORD, State, past_splits, table_of
 from trainer.errors import InputError
@@ -163,22 +164,13 @@ def _left_out(
 
 def _joined_groups(groups: np.ndarray, starts: np.ndarray, copies: np.ndarray) -> np.ndarray:
     """Each image's group. Groups that share an image become one."""
-    parents: dict[int, int] = {}
-
-    def root(group: int) -> int:
-        while group in parents:
-            parents[group] = parents.get(parents[group], parents[group])
-            group = parents[group]
-        return group
-
-    of_image = np.maximum.reduceat(groups, starts)
+    of_image, linked = np.maximum.reduceat(groups, starts), Groups(largest=len(groups))
     for image in np.flatnonzero((copies > 1) & (of_image > 0)):
-        shared = groups[starts[image] : starts[image] + copies[image]].tolist()
-        first, *others = sorted({root(group) for group in shared if group})
-        parents.update(dict.fromkeys(others, first))
-    joined = sorted(parents)
+        for group in set(groups[starts[image] : starts[image] + copies[image]].tolist()) - {0}:
+            linked.join(group, int(of_image[image]))
+    keys = sorted(group for members in linked.members() for group in members)
     roots = columns.look_up(
-        np.array(joined, np.uint64), np.array([root(group) for group in joined], np.uint64), of_image, 0
+        np.array(keys, np.uint64), np.array(list(map(linked.root, keys)), np.uint64), of_image, 0
     )
     return np.where(roots > 0, roots, of_image)
 
