@@ -63,7 +63,7 @@ class Corrections(Document):
         places = columns.positions(
             np.array([id_number(item.image_id) for item in decisions], np.uint64), image_ids
         )
-        kept, known, task = image_ids.copy(), set(_classes(listing)), listing.task
+        kept, known, task = image_ids.copy(), set(listing.class_names), listing.task
         rows = np.flatnonzero(places >= 0).tolist()
         given = {row: listing.header.classes[listing.rows["label"][row]] for row in rows}
         of_copies: dict[int, list[str]] = {}
@@ -128,7 +128,7 @@ def corrections_for(settings: Settings, listing: Listing) -> Corrections:
     location = storage.absolute(settings.corrections)
     if not storage.exists(location):
         raise InputError(f"corrections={location} is not a file. Name the CSV that the review page gave you.")
-    reader = (_SetCells if listing.task.lists_labels else _ClassCells)(_classes(listing))
+    reader = (_SetCells if listing.task.lists_labels else _ClassCells)(listing.class_names)
     decisions = {}
     for line, cells in _records(location, TextFile(location).rows()):
         decision = _decision(cells, reader, f"{location}, line {line:,},")
@@ -221,10 +221,6 @@ def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str
         action=action,
         new_label=reader.name_in(cells["new_label"]) if action == "relabel" else "",
     )
-
-
-def _classes(listing: Listing) -> list[str]:
-    return listing.header.labels or listing.header.classes
 
 
 def _is_slip(name: str, classes: Collection[str]) -> bool:

@@ -11,6 +11,7 @@ from components.data import columns
 from components.data.sources import packed
 from components.data.sources.recognise import read_source
 from components.data.sources.rows import (
+    ANY_SPLIT,
     NO_SPLIT,
     TEST,
     TRAIN,
@@ -26,12 +27,12 @@ from components.data.sources.rows import (
 from components.data.sources.several.choice import read_for_task
 from components.data.sources.several.sets import TASK, SetRows
 from trainer import storage
+from trainer.data.dataset import SPLITS
 from trainer.errors import InputError
 from trainer.labels import Task, sets_named, task_named
 from trainer.settings import Settings, digest
 from trainer.storage.documents import Document
 
-ANY_SPLIT = 0b111
 NAMED_CLASSES = 10
 LISTED = np.dtype(
     [
@@ -74,12 +75,17 @@ class Listing:
     def task(self) -> Task:
         return task_named("multi_label" if self.header.labels else "single_label")
 
+    @property
+    def class_names(self) -> list[str]:
+        """What a model would have an output for. With several labels, the header's `classes` are sets of these."""
+        return self.header.labels or self.header.classes
+
     def classes_among(self, labels: np.ndarray) -> list[str]:
         """The classes of rows with these values of `label`, in the order of new ids."""
         found = {
             name for label in np.unique(labels) for name in self.task.labels_in(self.header.classes[label])
         }
-        return [name for name in self.header.labels or self.header.classes if name in found]
+        return [name for name in self.class_names if name in found]
 
     def relabelled(self, names: Mapping[int, str]) -> "Listing":
         """With other labels for these rows. A name may be that of a new set."""
@@ -118,7 +124,7 @@ class Listing:
         return digest(self.header.classes + self.header.labels, hashlib.sha256(rows.tobytes()).hexdigest())
 
     def class_counts(self) -> dict[str, int]:
-        classes = self.header.labels or self.header.classes
+        classes = self.class_names
         counts = (
             sets_named(self.task, self.header.classes, classes).take(self.rows["label"]).counts(len(classes))
         )
@@ -237,7 +243,7 @@ def _sentence(data: str, how: str, present: dict[str, int], splits: np.ndarray, 
     """`bare` counts the images with no label, in multi-label data."""
     counts = [f"{name} {count:,}" for name, count in present.items()]
     more = f" and {len(counts) - NAMED_CLASSES:,} more" if len(counts) > NAMED_CLASSES else ""
-    marked = zip(("train", "validation", "test"), np.bincount(splits, minlength=3), strict=False)
+    marked = zip(SPLITS, np.bincount(splits, minlength=3), strict=False)
     given = ", ".join(f"{count:,} as {name}" for name, count in marked if count)
     images, named = f"image{'s' * (len(splits) != 1)}", f"({', '.join(counts[:NAMED_CLASSES])}{more})"
     if bare is None:

@@ -17,6 +17,7 @@ MAX_IMAGES = 5_000_000
 MAX_CLASSES = 25_000
 
 TRAIN, VALIDATION, TEST, NO_SPLIT = 0, 1, 2, 3
+ANY_SPLIT = 0b111  # a bit for each
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "dev"), VALIDATION),
@@ -78,6 +79,12 @@ def split_within(name: str) -> int:
     """The one split that a name such as `cifar_train-0001.tfrecord` or `seg_test` mentions."""
     found = {split_named(word) for word in words_of(name)} - {NO_SPLIT}
     return found.pop() if len(found) == 1 else NO_SPLIT
+
+
+def split_of_shard(path: str) -> int:
+    """The split that a file of many images is named for, or else the one that its folders are."""
+    split = split_within(storage.name(path))
+    return split_within(path) if split == NO_SPLIT else split
 
 
 def split_of_list(path: str) -> int:

@@ -21,6 +21,7 @@ from components.data.sources.rows import (
     SeveralLabels,
     class_name,
     split_named,
+    split_of_shard,
     split_within,
 )
 from components.data.sources.several.cells import listed
@@ -117,8 +118,7 @@ def read_tfrecords(base: str, files: list[Entry], neighbours: list[Entry], setti
     )
     numbers: dict[str, int] = {}
     for file, found in zip(files, bounded_map(summarise, locations, threads=8), strict=True):
-        own_split = split_within(storage.name(file.path))
-        own_split = split_within(file.path) if own_split == NO_SPLIT else own_split
+        own_split = split_of_shard(file.path)
         for position, record in enumerate(found):
             # Lists are named afterwards, since 0 and 1 may be marks and not numbers.
             name = _class_of(record.label, {} if several else names, list_location)

@@ -60,7 +60,7 @@ def _rows(location: str, lists: set[str]) -> Iterator[list[str]]:
         size = sum(chunk.total_uncompressed_size for chunk in wanted)
         if size > MAX_TABLE_BYTES or reader.metadata.num_rows > MAX_IMAGES:
             raise too_large
-        names = _class_names(reader.schema_arrow.metadata or {})
+        names = class_names_in(reader.schema_arrow)
         lists.update(column.name for column in reader.schema_arrow if "list<" in str(column.type)[:16])
         yield columns
         size = 0
@@ -103,22 +103,22 @@ def _holds_images(reader: Any) -> bool:
     return False
 
 
-def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
-    """Hugging Face stores a ClassLabel as a number, and its names in the schema."""
+def class_names_in(schema: Any) -> dict[str, list[str]]:
+    """By column. Hugging Face stores a ClassLabel as a number, and its names in the schema."""
     try:
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name: names for name, feature in features.items() if (names := names_of(feature))}
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {name: names for name, feature in features.items() if (names := _names_of(feature))}
     except (KeyError, ValueError, TypeError, AttributeError):
         return {}
 
 
-def names_of(feature: Any) -> list[str]:
+def _names_of(feature: Any) -> list[str]:
     """Of a ClassLabel, or a list of them in either of Hugging Face's spellings."""
     if isinstance(feature, list):
-        return names_of(feature[0]) if feature else []
+        return _names_of(feature[0]) if feature else []
     if not isinstance(feature, dict):
         return []
-    return list(feature.get("names") or names_of(feature.get("feature")))
+    return list(feature.get("names") or _names_of(feature.get("feature")))
 
 
 def _cell(value: Any, names: list[str] | None) -> str:

@@ -13,10 +13,10 @@ from components.data.sources.rows import NO_SPLIT, split_within
 from components.data.sources.tables.table_layout import PATH_NAMES, SPLIT_NAMES, NotALabelTable, plain
 from components.data.sources.tables.table_text import LIST_SEPARATOR, SAMPLE_ROWS, Row, table_bytes, tidy_rows
 from trainer import storage
+from trainer.data.dataset import SPLITS
 from trainer.errors import InputError, did_you_mean
 
 ENDINGS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
-_SPLITS = ("train", "validation", "test", "")
 _SHEET_ROWS = 10_000_000
 
 
@@ -181,7 +181,7 @@ def _joined(location: str, sheets: list[_Sheet]) -> list[Row]:
         keys = [f"{key} {keys[:at].count(key)}" if key in keys[:at] else key for at, key in enumerate(keys)]
         split_key = next((key for key in keys if key in SPLIT_NAMES), "split")
         titles = titles | dict(zip(keys, header, strict=True)) | titles
-        if split := _SPLITS[split_within(sheet.name)]:
+        if split := (*SPLITS, "")[split_within(sheet.name)]:
             titles.setdefault(split_key, "split")
         for row, cells in sheet.rows[start + 1 :]:
             line = _SheetLine.at(number, sheet, row)

@@ -4,7 +4,6 @@ Listing reads the labels and never the images, so a row carries its file's stamp
 """
 
 import contextlib
-import json
 import posixpath
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from components.data.sources.formats.parquet import names_of
+from components.data.sources.formats.parquet import class_names_in
 from components.data.sources.packed import members
 from components.data.sources.rows import (
     MAX_IMAGES,
@@ -21,6 +20,7 @@ from components.data.sources.rows import (
     Rows,
     SeveralLabels,
     split_named,
+    split_of_shard,
     split_within,
     too_many_images,
 )
@@ -66,8 +66,7 @@ def read_files(base: str, files: dict[Entry, str], settings: Settings) -> Rows:
     unlabelled: list[str] = []
     for entry, image in files.items():
         location = storage.join(base, entry.path)
-        own_split = split_within(storage.name(entry.path))
-        own_split = split_within(entry.path) if own_split == NO_SPLIT else own_split
+        own_split = split_of_shard(entry.path)
         if len(files) == 1 or settings.split_column.lower() == "none":
             own_split = NO_SPLIT
         with _opened(location) as file:
@@ -177,15 +176,11 @@ def _refuse_past_limits(location: str, file: pq.ParquetFile, size: int) -> None:
 
 def _class_names(file: pq.ParquetFile) -> dict[str, dict[int, str]]:
     """By column."""
-    try:
-        features = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-        return {
-            column: dict(enumerate(map(str, names)))
-            for column, feature in features.items()
-            if (names := names_of(feature)) and column in file.schema_arrow.names
-        }
-    except (TypeError, KeyError, ValueError, AttributeError):
-        return {}
+    return {
+        column: dict(enumerate(map(str, names)))
+        for column, names in class_names_in(file.schema_arrow).items()
+        if column in file.schema_arrow.names
+    }
 
 
 def _label_column(

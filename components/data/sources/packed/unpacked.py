@@ -10,11 +10,10 @@ from components.data.sources.packed import archives
 from components.data.sources.packed.members import UNPACK, Archive, DamagedError
 from components.data.sources.rows import NO_SPLIT, Rows, located, split_within
 from trainer import storage
+from trainer.data.dataset import SPLITS
 from trainer.data.images import MAX_BYTES
 from trainer.errors import InputError
 from trainer.storage import Entry
-
-_SPLIT_FOLDERS = ("train", "validation", "test")
 
 
 class Unpacked:
@@ -95,6 +94,6 @@ class Unpacked:
             if folders == {""} or (folders and nameless and len(self._packed) > 1):
                 stem = archives.stem_of(archive.location)
             elif split != NO_SPLIT and folders and all(split_within(name) != split for name in folders):
-                stem = _SPLIT_FOLDERS[split]
+                stem = SPLITS[split]
             places.append(posixpath.join(above, stem))
         return places

@@ -8,7 +8,7 @@ from typing import Any
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives
 from components.data.sources.packed.members import Archive
-from components.data.sources.rows import NEEDS_TASK, NO_SPLIT, Rows, SeveralLabels, split_within
+from components.data.sources.rows import NEEDS_TASK, NO_SPLIT, Rows, SeveralLabels, split_of_shard
 from components.data.sources.several.cells import listed
 from components.data.sources.several.sets import is_multi_label, rows_for
 from trainer import storage
@@ -46,9 +46,9 @@ def read_shards(base: str, shards: list[Archive], ending: str, settings: Setting
     unlabelled = 0
     for shard in shards:
         path = shard.location.removeprefix(base.rstrip("/") + "/")
-        split = split_within(storage.name(path))
-        split = split_within(path) if split == NO_SPLIT else split
-        split = split if len(shards) > 1 and settings.split_column.lower() != "none" else NO_SPLIT
+        split = (
+            split_of_shard(path) if len(shards) > 1 and settings.split_column.lower() != "none" else NO_SPLIT
+        )
         samples = _samples(shard)
         labels = dict(_labels(shard, [sample[ending] for sample in samples if ending in sample], settings))
         for sample in samples:

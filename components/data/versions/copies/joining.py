@@ -3,12 +3,10 @@
 import numpy as np
 
 from components.data import columns
-from components.data.sources.rows import NO_SPLIT
+from components.data.sources.rows import ANY_SPLIT, NO_SPLIT
 from components.data.versions.copies.groups import Groups
 from components.data.versions.copies.likeness import alike_pairs
 from components.data.versions.splits import as_bits
-
-_ANY_SPLIT = 0b111
 
 
 def joined(
@@ -28,7 +26,7 @@ def joined(
     owner[places < 0] = len(keys) + np.arange(len(gone))
     past, may = (
         np.r_[np.zeros(len(keys), np.uint8), as_bits(gone)],
-        np.full(len(keys) + len(gone), _ANY_SPLIT, np.uint8),
+        np.full(len(keys) + len(gone), ANY_SPLIT, np.uint8),
     )
     np.bitwise_or.at(past, unit_of, as_bits(earlier))
     np.bitwise_and.at(may, unit_of, allowed)
