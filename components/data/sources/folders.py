@@ -37,7 +37,7 @@ def read_folders(base: str, files: list[Entry]) -> Rows:
     aside = {folder for folder in parts if len(folder) > depth and means_no_label(folder[depth])}
     places = _places(base, parts - aside) | {"/".join(folder): (folder[depth], NO_SPLIT) for folder in aside}
     rows = Rows(base)
-    rows.source = "class folders"
+    rows.source, rows.labels_from = "class folders", "folders"
     if any(split != NO_SPLIT for _, split in places.values()):
         rows.source += " with ready splits"
     for file in files:
@@ -108,7 +108,7 @@ def warn_of_masks(rows: Rows) -> None:
         )
     _warn_of_mask_class(rows, stems)
     folders = {stem.rpartition("/")[0] for stem in stems}
-    top = 0 if rows.source.startswith("label_pattern") else 1  # a pattern takes files from every folder
+    top = 0 if rows.labels_from == "pattern" else 1  # a pattern takes files from every folder
     names = {name for folder in folders for name in folder.split("/")[top:]} - rows.classes.keys()
     if masks := sorted(
         name for name in names if _holds_masks(name) and not all(name in f.split("/") for f in folders)

@@ -34,7 +34,7 @@ def without_excluded(files: list[Entry], settings: Settings) -> list[Entry]:
 def read_by_pattern(base: str, files: list[Entry], settings: Settings) -> Rows:
     pattern, in_path = re.compile(settings.label_pattern), "/" in settings.label_pattern
     rows, unmatched = Rows(base), []
-    rows.source = f"label_pattern {settings.label_pattern}"
+    rows.source, rows.labels_from = f"label_pattern {settings.label_pattern}", "pattern"
     for file in files:
         if is_companion(file.path):
             continue

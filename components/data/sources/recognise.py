@@ -151,7 +151,7 @@ def read_folder(base: str, files: list[Entry], settings: Settings) -> Rows:
         rows = (None if is_loose else _packed(base, kept, settings)) or read_by_pattern(base, kept, settings)
     if rows.is_packed:
         return rows
-    if rows.source.startswith(("class folders", "label_pattern")):
+    if rows.labels_from:
         warn_of_left_out(rows)
         warn_of_masks(rows)
     apply_split_lists(rows, neighbours, settings)

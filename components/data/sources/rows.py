@@ -6,7 +6,7 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from components.data.columns import hash64
 from trainer import storage
@@ -129,6 +129,7 @@ class Rows:
     def __init__(self, base: str) -> None:
         self.base = base
         self.source = ""  # how the data was read, as in "class folders"
+        self.labels_from: Literal["folders", "pattern"] | None = None  # where the paths give the labels
         self.paths: list[str] = []
         self.keys, self.sizes, self.groups = array("Q"), array("Q"), array("Q")
         self.labels, self.splits = array("I"), array("B")

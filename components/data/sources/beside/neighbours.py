@@ -147,7 +147,7 @@ class Neighbours:
 
     def _is_label_table(self, path: str, rows: Rows) -> bool:
         """By its header, where the classes came from folders. A table of the classes has a row for each."""
-        if not rows.source.startswith("class folders") or is_notes(path) or _is_unopened(path):
+        if rows.labels_from != "folders" or is_notes(path) or _is_unopened(path):
             return False
         most = 2 * len(rows.classes) + 2
         try:

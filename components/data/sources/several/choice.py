@@ -40,7 +40,7 @@ def read_for_task(settings: Settings, read: Callable[[Settings], Reading]) -> Re
         if _is_plain(reading[0]):
             return reading
         raise
-    if rows.source.startswith(("class folders", "label_pattern")):
+    if rows.labels_from:
         return rows, containers
     for sign, is_strong in filter(None, (_lists_in(rows), _repeats_in(rows))):
         if may_choose and is_strong:
