@@ -27,6 +27,7 @@ _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
     *("label_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
+_LOWER_CASE = ("hardware", "class_weights", "precision", "fit", "endpoint_machine")
 # At their defaults these are in no signature, so that a run from before they existed is still unchanged.
 _SIGNED_ONLY_IF_SET = (
     "sheet",
@@ -324,18 +325,12 @@ class Settings(BaseModel):
                 tidied[name] = word
             elif name == "retire_classes":
                 continue  # a class may be called Auto
-            elif word == "auto" or name in (
-                "hardware",
-                "class_weights",
-                "precision",
-                "fit",
-                "endpoint_machine",
-            ):
-                tidied[name] = value.lower()
+            elif word == "auto" or name in _LOWER_CASE:
+                tidied[name] = word
             elif name == "freeze" and word in ("true", "backbone", "false", "none"):
                 tidied[name] = float(word in ("true", "backbone"))
             elif name in ("strategy", "augment", "task"):
-                tidied[name] = value.lower().replace("-", "_")
+                tidied[name] = word.replace("-", "_")
         return tidied
 
     @field_validator("label_pattern")

@@ -1,4 +1,4 @@
-"""Settings as people type them: assignments, overrides and lists of names."""
+"""Text for and from people: settings as they are typed, lists of names, and cells for a spreadsheet."""
 
 import csv
 import difflib

@@ -125,9 +125,8 @@ def _export(session: Session, finished: dict[str, ModelFolder], winner: Tried, t
     first = cheapest.completion.training
     summary |= {"candidates": tried, "embedded": first.embedded, "learning_curve": first.learning_curve}
     files = {name: folder.read(name) for name in folder.completion.sha256} if session.rank == 0 else {}
-    if (
-        files and SPACE in cheapest.completion.sha256
-    ):  # the evaluate step audits the data with those embeddings
+    # The evaluate step audits the data with those embeddings.
+    if files and SPACE in cheapest.completion.sha256:
         files[SPACE] = cheapest.read(SPACE)
     weights = safetensors.torch.load(files.pop(model_folder.WEIGHTS)) if files else {}
     session.export(weights, files, **summary)

@@ -89,7 +89,7 @@ def refuse_compressed(start: bytes, location: str) -> None:
 def check_start(start: bytes, size: int, location: str) -> None:
     """Refuses a file by its first bytes, unless they are the header of a record that fits in it."""
     with contextlib.suppress(InputError):
-        if not size or records.HEADER_BYTES + records.payload_length(start, location, 0) + 4 <= size:
+        if not size or records.FRAME_BYTES + records.payload_length(start, location, 0) <= size:
             return
     refuse_compressed(start, location)
     raise InputError(

@@ -51,9 +51,7 @@ def encode_example(features: Mapping[str, Value | Sequence[Value] | np.ndarray])
     for name, value in sorted(features.items()):
         feature = example.features.feature.add(key=name.encode()).value
         values: list[Any] = [value] if isinstance(value, bytes | str | int | float) else list(value)
-        if (
-            isinstance(value, np.ndarray) and value.dtype.kind in "iu"
-        ):  # which keeps its type when it is empty
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu":  # even an empty one has a type
             feature.int64_list.SetInParent()
             feature.int64_list.value.extend(value.astype(np.int64).tolist())
         elif not values or isinstance(values[0], bytes | str):

@@ -14,6 +14,7 @@ from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.networks import models, weights
+from trainer.session import host_copy
 from trainer.storage.documents import Document
 from trainer.workspace.model_folder import CONFIG, WEIGHTS
 
@@ -65,7 +66,7 @@ def store_backbone(name: str, inputs: str) -> Backbone:
     except Exception as error:  # the hub's client has many error types
         said = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise InputError(f"Could not fetch embedding_model={name} ({said}).") from None
-    data = safetensors.torch.save(weights.host_copy(found.weights))
+    data = safetensors.torch.save(host_copy(found.weights))
     file = f"{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
     if not storage.exists(storage.join(inputs, file)):
         storage.write_bytes(storage.join(inputs, file), data)

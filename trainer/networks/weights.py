@@ -113,9 +113,8 @@ def resampled(weights: Weights, network: nn.Module, head: Container[str]) -> Wei
     if fit and any(
         name in fresh and name not in head and fresh[name].shape != weights[name].shape for name in weights
     ):
-        with contextlib.suppress(
-            RuntimeError, ValueError, KeyError, AssertionError
-        ):  # of another model, as is said next
+        # Weights of another model fail here, and are refused as they are loaded.
+        with contextlib.suppress(RuntimeError, ValueError, KeyError, AssertionError):
             return dict(fit(dict(weights), network))
     return weights
 

@@ -71,9 +71,7 @@ class Batcher:
                 outputs = list(
                     zip(*self._engine.outputs(np.stack([square for square, _ in batch])), strict=True)
                 )
-            except (
-                BaseException
-            ) as error:  # a user's own network may raise anything, and its callers are waiting
+            except BaseException as error:  # a user's network may raise anything, and callers are waiting
                 for _, future in batch:
                     future.set_exception(error)
             else:

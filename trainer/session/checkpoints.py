@@ -13,6 +13,7 @@ from trainer import storage
 from trainer.errors import CorruptDataError, DivergedError
 from trainer.host import progress
 from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
+from trainer.storage.disk import PARTIAL_SUFFIX
 
 ABANDONED_AFTER_SECONDS = 3600
 
@@ -90,7 +91,7 @@ class Checkpoints:
         for entry in list(storage.list_files(self._folder)):
             step = _step_of(entry.path)
             abandoned = (
-                entry.path.endswith(".partial") and time.time() - entry.modified > ABANDONED_AFTER_SECONDS
+                entry.path.endswith(PARTIAL_SUFFIX) and time.time() - entry.modified > ABANDONED_AFTER_SECONDS
             )
             if abandoned or (step is not None and step < before):
                 storage.delete(storage.join(self._folder, entry.path))

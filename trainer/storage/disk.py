@@ -148,10 +148,8 @@ def partial_beside(path: Path) -> Iterator[Path]:
     try:
         yield partial
     except OSError as error:
-        if error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-        ):  # a failed write names no file, or only the partial one
+        # A failed write names no file, or only the partial one.
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     finally:

@@ -29,9 +29,7 @@ class Preprocessing(BaseModel):
     image_size: int
     crop_fraction: float
     fit: Literal["crop", "pad", "squash"] = "crop"  # the last two keep the whole image
-    resize: Literal["opencv", "pillow"] = (
-        "opencv"  # pillow: timm's transform. The first release's used OpenCV.
-    )
+    resize: Literal["opencv", "pillow"] = "opencv"  # pillow is timm's transform; format 1 has no such field
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
 

@@ -184,11 +184,11 @@ def _summary(example: Example, image: str, label: str, location: str, several: b
 
 
 def _features(location: str, example: Example, settings: Settings) -> tuple[str, str]:
-    listed = f"Its features are: {', '.join(sorted(example)[:30])}."
+    present = f"Its features are: {', '.join(sorted(example)[:30])}."
     for setting in ("image_feature", "label_feature"):
         if (name := getattr(settings, setting)) != "auto" and name not in example:
             hint = did_you_mean(name, example)
-            raise InputError(f"{location} has no feature '{name}', which {setting} names.{hint} {listed}")
+            raise InputError(f"{location} has no feature '{name}', which {setting} names.{hint} {present}")
     images = [name for name in _IMAGE_FEATURES if isinstance(_first(example, name), bytes)][:1] or [
         name for name in example if image_in(example, name).startswith(_ENCODED)
     ]
@@ -196,7 +196,7 @@ def _features(location: str, example: Example, settings: Settings) -> tuple[str,
     if len(images) != 1 or not isinstance(_first(example, images[0]), bytes):
         raise InputError(
             f"{location} holds {'more than one' if images[1:] else 'no'} image feature that Shardline "
-            f"recognises. {listed} If one holds the encoded images, name it with --set image_feature=NAME."
+            f"recognises. {present} If one holds the encoded images, name it with --set image_feature=NAME."
         )
     labels = [
         name for name in (*_NAME_FEATURES, *_NUMBER_FEATURES) if _first(example, name) not in (None, b"")
@@ -204,7 +204,7 @@ def _features(location: str, example: Example, settings: Settings) -> tuple[str,
     labels = labels if settings.label_feature == "auto" else [settings.label_feature]
     if not labels:
         raise InputError(
-            f"{location} holds no label feature that Shardline recognises. {listed} "
+            f"{location} holds no label feature that Shardline recognises. {present} "
             "Name it with --set label_feature=NAME."
         )
     return images[0], labels[0]

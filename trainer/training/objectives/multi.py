@@ -39,9 +39,8 @@ class BinaryCrossEntropy:
         return torch.zeros(len(self.prior) * BINS * 2 + 1, device=self._shares.device)
 
     def tally(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        bins = (
-            ((1 - logits.nan_to_num() / LARGEST_LOGIT) * (BINS / 2)).clamp(0, BINS - 1).long()
-        )  # the likeliest first
+        # The likeliest come first.
+        bins = ((1 - logits.nan_to_num() / LARGEST_LOGIT) * (BINS / 2)).clamp(0, BINS - 1).long()
         cells = (
             2 * (torch.arange(len(self.prior), device=bins.device) * BINS + bins) + targets.long()
         ).flatten()
