@@ -258,3 +258,22 @@ def test_a_not_found_reply_that_is_cut_short_is_asked_for_again(bucket, monkeypa
     with pytest.raises(FileNotFoundError):
         read(f"{bucket}/missing")
     assert not cuts
+
+
+def test_a_streamed_read_whose_reply_is_cut_short_loses_nothing(bucket, monkeypatch):
+    from google.cloud.storage import Blob
+    from requests.exceptions import ChunkedEncodingError
+
+    download, cuts = Blob.download_as_bytes, []
+
+    def cut_when_told(blob, **options):
+        if cuts:
+            raise cuts.pop()
+        return download(blob, **options)
+
+    monkeypatch.setattr(Blob, "download_as_bytes", cut_when_told)
+    storage.write_bytes(f"{bucket}/large", LARGE)
+    with storage.open_read(f"{bucket}/large") as file:
+        start = file.read(10)
+        cuts.append(ChunkedEncodingError())
+        assert start + file.read() == LARGE and not cuts

@@ -61,6 +61,8 @@ def open_read(location: str) -> BinaryIO:
     with translated(location):
         blob = _blob(location)
         blob.reload(retry=RETRY)
+    # Not around `read`, which has dropped its buffered bytes by the time that a download fails.
+    blob.download_as_bytes = WHOLE_REPLY(blob.download_as_bytes)
     reader = _Reader(blob, chunk_size=8 << 20, retry=RETRY)
     reader.location = location
     return cast(BinaryIO, reader)
