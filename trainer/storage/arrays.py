@@ -1,12 +1,19 @@
 """NumPy arrays in one .npz file, under a header that carries the format's name and version."""
 
 import io
+import tokenize
 import zipfile
 
 import numpy as np
 
 from trainer.errors import CorruptDataError
 from trainer.storage.documents import D, Document
+
+_DAMAGE = (
+    *(ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile),
+    # The zip's directory has no checksum, and an array's header is parsed before its own is reached.
+    *(RuntimeError, SyntaxError, tokenize.TokenError),
+)
 
 
 def pack(header: Document, **columns: np.ndarray) -> bytes:
@@ -20,7 +27,7 @@ def unpack(kind: type[D], data: bytes, location: str) -> tuple[D, dict[str, np.n
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             columns = dict(archive)
         header = columns.pop("header").tobytes()
-    except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):
+    except _DAMAGE:
         raise CorruptDataError(
             f"{location} is not a readable {kind.FORMAT} file. Restore it, or remove it and run again."
         ) from None
