@@ -40,5 +40,6 @@ class BudgetError(PermanentError):
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence to append to a message, or nothing when no choice is close."""
-    nearest = difflib.get_close_matches(word.lower(), list(choices), n=1, cutoff=0.5)
-    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+    spellings = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), list(spellings), n=1, cutoff=0.5)
+    return f" Did you mean '{spellings[nearest[0]]}'?" if nearest else ""

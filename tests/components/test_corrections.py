@@ -104,6 +104,13 @@ def test_a_bad_row_is_named(images, row, words):
         prepared(images, corrections=written(table(row)))
 
 
+def test_a_slip_is_refused_among_classes_in_capitals(tmp_path):
+    images = fill(tmp_path / "images", {"NORMAL": 4, "PNEUMONIA": 4})
+    file = written(table((id_text(1), "", "NORMAL", "relabel", "PNEUMONA")))
+    with pytest.raises(InputError, match="Did you mean 'PNEUMONIA'"):
+        prepared(images, corrections=file)
+
+
 def test_another_table_or_none_is_refused(images):
     with pytest.raises(InputError, match="has no header"):
         prepared(images, corrections=written("file,class\na.jpg,cat\n"))
