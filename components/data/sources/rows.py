@@ -6,7 +6,7 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from components.data.columns import hash64
 from trainer import storage
@@ -17,6 +17,7 @@ MAX_IMAGES = 5_000_000
 MAX_CLASSES = 25_000
 
 TRAIN, VALIDATION, TEST, NO_SPLIT = 0, 1, 2, 3
+ANY_SPLIT = 0b111  # a bit for each
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "validate", "eval", "dev"), VALIDATION),
@@ -80,6 +81,12 @@ def split_within(name: str) -> int:
     return found.pop() if len(found) == 1 else NO_SPLIT
 
 
+def split_of_shard(path: str) -> int:
+    """The split that a file of many images is named for, or else the one that its folders are."""
+    split = split_within(storage.name(path))
+    return split_within(path) if split == NO_SPLIT else split
+
+
 def split_of_list(path: str) -> int:
     """The split that a list or table is named for. Validation is drawn from a `trainval`."""
     return split_within(re.sub(r"(?i)(train)val|(train|val|test)list", r"\1\2 ", path))
@@ -122,6 +129,7 @@ class Rows:
     def __init__(self, base: str) -> None:
         self.base = base
         self.source = ""  # how the data was read, as in "class folders"
+        self.labels_from: Literal["folders", "pattern"] | None = None  # where the paths give the labels
         self.paths: list[str] = []
         self.keys, self.sizes, self.groups = array("Q"), array("Q"), array("Q")
         self.labels, self.splits = array("I"), array("B")
