@@ -1,4 +1,4 @@
-.PHONY: check-review check-install check-tensorflow check-xla check-cluster check-package check-images
+.PHONY: check-review check-install check-tensorflow check-xla check-cluster check-kubernetes check-package check-images
 
 # The demo and the Python API from the built wheel, then from a git URL, in a new environment outside the checkout.
 check-install: install
@@ -23,6 +23,12 @@ check-xla: install .envs/xla/installed
 # Needs root, iproute2 and socat.
 check-cluster: install
 	$(BIN)/python -m tests.slow.cluster
+
+# Needs Linux, iproute2, openssl and micromamba, or KUBERNETES=a folder of the programs. PHOTOS may name class folders.
+KUBERNETES ?= .envs/kubernetes/bin
+
+check-kubernetes: install $(KUBERNETES)/kube-apiserver
+	$(BIN)/python -m tests.slow.kubernetes $(KUBERNETES) $(if $(PHOTOS),"$(PHOTOS)")
 
 # The trainer's package in an environment like Google's last pre-built PyTorch container.
 check-package: install .envs/prebuilt/installed

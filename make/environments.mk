@@ -18,3 +18,6 @@ PACKAGES_uv := uv
 .envs/webdataset/installed: | install
 	$(BIN)/pip install --quiet --upgrade --no-deps --target .envs/webdataset webdataset braceexpand
 	touch $@
+
+.envs/kubernetes/bin/kube-apiserver:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.envs/kubernetes" --channel conda-forge kubernetes-server etcd bubblewrap

@@ -23,6 +23,7 @@ pytest_plugins = [
     "tests.support.services.google",
     "tests.support.services.model_registry",
     "tests.support.services.endpoints",
+    "tests.support.services.kubernetes",
 ]
 
 

@@ -1,6 +1,7 @@
 """Real launchers and several ranks."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -44,6 +45,47 @@ def test_cluster_spec_gives_the_position():
         assert Cluster.from_spec(alone).is_primary
     with pytest.raises(InputError, match="CLUSTER_SPEC"):
         Cluster.from_spec(json.dumps({"cluster": pools, "task": {"type": "workerpool2", "index": 0}}))
+
+
+def test_kubeflows_variables_give_the_position():
+    def place(**variables):
+        cluster = Cluster.from_environment({"PET_NNODES": "3", "PET_NODE_RANK": "2"} | variables)
+        return cluster.addresses[0], len(cluster.addresses), cluster.position
+
+    plain = {"MASTER_ADDR": "job-master-0", "MASTER_PORT": "23456"}
+    assert place(**plain) == ("job-master-0:23456", 3, 2)
+    assert place(**plain, PET_MASTER_ADDR="fd00::1", PET_MASTER_PORT="29500") == ("[fd00::1]:29500", 3, 2)
+    assert (
+        place(MASTER_ADDR="localhost", MASTER_PORT="1", PET_NODE_RANK="0")[0] == f"{socket.gethostname()}:1"
+    )
+    assert place(PET_NNODES="1")[1:] == place(**plain, CLUSTER_SPEC="{}")[1:] == (1, 0)
+    for name, value in (
+        ("PET_NNODES", "1:4"),
+        ("PET_NODE_RANK", "3"),
+        ("MASTER_PORT", ""),
+        ("MASTER_ADDR", ""),
+    ):
+        with pytest.raises(InputError, match=name):
+            place(**plain | {name: value})
+
+
+def test_two_replicas_of_a_pytorchjob_train_as_one(dataset):
+    job = job_for(dataset, epochs=1)
+    shared = {
+        "PET_NNODES": "2",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(stand_in.free_port()),
+        "WORLD_SIZE": "2",
+    }
+    replicas = [
+        subprocess.Popen(
+            [sys.executable, "-m", "trainer.task", *job.arguments()],
+            env=os.environ | shared | {"PET_NODE_RANK": rank, "RANK": rank},
+        )
+        for rank in "01"
+    ]
+    assert [replica.wait() for replica in replicas] == [0, 0]
+    assert json.loads(Path(job.model, "complete.json").read_text())["training"]["world_size"] == 2
 
 
 def test_a_name_that_resolves_late_is_waited_for(monkeypatch):

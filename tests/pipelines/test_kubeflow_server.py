@@ -1,0 +1,255 @@
+"""publish, submit and schedules, with the real kfp.Client."""
+
+import time
+from pathlib import Path
+
+import pytest
+
+import shardline
+from components.platforms import polling
+from pipelines.kubeflow.server import TOKEN_VARIABLE
+from tests.support import CHECKOUT
+from tests.support import shardline as command
+from tests.support.services.kubeflow import KubeflowServer
+from trainer import storage
+from trainer.errors import InputError, PermanentError
+from trainer.workspace.failure import record_failure
+
+DATA, WEEKLY = "/data/photos", "0 2 * * 1"
+
+
+def configure(server, table='volume = "images"', top=""):
+    images = 'cpu_image = "r/cpu:1"\ngpu_image = "r/gpu:1"'
+    Path("shardline.toml").write_text(
+        f'{images}\n{top}\n[kubeflow]\nhost = "{server.url}/"\nnamespace = "team"\n{table}'
+    )
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, "secret")
+    monkeypatch.setattr("kfp.Client._LOCAL_KFP_CONTEXT", "no-context.json")
+    monkeypatch.setattr(polling, "time", type("Hurried", (), {"sleep": lambda seconds: time.sleep(0.001)}))
+    with KubeflowServer("secret") as server:
+        configure(server)
+        yield server
+
+
+def names(server, kind):
+    return [row["display_name"] for row in server.stored[kind]]
+
+
+def test_the_commands_go_from_a_template_to_a_schedule(server):
+    published = command("publish", epochs=3)
+    started = command("submit", DATA, model_name="birds", seed=4)
+    applied = command("schedule", "apply", DATA, "--cron", WEEKLY)
+    (version,), (run,), (schedule,) = (
+        server.stored[kind] for kind in ("pipeline_versions", "runs", "recurringRuns")
+    )
+    assert published["template"] == applied["template"] == version["display_name"]
+    assert started["console"] == f"{server.url}/#/runs/details/{run['run_id']}"
+    given = {"data": DATA, "root": "/data/shardline", "model_name": "birds", "overrides": "seed=4"}
+    assert run["runtime_config"]["parameters"] == given
+    for each in (run, schedule):
+        assert each["pipeline_version_reference"]["pipeline_version_id"] == version["pipeline_version_id"]
+        assert each["namespace"] == "team"
+    assert schedule["trigger"] == {"cron_schedule": {"cron": "0 0 2 * * 1"}}
+    assert (schedule["max_concurrency"], schedule["no_catchup"], schedule["status"]) == ("1", True, "ENABLED")
+    assert command("schedule", "pause", "image-classifier", "--platform", "kubeflow")["state"] == "paused"
+    assert schedule["status"] == "DISABLED"
+
+
+def test_the_newest_version_is_latest_and_a_name_never_moves(server):
+    first = shardline.publish(epochs=1).template
+    assert shardline.publish(epochs=1).template == first
+    assert (
+        shardline.publish(tags="v2", epochs=2).template
+        == shardline.publish(tags="v2", epochs=2).template
+        == "v2"
+    )
+    with pytest.raises(InputError, match="cannot move a name"):
+        shardline.publish(tags="v2", epochs=3)
+    shardline.publish(epochs=3)
+    versions = [row["pipeline_version_id"] for row in server.stored["pipeline_versions"]]
+    for template, position in (("latest", 2), ("v2", 1), (first, 0)):
+        shardline.submit(DATA, template=template)
+        assert (
+            server.stored["runs"][-1]["pipeline_version_reference"]["pipeline_version_id"]
+            == versions[position]
+        )
+    with pytest.raises(InputError, match=r"no version v9 .*shardline publish"):
+        shardline.submit(DATA, template="v9")
+
+
+@pytest.mark.parametrize("status", [503, None])
+@pytest.mark.parametrize("takes_effect", [False, True])
+def test_a_lost_request_or_reply_makes_nothing_twice(server, status, takes_effect):
+    routes = ("pipelines", "pipelines/upload_version", "experiments", "runs", "recurringruns")
+    server.faults = [(f"POST {route}", status, takes_effect) for route in routes] + [
+        ("GET .*", status, False)
+    ] * 3
+    shardline.publish()
+    shardline.submit(DATA)
+    assert shardline.apply_schedule(DATA, WEEKLY).action == "created"
+    assert not server.faults and [len(rows) for rows in server.stored.values()] == [1] * 5
+
+
+def test_a_schedule_is_safe_to_apply_twice_among_several_pages(server):
+    shardline.publish()
+    for name in "abcde":
+        shardline.apply_schedule(DATA, WEEKLY, name=name)
+    server.stored["recurringRuns"][0] |= {"display_name": "e", "description": "A colleague's"}
+    assert shardline.apply_schedule(DATA, WEEKLY, name="e").action == "unchanged"
+    shardline.pause_schedule("e")
+    shardline.publish(epochs=2)
+    assert [(each.name, each.tag_moved) for each in shardline.list_schedules().schedules] == [
+        (name, True) for name in "bcde"
+    ]
+    replaced = shardline.apply_schedule(DATA, WEEKLY, name="e")
+    assert (replaced.action, replaced.state, replaced.cron, replaced.tag_moved) == (
+        "replaced",
+        "paused",
+        WEEKLY,
+        False,
+    )
+    shardline.delete_schedule("e")
+    assert names(server, "recurringRuns") == list("ebcd")
+    with pytest.raises(InputError, match="There are: b, c, d"):
+        shardline.resume_schedule("e")
+
+
+@pytest.mark.parametrize("paused", [False, True])
+@pytest.mark.parametrize(
+    "cut_at",
+    ["POST recurringruns", "POST .*:disable", "POST .*:(enable|disable)", "POST .*:enable", "DELETE .*"],
+)
+def test_a_replacement_that_is_cut_short_is_finished_and_two_are_never_on(server, published, cut_at, paused):
+    shardline.apply_schedule(DATA, WEEKLY, template=published)
+    if paused:
+        shardline.pause_schedule("image-classifier")
+    if not (paused and cut_at.endswith(":enable")):
+        server.faults = [(cut_at, 503, False)] * 10
+        with pytest.raises(PermanentError, match="does not answer"):
+            shardline.apply_schedule(DATA, "0 3 * * 1", template=published)
+    assert shardline.apply_schedule(DATA, "0 3 * * 1", template=published).state == (
+        "paused" if paused else "active"
+    )
+    assert len(names(server, "recurringRuns")) == server.most_on_at_once == 1
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """A compiled file, which saves each test a compilation."""
+    folder = tmp_path_factory.mktemp("template")
+    (folder / "c.toml").write_text('[kubeflow]\nvolume = "images"')
+    return shardline.compile(
+        folder / "k.yaml", cpu_image="r/cpu:1", gpu_image="r/gpu:1", config=folder / "c.toml"
+    ).template
+
+
+def test_a_schedule_stays_while_its_run_is_under_way(server, published):
+    resource = shardline.apply_schedule(DATA, WEEKLY, template=published).resource
+    for _ in range(3):
+        shardline.submit(DATA, template=published)
+    run = server.stored["runs"][-1]
+    assert run["pipeline_spec"]["platform_spec"]["platforms"]
+    run |= {"recurring_run_id": resource, "state": "RUNNING"}
+    assert shardline.apply_schedule(DATA, WEEKLY, template=published).action == "unchanged"
+    for change in (
+        lambda: shardline.apply_schedule(DATA, "0 3 * * 1", template=published),
+        lambda: shardline.delete_schedule("image-classifier"),
+    ):
+        with pytest.raises(InputError, match=f"under way.*{run['run_id']}"):
+            change()
+    assert [(row["recurring_run_id"], row["status"]) for row in server.stored["recurringRuns"]] == [
+        (resource, "ENABLED")
+    ]
+
+
+def ending(server, state, **fields):
+    steps = [{"task_id": name, "display_name": name, "state": state} for name in ("train-driver", "train")]
+    server.on_run = lambda run, _: run.update(state=state, run_details={"task_details": steps}, **fields)
+
+
+def test_waiting_outlasts_an_outage_and_says_where_a_volumes_result_is(server, published, capsys):
+    ending(server, "SUCCEEDED")
+    server.faults = [("GET runs/.*", 502, False)] * 12
+    result = shardline.submit(DATA, template=published, wait=True)
+    assert (
+        f"/data/shardline/image-classifier/runs/{result.run_id}" in result.reasons[0] and not result.outcome
+    )
+    said = capsys.readouterr()
+    assert (
+        "The run goes on" in said.err and said.err.endswith("train: succeeded\n") and "driver" not in said.err
+    )
+    assert not said.out
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({}, "failed in train. Its log says why: http"),
+        ({"state_history": [{"state": "CANCELING"}]}, "was cancelled"),
+    ],
+)
+def test_a_run_that_did_not_succeed_is_an_error(server, published, fields, words):
+    ending(server, "FAILED", **fields)
+    with pytest.raises(PermanentError, match=words):
+        shardline.submit(DATA, template=published, wait=True)
+
+
+def test_with_a_bucket_files_are_uploaded_and_the_real_fault_is_shown(server, bucket):
+    configure(server, table="", top=f'bucket = "{bucket}"')
+    shardline.publish()
+
+    def fail(run, _):
+        record_failure(
+            f"{bucket}/shardline/image-classifier/runs/{run['run_id']}", InputError("Too few images.")
+        )
+        run["state"] = "FAILED"
+
+    server.on_run = fail
+    with pytest.raises(PermanentError, match="Too few images") as raised:
+        shardline.submit(f"{bucket}/photos", wait=True, code=CHECKOUT / "examples/own_model/small_cnn.py")
+    assert raised.value.exit_status == 2
+    assert storage.exists(
+        server.stored["runs"][0]["runtime_config"]["parameters"]["overrides"].removeprefix("code=")
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"data": "photos"}, "data must be under /data"),
+        ({"data": "/data/../etc"}, "data must be under /data"),
+        ({"code": "/home/net.py"}, "code must be under /data"),
+        ({"strategy": "spot"}, "Only Vertex AI has strategy"),
+        ({"time_zone": "Europe/Paris"}, "no time zone"),
+        ({"cron": "0 2 * * 7"}, "Sunday as 0"),
+        ({"cron": "0 2 L * *"}, "no L"),
+    ],
+)
+def test_a_schedule_that_could_not_run_is_refused(server, published, given, words):
+    with pytest.raises(InputError, match=words):
+        shardline.apply_schedule(**{"data": DATA, "cron": WEEKLY, "template": published} | given)
+    assert not any(server.stored.values())
+
+
+def test_each_fault_of_the_set_up_names_its_remedy(server, published, monkeypatch):
+    with pytest.raises(InputError, match="Only Vertex AI has --package"):
+        shardline.submit(DATA, template=published, package=True)
+    vertex = shardline.compile("v.yaml", platform="vertex").template
+    with pytest.raises(InputError, match="is for Vertex AI"):
+        shardline.submit(DATA, template=vertex)
+    configure(server, 'volume = "others"')
+    with pytest.raises(InputError, match=r"another volume .* Publish again"):
+        shardline.submit(DATA, template=published)
+    monkeypatch.delenv(TOKEN_VARIABLE)
+    with pytest.raises(InputError, match=TOKEN_VARIABLE):
+        shardline.list_schedules()
+    server.faults = [(".*", 404, False)]
+    with pytest.raises(InputError, match="is not Kubeflow Pipelines"):
+        shardline.list_schedules()
+    Path("shardline.toml").write_text(f'[kubeflow]\nhost = "{server.url}"')
+    with pytest.raises(InputError, match="docker build"):
+        shardline.publish()

@@ -1,0 +1,235 @@
+"""The template for Kubeflow, its configuration, and its steps under the rules of KFP's launcher."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from kfp import dsl
+
+import shardline
+from components.deployment import Deployment
+from components.history.run_plan import RunPlan
+from components.jobs.lineup_rule import candidates_for
+from components.kubeflow_cluster import KubeflowCluster
+from components.platforms import platform_of
+from components.run import entries
+from pipelines.compiler import compile_template
+from pipelines.config import parse_config
+from pipelines.template import Template
+from tests.support import CHECKOUT, refusal
+from tests.support import shardline as command
+from tests.support.colours import draw
+from tests.support.training import TINY, run
+from trainer.errors import InputError
+from trainer.settings import Settings
+
+IMAGES = {"cpu_image": "r/cpu:1", "gpu_image": "r/gpu:1"}
+CONFIG = '[kubeflow]\nvolume = "images"\nimage_pull_secret = "pull"\ngoogle_key_secret = "key"\n'
+
+
+def on_kubeflow(**cluster):
+    return parse_config(IMAGES | {"kubeflow": cluster}).deployment(platform="kubeflow")
+
+
+def tasks(spec):
+    found = [
+        component.get("dag", {}).get("tasks", {})
+        for component in (spec["root"], *spec["components"].values())
+    ]
+    return {
+        name: task.get("dependentTasks")
+        for group in found
+        for name, task in group.items()
+        if name != "custom-training-job"
+    }
+
+
+def test_it_is_the_same_graph_with_nothing_that_only_vertex_resolves():
+    Path("shardline.toml").write_text(CONFIG)
+    command("compile", "--platform", "kubeflow", "--out", "k.yaml", "--cpu-image", "r/cpu:1", hardware="cpu")
+    text = Path("k.yaml").read_text()
+    spec, platform = yaml.safe_load_all(text)
+    assert set(re.findall(r"\{\{\$\.(\w+)", text)) == {"inputs", "pipeline_job_uuid"}
+    assert "google_cloud_pipeline_components" not in text and "defaultPipelineRoot" not in spec
+    form = Template(spec).form_defaults
+    assert form["root"] == "/data/shardline" and "strategy" not in form
+    vertex = compile_template(Deployment())
+    assert "kubeflow" not in vertex and "pipeline_google_cloud_project_id" in vertex
+    renamed = json.dumps(tasks(yaml.safe_load(vertex))).replace("custom-training-job", "train")
+    assert tasks(spec) == json.loads(renamed) | {"train": ["prepare"]}
+    extras = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
+    assert extras.keys() == spec["deploymentSpec"]["executors"].keys()
+    for name, executor in spec["deploymentSpec"]["executors"].items():
+        assert executor["container"]["image"] == "r/cpu:1"
+        assert [(each["constant"], each["mountPath"]) for each in extras[name]["pvcMount"]] == [
+            ("images", "/data")
+        ]
+        assert extras[name]["imagePullSecret"][0]["secretName"] == "pull"
+        assert (
+            executor["container"]["env"][0]["value"]
+            == extras[name]["secretAsVolume"][0]["mountPath"] + "/key.json"
+        )
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"strategy": "spot"}, "Only Vertex AI has strategy=spot"),
+        ({"endpoint": "live"}, "Only Vertex AI has endpoint=live"),
+        ({"hardware": "v5e-8"}, "cannot rent hardware=v5e-8"),
+        ({"hardware": "n1-highmem-16"}, "cannot rent hardware=n1-highmem-16"),
+        ({"hardware": "a2-highgpu-2g"}, "cannot rent hardware=a2-highgpu-2g"),
+        ({"email": "a@example.com"}, "Only Vertex AI has emails"),
+        ({"package_uri": "gs://b/p.tar.gz"}, "Only Vertex AI has package_uri"),
+        ({"cpu_image": "r/cpu:1"}, "needs a GPU image"),
+        ({"platform": "argo"}, "no platform 'argo'"),
+    ],
+)
+def test_what_only_vertex_has_is_refused_by_name(given, words):
+    with pytest.raises(InputError, match=words):
+        shardline.compile("k.yaml", **{"platform": "kubeflow"} | given)
+    assert not Path("k.yaml").exists()
+
+
+def test_vertex_refuses_gpus_of_no_kind():
+    with pytest.raises(InputError, match="gpux2 is for Kubeflow"):
+        platform_of(Deployment()).check_settings(Settings(hardware="gpux2"))
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        ({"kubeflow": {"volumes": "a"}}, "Did you mean 'volume'"),
+        ({"kubeflow": {"memory": 32}}, "with its unit, such as 32Gi"),
+        ({"kubeflow": {"mount": "data"}}, "kubeflow.mount"),
+        ({"kubeflow": {"cpu_image": "a/b"}}, "above the first"),
+        ({"kubeflow": {"replicas": 2}}, r"below the line \[settings\]"),
+        ({"kubeflow": {"node_selector": {"a b": "c"}}}, "show-labels"),
+        ({"kubeflow": {"tolerations": [{"effect": "Never"}]}}, "kubeflow.tolerations.0.effect"),
+        ({"volume": "a"}, r"below the line \[kubeflow\]"),
+    ],
+)
+def test_a_fault_in_the_table_is_named(values, words):
+    with pytest.raises(InputError, match=words):
+        parse_config(values)
+
+
+def test_a_file_with_a_project_stays_with_vertex_unless_asked():
+    both = parse_config({"project": "my-project", "bucket": "gs://b-1", "kubeflow": {"Mount": "/mnt/x/"}})
+    assert (both.platform(), both.platform("Kubeflow"), both.kubeflow_root) == (
+        "vertex",
+        "kubeflow",
+        "gs://b-1/shardline",
+    )
+    assert (both.deployment().kubeflow, both.kubeflow.mount) == (None, "/mnt/x")
+
+
+def test_without_its_extension_only_kubeflow_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kfp.kubernetes", None)
+    assert compile_template(Deployment())
+    with pytest.raises(InputError, match="pip install"):
+        compile_template(on_kubeflow())
+
+
+def test_a_users_pipeline_gets_the_clusters_steps():
+    own = f"{CHECKOUT}/examples/pipelines/own_check.py:checked_training"
+    text = compile_template(on_kubeflow(volume="images"), pipeline=own)
+    assert "entries.train(" in text and "pipeline_google" not in text and "defaultPipelineRoot" not in text
+    with pytest.raises(InputError, match='platform="kubeflow"'):
+        compile_template(on_kubeflow(), pipeline=shardline.components().pipeline)
+
+
+@pytest.mark.parametrize(
+    ("cluster", "count", "expected"),
+    [
+        ({}, 10**6, ("4", "16Gi")),
+        ({"cpus": 64}, 10**6, ("32", "128Gi")),
+        ({"cpus": 8, "memory": "6G"}, 9, ("4", "6G")),
+    ],
+)
+def test_a_step_asks_for_no_more_than_a_replica(cluster, count, expected):
+    assert platform_of(on_kubeflow(**cluster)).step_resources(count, 0) == expected
+
+
+def test_auto_reckons_with_the_clusters_own_cpus():
+    def seconds(cpus):
+        return candidates_for(Settings(hardware="cpu"), 1000, replica_cpus=cpus)[0].seconds
+
+    assert seconds(platform_of(on_kubeflow(cpus=2)).replica_cpus) == 8 * seconds(0)
+
+
+def planned(data, root=None, **settings):
+    cluster = KubeflowCluster(volume="images", mount=str(Path("volume").absolute()))
+    arguments = {"data": data, "root": f"{cluster.mount}/out" if root is None else root, "custom_loop": False}
+    arguments |= {"deployment": Deployment(**IMAGES, kubeflow=cluster).model_dump_json(), "run_id": "uuid"}
+    overrides = ", ".join(f"{name}={value}" for name, value in settings.items()) or "none"
+    return entries.plan(3, **arguments, overrides=overrides, pipeline_root="", project="", region="")
+
+
+def artifact(kind, name):
+    made = kind(uri=f"minio://mlpipeline/{name}")
+    made.set_path(str(Path(name).absolute()))
+    return made
+
+
+def test_the_steps_leave_their_files_where_the_launcher_looks(kubernetes, capsys):
+    data, code = draw(Path("volume/images").absolute()), Path("volume/tiny_models.py").absolute()
+    code.write_text(Path(TINY["code"]).read_text())
+    folder = planned(data, **TINY | {"code": code, "workers": 0}).run
+    plan = RunPlan.of_run(folder)
+    pages = [artifact(dsl.HTML, name) for name in ("data.html", "run.html")]
+    dataset, model, champion = (
+        artifact(dsl.Dataset, "dataset"),
+        artifact(dsl.Model, "model"),
+        artifact(dsl.Model, "champion"),
+    )
+    entries.prepare(folder, pages[0], dataset)
+    assert not kubernetes.created  # the plan step only asked
+    run(plan.job())
+    assert entries.train(folder) == "" and not kubernetes.created  # nor does a finished model need a job
+    metrics = artifact(dsl.Metrics, "metrics")
+    entries.evaluate(folder, dataset, model, metrics, artifact(dsl.ClassificationMetrics, "matrix"), pages[1])
+    assert entries.register(folder, model, "") == "promoted"
+    assert tuple(entries.result(folder, champion, with_condition=True)) == ("promoted", 1, False)
+    assert Path("run.html").read_bytes() == Path(folder, "report.html").read_bytes()
+    assert "<html" in Path("data.html").read_text() and "accuracy" in metrics.metadata
+    assert all(each.uri.startswith("minio://") for each in (*pages, dataset, model, champion))
+    assert (
+        json.loads(Path("champion").read_text()).items() >= {"folder": plan.job().model, "version": 1}.items()
+    )
+    assert dataset.metadata["folder"] == plan.job().data and not Path("minio:").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"root": "auto"}, "root must be under"),
+        ({"root": "minio://mlpipeline/out"}, "minio://mlpipeline/out"),
+        ({"data": "/elsewhere"}, "data must be under"),
+        ({"data": "projects/my-project/locations/us-central1/datasets/1"}, "managed datasets"),
+        ({"corrections": "/home/c.csv"}, "corrections must be under"),
+        ({"strategy": "spot"}, "Only Vertex AI has strategy"),
+        ({}, "rights of KFP's pipeline-runner role"),
+    ],
+)
+def test_the_plan_step_refuses_before_anything_is_converted(kubernetes, capsys, given, words):
+    kubernetes.refusals["jobs"] = 'jobs.batch is forbidden: User "x" cannot create resource "jobs"'
+    with pytest.raises(SystemExit, match="2"):
+        planned(**{"data": draw(Path("volume/images").absolute(), per_class=12)} | given)
+    assert words in capsys.readouterr().err
+
+
+def test_a_preset_warns_that_it_chooses_no_card():
+    def warnings(hardware, **cluster):
+        return platform_of(on_kubeflow(**cluster)).announce(Settings(hardware=hardware), "run")
+
+    assert "any kind" in warnings("a100x4")[0]
+    assert not (warnings("gpux4") or warnings("cpu") or warnings("a100x4", node_selector={"card": "a100"}))
+
+
+def test_the_registry_of_a_volume_that_is_not_here_says_so():
+    Path("shardline.toml").write_text('[kubeflow]\nvolume = "images"\nmount = "/not-mounted"')
+    assert "/not-mounted/shardline on the cluster's volume" in refusal("models", "list")
