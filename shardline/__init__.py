@@ -14,11 +14,12 @@ from pipelines.api.cloud import (
     submit,
 )
 from pipelines.api.cloud.serving import Batch, batch, deploy
-from pipelines.api.local import audit, compile, demo, plan, prepare, run, train
-from pipelines.api.production import Drift, Export, drift, export
+from pipelines.api.local import audit, compile, demo, job, plan, prepare, run, train
+from pipelines.api.production import ClassShare, Drift, Export, Notable, drift, export
 from pipelines.api.results import (
     AppliedSchedule,
     Audit,
+    Candidate,
     ClassMetrics,
     Cleaned,
     Compiled,
@@ -39,6 +40,7 @@ from pipelines.api.results import (
     Prepared,
     Promotion,
     Published,
+    Ranked,
     Removal,
     Result,
     Run,
@@ -51,6 +53,8 @@ from pipelines.api.results import (
     SuspectLabel,
     Trained,
     Training,
+    Trust,
+    WrittenJob,
 )
 from pipelines.api.runs import RunDetails, RunList, RunSummary, list_runs, show_run
 from pipelines.api.trained import (
@@ -89,7 +93,9 @@ __all__ = [
     "Audit",
     "Batch",
     "BudgetError",
+    "Candidate",
     "ClassMetrics",
+    "ClassShare",
     "Cleaned",
     "Compiled",
     "ConfusedClasses",
@@ -108,6 +114,7 @@ __all__ = [
     "Metrics",
     "ModelVersion",
     "ModelVersions",
+    "Notable",
     "OutOfMemoryError",
     "Outlier",
     "PermanentError",
@@ -117,6 +124,7 @@ __all__ = [
     "Prepared",
     "Promotion",
     "Published",
+    "Ranked",
     "Removal",
     "Result",
     "Run",
@@ -132,6 +140,8 @@ __all__ = [
     "SuspectLabel",
     "Trained",
     "Training",
+    "Trust",
+    "WrittenJob",
     "apply_schedule",
     "audit",
     "batch",
@@ -146,6 +156,7 @@ __all__ = [
     "evaluate",
     "export",
     "init",
+    "job",
     "list_models",
     "list_runs",
     "list_schedules",

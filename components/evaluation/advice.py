@@ -35,7 +35,7 @@ def _from_epochs(training: TrainingSummary) -> Iterator[str]:
         # model=auto may have given it only a part of the default number.
         more = 2 * max(last.epoch, Settings().epochs if training.candidates else 0)
         yield (
-            f"It was still improving: validation accuracy rose {100 * gain:.1f} points from epoch {earlier.epoch} "
+            f"It was still improving: its validation score rose {100 * gain:.1f} points from epoch {earlier.epoch} "
             f"to the last. Try epochs={more}."
         )
 

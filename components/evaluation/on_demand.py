@@ -51,7 +51,7 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         render = functools.partial(_square_without_loss, rules) if rules.resize == "pillow" else None
         dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers, render)
-        found = _assess_test_split(model, dataset, rejected, listing.warnings, as_stored=bool(render))
+        found = _assess_test_split(model, dataset, rejected, listing.warnings, are_squares=bool(render))
         return found._replace(source=listing.source)
 
 
@@ -73,7 +73,7 @@ def warn_of_unused(names: Iterable[str]) -> None:
 
 
 def _assess_test_split(
-    model: str, dataset: Dataset, rejected: list[Reject], said: list[str], as_stored: bool = False
+    model: str, dataset: Dataset, rejected: list[Reject], said: list[str], are_squares: bool = False
 ) -> Assessment:
     if not dataset.count("test"):
         raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
@@ -87,7 +87,7 @@ def _assess_test_split(
     from trainer.prediction.classifier import Classifier
 
     classifier = Classifier(model)
-    logits = logits_of(classifier, dataset, SPLIT, "Evaluating", as_stored)
+    logits = logits_of(classifier, dataset, SPLIT, "Evaluating", are_squares)
     scores = assessor.scores(logits, classifier.folder, dataset, SPLIT)
     metrics, warnings = assessor.measure(scores), list(said)
     if rejected:

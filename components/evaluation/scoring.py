@@ -50,22 +50,22 @@ def score(
 
 
 def logits_of(
-    classifier: "Classifier", dataset: Dataset, split: str, title: str, as_stored: bool = False
+    classifier: "Classifier", dataset: Dataset, split: str, title: str, are_squares: bool = False
 ) -> Iterator[np.ndarray]:
     with progress.bar(title, dataset.count(split)) as advance:
-        for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split)), as_stored):
+        for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split)), are_squares):
             yield classifier.logits_and_features(images)[0]
             advance(len(images))
 
 
 def batches_for(
-    classifier: "Classifier", dataset: Dataset, split: str, rows: np.ndarray, as_stored: bool = False
+    classifier: "Classifier", dataset: Dataset, split: str, rows: np.ndarray, are_squares: bool = False
 ) -> Iterator[np.ndarray]:
-    """These rows of a split as the model sees them: uint8 N x 3 x H x W. `as_stored`: they are its very squares."""
+    """These rows of a split as the model sees them: uint8 N x 3 x H x W. With `are_squares`, they are stored so."""
     from trainer.data.loader import Loader  # it imports torch
 
     rules, workers = classifier.config.preprocessing, machine.cpu_count() // CORES_FOR_EACH_WORKER
-    if as_stored:
+    if are_squares:
         rules = rules.model_copy(update={"fit": "squash"})
     with Loader(dataset, [split], classifier.batch_size, rules.image_size, workers, False, rows) as loader:
         for images, _ in loader.read(loader.shown(rows, rules)):

@@ -1,4 +1,4 @@
-"""What needs no cloud: demo, run, plan, prepare, audit, train and compile."""
+"""What needs no cloud: demo, run, plan, prepare, audit, train, job and compile."""
 
 import functools
 import os
@@ -170,6 +170,18 @@ def train(
 
     chosen = parse_settings(for_this_machine(calls.typed(calls.configuration(config), settings)))
     return results.Trained(**training.train(calls.text(dataset), calls.text(out), chosen, in_process))
+
+
+@public()
+def job(
+    dataset: Location, out: Location, *, config: Location | None = None, **settings: Any
+) -> results.WrittenJob:
+    """Writes what `python -m trainer.task` needs to train on a prepared dataset, and starts nothing."""
+    from pipelines.local import training
+    from trainer.settings import parse_settings
+
+    chosen = parse_settings(calls.typed(calls.configuration(config), settings))
+    return results.WrittenJob(**training.write_job(calls.text(dataset), calls.text(out), chosen))
 
 
 @public()

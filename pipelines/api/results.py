@@ -298,6 +298,12 @@ class Cleaned(Result):
     removed: list[Removal]
 
 
+class WrittenJob(Result):
+    job: str
+    command: list[str]
+    model: str  # where the replicas will write it
+
+
 class Compiled(Result):
     template: str
     has_images: bool

@@ -18,6 +18,7 @@ COMMANDS = {
     "prepare": "local",
     "audit": "local",
     "train": "local",
+    "job": "local",
     "compile": "local",
     "settings": "local",
     "evaluate": "trained",

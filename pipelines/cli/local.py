@@ -1,5 +1,6 @@
 """The commands that need no cloud."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,6 +131,19 @@ def train(
         result = api.train(dataset, out, in_process=in_process, **keywords(config_file, assignments))
     lines = [*printing.speed(result), *printing.places(model=result.model, logs=result.logs)]
     finish(as_json, result, "\n".join(lines))
+
+
+@click.command()
+@click.argument("dataset")
+@out_option("Where the job, checkpoints and the model go. Every replica must see it.")
+@settings_options
+def job(dataset: str, out: str, assignments: Sequence[str], config_file: str | None, as_json: bool) -> None:
+    """Write a job for replicas that you start, and print their command."""
+    with stdout_kept_for(as_json):
+        result = api.job(dataset, out, **keywords(config_file, assignments))
+    finish(
+        as_json, result, "\n".join(printing.places(command=shlex.join(result.command), model=result.model))
+    )
 
 
 @click.command()

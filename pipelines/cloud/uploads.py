@@ -34,6 +34,10 @@ def with_files_uploaded(root: str, typed: Mapping[str, Any]) -> dict[str, Any]:
             if not storage.exists(file):
                 raise InputError(f"{setting}={file} is not a file. Name a local file or a gs:// one.")
             settings[setting] = upload_once(root, _file_hash(file), stem + os.path.splitext(file)[1], file)
+    if os.path.isabs(backbone := str(typed.get("embedding_model", ""))):
+        raise InputError(
+            f"embedding_model={backbone} is on this machine. Copy that folder to a bucket, and name it there."
+        )
     return settings
 
 

@@ -23,7 +23,7 @@ from trainer.errors import InputError
 from trainer.host import processes, progress
 from trainer.networks import user_code
 from trainer.settings import Settings
-from trainer.workspace import Workspace, model_folder
+from trainer.workspace import JOB, Workspace, model_folder
 from trainer.workspace.failure import find_failure
 from trainer.workspace.job import Job
 
@@ -50,6 +50,18 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
     if finished_before:
         summary.resumed_from_step = summary.steps
     return {"model": job.model, "checkpoints": job.checkpoints, "logs": job.logs, **summary.model_dump()}
+
+
+def write_job(data: str, out: str, settings: Settings) -> dict[str, Any]:
+    """For replicas that something else starts, such as a TrainJob."""
+    job = job_for(data, out, settings, new_run_id(), rented=True)
+    file = storage.join(job.run, JOB)
+    job.save(file)
+    return {
+        "job": file,
+        "command": ["python", "-m", job_spec.TRAINER_MODULE, "--job", file],
+        "model": job.model,
+    }
 
 
 def _calibrate(job: Job, folder: model_folder.ModelFolder) -> None:
@@ -80,7 +92,7 @@ def _train_here(job: Job) -> None:
         torch.set_num_threads(threads)
 
 
-def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
+def job_for(data: str, out: str, settings: Settings, run_id: str, rented: bool = False) -> Job:
     if settings.warm_start:
         raise InputError("warm_start needs a champion, so use `shardline run`; or set initial_weights=FILE.")
     workspace = Workspace(storage.absolute(out))
@@ -99,7 +111,7 @@ def job_for(data: str, out: str, settings: Settings, run_id: str) -> Job:
 
     def keyed(token: str) -> Job:
         if settings.entry_point == "none":
-            return training_job.with_starting_weights(job, dataset, None, version, token)
+            return training_job.with_starting_weights(job, dataset, None, version, token, rented=rented)
         key = training_job.training_key(settings, job.data_fingerprint, version, token, code=job.code)
         return job.model_copy(update={"key": key})
 

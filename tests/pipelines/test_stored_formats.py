@@ -24,6 +24,7 @@ from components.data.prepare import prepare
 from components.data.sources.packed import archives
 from components.data.versions.catalogue import Catalogue
 from components.data.versions.state import State
+from components.evaluation.answers import outputs_of
 from components.evaluation.answers.outputs import Outputs
 from components.evaluation.release.new_images import new_images
 from components.evaluation.tasks import assessor_for
@@ -158,7 +159,8 @@ def raise_version(file, version):
 
 
 def scores_in(past, split):
-    return assessor_for(past.dataset).scores_in_run(past.plan, past.model, past.dataset, split, "")
+    outputs = outputs_of(past.plan, past.model, past.dataset)
+    return assessor_for(past.dataset).scores_in_run(past.plan, outputs, split, "")
 
 
 def test_a_newer_version_of_each_format_is_refused(moved):

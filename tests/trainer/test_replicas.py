@@ -70,7 +70,7 @@ def test_kubeflows_variables_give_the_position():
 
 
 def test_two_replicas_of_a_pytorchjob_train_as_one(dataset):
-    job = job_for(dataset, epochs=1)
+    job = shardline("job", dataset.location, "--out", "out", **TINY | {"epochs": 1, "workers": 0})
     shared = {
         "PET_NNODES": "2",
         "MASTER_ADDR": "127.0.0.1",
@@ -79,13 +79,13 @@ def test_two_replicas_of_a_pytorchjob_train_as_one(dataset):
     }
     replicas = [
         subprocess.Popen(
-            [sys.executable, "-m", "trainer.task", *job.arguments()],
+            [sys.executable, *job["command"][1:]],
             env=os.environ | shared | {"PET_NODE_RANK": rank, "RANK": rank},
         )
         for rank in "01"
     ]
     assert [replica.wait() for replica in replicas] == [0, 0]
-    assert json.loads(Path(job.model, "complete.json").read_text())["training"]["world_size"] == 2
+    assert json.loads(Path(job["model"], "complete.json").read_text())["training"]["world_size"] == 2
 
 
 def test_a_name_that_resolves_late_is_waited_for(monkeypatch):

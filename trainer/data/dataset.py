@@ -74,7 +74,7 @@ class Manifest(Document):
     label_sets: list[str] = []
 
     def to_bytes(self, exclude: set[str] | None = None) -> bytes:
-        return super().to_bytes(None if self.label_sets else {"label_sets"})
+        return super().to_bytes(exclude if self.label_sets else {"label_sets", *(exclude or ())})
 
     def version_needed(self) -> int:
         return 2 if self.label_sets else 1
