@@ -10,6 +10,7 @@ from trainer.errors import InputError
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _KEY = rf"({_NAME}/)?{_LABEL}"
+_IN_THE_IMAGE = ("app", "bin", "dev", "etc", "lib", "proc", "sys", "usr")
 _FORMS = {
     "volume": (_NAME, "the name of a PersistentVolumeClaim, such as shardline"),
     "mount": (r"(/\w[\w.-]*)+", "a folder such as /data"),
@@ -50,6 +51,13 @@ class KubeflowCluster(BaseModel):
                 pattern, value, re.ASCII
             ):
                 raise InputError(f"kubeflow.{name} cannot be {value!r}. Give {form}.")
+        if self.mount.split("/")[1] in _IN_THE_IMAGE:
+            raise InputError(f"kubeflow.mount cannot be {self.mount}, which the image needs. Give /data.")
+        for toleration in self.tolerations:
+            if toleration.value if toleration.operator == "Exists" else not toleration.key:
+                raise InputError(
+                    'Give each of kubeflow.tolerations a key and a value, or operator = "Exists" and no value.'
+                )
         if self.cpus < 0:
             raise InputError(f"kubeflow.cpus cannot be {self.cpus}. Give the CPUs of one replica.")
         for key, value in self.node_selector.items():

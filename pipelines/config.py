@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tomli
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from components.data.sources.text import encoding_of
 from components.deployment import FORMS, Deployment
@@ -44,6 +44,14 @@ class KubeflowTable(KubeflowCluster):
     namespace: str = ""  # only where Kubeflow has several users
     service_account: str = ""
     root: str = ""
+
+    @field_validator("host")
+    @classmethod
+    def _as_the_api_has_it(cls, host: str) -> str:
+        """A browser's address bar adds the page and the profile."""
+        if not host.startswith(("http://", "https://")):
+            raise InputError(f"kubeflow.host cannot be {host!r}. Begin it with http:// or https://.")
+        return re.split(r"[?#]", host)[0].replace("/_/pipeline", "/pipeline").rstrip("/")
 
     @property
     def cluster(self) -> KubeflowCluster:
@@ -118,6 +126,11 @@ class Config(BaseModel):
         return open_registry(Workspace.of(self.root, model_name), self.project, self.region)
 
     def require_cloud(self) -> "Config":
+        if self.platform() == "kubeflow":
+            raise InputError(
+                "Only Vertex AI has this, and the configuration names a Kubeflow cluster but no project. Name "
+                "another file with --config."
+            )
         if missing := [name for name in ("project", "region", "bucket") if not getattr(self, name)]:
             raise InputError(
                 f"No {' or '.join(missing)} is configured. Run `shardline init`, which writes "

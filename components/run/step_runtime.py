@@ -46,6 +46,10 @@ def start_run(
                 "The runner left a placeholder unresolved. Run this template on Vertex AI, and set root. "
                 "For Kubeflow, compile one with `--platform kubeflow`."
             )
+        if not root:
+            raise InputError(
+                "This runner has no folder of its own. Set root to one on the shared volume, or at gs://."
+            )
         typed = fields | parse_overrides(overrides)
         # The name alone first, so that a fault in any other setting is recorded in the run's folder.
         workspace = Workspace.of(root, parse_settings({"model_name": typed.get("model_name")}).model_name)

@@ -36,12 +36,22 @@ class Server:
     def __init__(self, table: KubeflowTable) -> None:
         self.namespace, self.service_account = table.namespace or None, table.service_account or None
         self.host = (table.host or os.environ.get("KF_PIPELINES_ENDPOINT", "")).rstrip("/")
+        token = os.environ.get(TOKEN_VARIABLE)
+        if token and not self.host:  # the client would send it to localhost
+            raise InputError(
+                f"{TOKEN_VARIABLE} needs a host. Name it under [kubeflow], or unset the variable."
+            )
         # With no host, the client takes `namespace` for that of Kubeflow itself.
         own = {"namespace": table.namespace} if self.host and table.namespace else {}
 
         def connect() -> Any:
             with using_kfp():
-                return kfp.Client(self.host or None, existing_token=os.environ.get(TOKEN_VARIABLE), **own)
+                return kfp.Client(
+                    self.host or None,
+                    existing_token=token,
+                    ssl_ca_cert=os.environ.get("SSL_CERT_FILE"),
+                    **own,
+                )
 
         self.client = self._patiently(connect)
         self.namespace = self.namespace or self.client.get_user_namespace() or None
@@ -54,7 +64,7 @@ class Server:
 
         def attempt() -> Any:
             try:
-                return method(*arguments, _request_timeout=TIMEOUT_SECONDS, **options)
+                return self._send(method, *arguments, **options)
             except ApiException as error:
                 if error.status == NOT_FOUND and _message(error):
                     return None
@@ -73,9 +83,7 @@ class Server:
         self, find: Callable[[], Found | None], create: Callable[..., Found], *arguments: Any, **options: Any
     ) -> Found:
         """The server picks ids, and may have acted on a request whose reply was lost. So each attempt looks first."""
-        return self._patiently(
-            lambda: find() or create(*arguments, _request_timeout=TIMEOUT_SECONDS, **options)
-        )
+        return self._patiently(lambda: find() or self._send(create, *arguments, **options))
 
     def experiment(self, name: str) -> str:
         """The id of the experiment that holds a model's runs."""
@@ -97,6 +105,15 @@ class Server:
             self.client.api_models.V2beta1Experiment(**body),
         ).experiment_id
 
+    def _send(self, method: Any, *arguments: Any, **options: Any) -> Any:
+        """The client takes a login page for an empty reply."""
+        reply = method(*arguments, _request_timeout=TIMEOUT_SECONDS, **options)
+        if "html" in method.__self__.api_client.last_response.getheader("Content-Type", ""):
+            raise InputError(
+                f"{self.host} answers with a web page, such as a login. {_LOGIN_ADVICE} {_HOST_ADVICE}"
+            )
+        return reply
+
     def _patiently(self, attempt: Callable[[], Found]) -> Found:
         for _ in itertools.islice(pauses(), ATTEMPTS):
             try:
@@ -104,22 +121,22 @@ class Server:
             except ApiException as error:
                 if error.status not in PASSING:
                     raise self._refusal(error) from None
-                fault = _message(error) or f"{error.status} {error.reason}"
+                said = _message(error)
+                fault = (
+                    f"fails: {said}"
+                    if said
+                    else f"does not answer: {error.status} {error.reason}. {_HOST_ADVICE}"
+                )
             except LocationValueError:
                 raise InputError(f"Cannot read the host {self.host!r}. {_HOST_ADVICE}") from None
             except (HTTPError, TimeoutError) as error:
-                fault = str(getattr(error, "reason", None) or error)
-        raise Unreachable(
-            f"Kubeflow Pipelines at {self.host or 'its default address'} does not answer: {fault}. {_HOST_ADVICE}"
-        )
+                fault = f"does not answer: {getattr(error, 'reason', None) or error}. {_HOST_ADVICE}"
+        raise Unreachable(f"Kubeflow Pipelines at {self.host or 'its default address'} {fault}")
 
     def _refusal(self, error: ApiException) -> InputError:
         said = _message(error)
         if error.status in (401, 403):
-            return InputError(
-                f"Kubeflow does not let you in ({said or error.reason}). Put a bearer token in {TOKEN_VARIABLE}, "
-                "and name your profile as namespace under [kubeflow]."
-            )
+            return InputError(f"Kubeflow does not let you in ({said or error.reason}). {_LOGIN_ADVICE}")
         if not said:
             return InputError(
                 f"{self.host} is not Kubeflow Pipelines 2 ({error.status} {error.reason}). {_HOST_ADVICE}"
@@ -127,6 +144,9 @@ class Server:
         return InputError(f"Kubeflow refused the request: {said}")
 
 
+_LOGIN_ADVICE = (
+    f"Put a bearer token in {TOKEN_VARIABLE}, and name your profile as namespace under [kubeflow]."
+)
 _HOST_ADVICE = (
     "Check host under [kubeflow]: it is like http://localhost:8080 behind `kubectl port-forward`, or "
     "https://NAME/pipeline."

@@ -19,6 +19,7 @@ class Target(Protocol):
     placeholders: dict[str, str]  # for the plan step
     left_out: tuple[str, ...]  # of the form
     descriptions: dict[str, str]  # of the form's fields, where they are not the usual ones
+    retrying_for: str | None  # how long after its first start a task may still be retried
     unpublished: str  # what a template without images says of itself
 
     @property
@@ -57,7 +58,7 @@ class Tasks:
         return self._sized(steps.prepare, plan)
 
     def train(self, prepare: dsl.PipelineTask) -> dsl.PipelineTask:
-        return _uncached(self.target.train(prepare), TRAINING_RETRIES)
+        return self._uncached(self.target.train(prepare), TRAINING_RETRIES)
 
     def evaluate(
         self, plan: dsl.PipelineTask, prepare: dsl.PipelineTask, train: dsl.PipelineTask
@@ -92,9 +93,9 @@ class Tasks:
         return task.set_cpu_limit(cpu).set_memory_limit(memory)
 
     def _step(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
-        return _uncached(self.target.placed(task), STEP_RETRIES)
+        return self._uncached(self.target.placed(task), STEP_RETRIES)
 
-
-def _uncached(task: dsl.PipelineTask, retries: int) -> dsl.PipelineTask:
-    # KFP's cache cannot see into a bucket. Steps skip finished work by their own markers.
-    return task.set_caching_options(False).set_retry(retries, backoff_duration="30s")
+    def _uncached(self, task: dsl.PipelineTask, retries: int) -> dsl.PipelineTask:
+        # KFP's cache cannot see into a bucket. Steps skip finished work by their own markers.
+        task.set_caching_options(False)
+        return task.set_retry(retries, backoff_duration="30s", backoff_max_duration=self.target.retrying_for)

@@ -22,6 +22,7 @@ class OnKubeflow:
         "gs://... Keep it the same from run to run.",
         "hardware": "What one replica trains on: cpu, or its GPUs as gpux1, gpux4 and so on.",
     }
+    retrying_for: str | None = "8760h"  # with KFP's default, Argo kills a retry an hour after the first start
     unpublished = " Compiled without images, so it cannot run: name cpu_image and gpu_image."
     pipeline_root = ""  # the cluster's own store, which its UI can read
 
@@ -29,7 +30,10 @@ class OnKubeflow:
         self.deployment, self.cluster = deployment, cluster
 
     def train(self, prepare: dsl.PipelineTask) -> dsl.PipelineTask:
-        return self.placed(steps.train(run=prepare.inputs["run"], dataset=prepare.outputs["dataset"]))
+        task = self.placed(steps.train(run=prepare.inputs["run"], dataset=prepare.outputs["dataset"]))
+        # A pod that asks for nothing is the first to be evicted, and hours of training hang on this one.
+        _extension().add_pod_annotation(task, "cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
+        return task.set_cpu_request("100m").set_memory_request("512Mi")
 
     def placed(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
         kubernetes, cluster = _extension(), self.cluster

@@ -13,6 +13,7 @@ class OnVertex:
     placeholders = steps.PLACEHOLDERS
     left_out: tuple[str, ...] = ()
     descriptions: dict[str, str] = {}
+    retrying_for: str | None = None
     unpublished = UNPUBLISHED_NOTE
 
     def __init__(self, deployment: Deployment) -> None:

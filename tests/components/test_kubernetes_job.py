@@ -1,5 +1,6 @@
 """The train step on Kubeflow: its job, and what it makes of each turn that the job takes."""
 
+import contextlib
 import os
 import signal
 import time
@@ -9,7 +10,7 @@ import pytest
 
 from components.deployment import Deployment
 from components.kubeflow_cluster import KubeflowCluster
-from components.platforms.kubeflow import job_spec, pods, training
+from components.platforms.kubeflow import api, job_spec, pods, training
 from components.platforms.kubeflow.api import Kubernetes
 from components.platforms.vertex.job_spec import timeout_seconds
 from tests.support.services.kubernetes import STEP
@@ -135,9 +136,6 @@ def killed_twice(kubernetes):
         (lambda _: record_failure(job().run, DivergedError("Lower it.")), PermanentError, "Lower it"),
         (lambda server: server.fail("PodFailurePolicy"), InputError, "refused its job"),
         (lambda server: server.fail("DeadlineExceeded", 10**6), BudgetError, "max_hours=6"),
-        (lambda server: server.fail("DeadlineExceeded", 500), training.JobLost, "Deadline"),  # only its lease
-        (lambda server: server.fail("BackoffLimitExceeded"), training.JobLost, "Backoff"),
-        (lambda server: server.jobs.clear(), training.JobLost, "was deleted"),
         (killed_twice, OutOfMemoryError, "its 16Gi of memory"),
         (
             lambda server: server.pod("0-a", "Pending", waiting={"reason": "ErrImagePull"}),
@@ -152,6 +150,27 @@ def test_a_fault_ends_the_job_at_once(kubernetes, monkeypatch, turn, kind, words
     with pytest.raises(kind, match=words):
         train()
     assert not kubernetes.jobs
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_lost_job_is_started_again_three_times(kubernetes, recovers):
+    losses = [
+        lambda: kubernetes.fail("DeadlineExceeded", 500),  # only its lease
+        lambda: kubernetes.fail("BackoffLimitExceeded"),
+        kubernetes.jobs.clear,
+        lambda: kubernetes.pod("0-a", "Succeeded") if recovers else kubernetes.fail("BackoffLimitExceeded"),
+    ]
+    kubernetes.script = [turn for loss in losses for turn in (loss, lambda: None)]
+    with contextlib.nullcontext() if recovers else pytest.raises(PermanentError, match=r"retries.*Backoff"):
+        train()
+    assert len(kubernetes.created) == 4 and not kubernetes.jobs
+
+
+def test_an_outage_of_the_api_is_waited_out(kubernetes, monkeypatch, capsys):
+    monkeypatch.setattr(api, "RETRY", api.RETRY.new(total=0))
+    kubernetes.script = [lambda: setattr(kubernetes, "outage", 5), lambda: kubernetes.pod("0-a", "Succeeded")]
+    assert train() and len(kubernetes.created) == 1
+    assert capsys.readouterr().err.count("Waiting for Kubernetes") == 1
 
 
 def test_one_loss_of_memory_on_each_replica_is_borne(kubernetes):

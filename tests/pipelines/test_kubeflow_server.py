@@ -11,6 +11,7 @@ from pipelines.kubeflow.server import TOKEN_VARIABLE
 from tests.support import CHECKOUT
 from tests.support import shardline as command
 from tests.support.services.kubeflow import KubeflowServer
+from tests.support.services.loopback import Reply
 from trainer import storage
 from trainer.errors import InputError, PermanentError
 from trainer.workspace.failure import record_failure
@@ -253,3 +254,24 @@ def test_each_fault_of_the_set_up_names_its_remedy(server, published, monkeypatc
     Path("shardline.toml").write_text(f'[kubeflow]\nhost = "{server.url}"')
     with pytest.raises(InputError, match="docker build"):
         shardline.publish()
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        (Reply(200, b"<html>Log in</html>", {"Content-Type": "text/html"}), "such as a login"),
+        (Reply.of({"message": "The spec is bad"}, 500), "fails: The spec is bad$"),
+    ],
+)
+def test_what_else_answers_is_not_taken_for_no_schedules(server, reply, words):
+    server._server.answer = lambda request: reply
+    with pytest.raises(PermanentError, match=words):
+        shardline.list_schedules()
+
+
+def test_a_token_goes_to_no_host_that_was_not_named(server, monkeypatch):
+    monkeypatch.setattr("kfp.Client", None)
+    monkeypatch.delenv("KF_PIPELINES_ENDPOINT", raising=False)
+    Path("shardline.toml").write_text("[kubeflow]")
+    with pytest.raises(InputError, match="needs a host"):
+        shardline.list_schedules()

@@ -57,9 +57,13 @@ def test_it_is_the_same_graph_with_nothing_that_only_vertex_resolves():
     form = Template(spec).form_defaults
     assert form["root"] == "/data/shardline" and "strategy" not in form
     vertex = compile_template(Deployment())
-    assert "kubeflow" not in vertex and "pipeline_google_cloud_project_id" in vertex
+    assert '"kubeflow"' not in vertex and "pipeline_google_cloud_project_id" in vertex
     renamed = json.dumps(tasks(yaml.safe_load(vertex))).replace("custom-training-job", "train")
     assert tasks(spec) == json.loads(renamed) | {"train": ["prepare"]}
+    assert set(re.findall(r"backoffMaxDuration: (\w+)", text)) == {"31536000s"}
+    assert spec["deploymentSpec"]["executors"]["exec-train"]["container"]["resources"][
+        "resourceMemoryRequest"
+    ]
     extras = platform["platforms"]["kubernetes"]["deploymentSpec"]["executors"]
     assert extras.keys() == spec["deploymentSpec"]["executors"].keys()
     for name, executor in spec["deploymentSpec"]["executors"].items():
@@ -109,6 +113,9 @@ def test_vertex_refuses_gpus_of_no_kind():
         ({"kubeflow": {"replicas": 2}}, r"below the line \[settings\]"),
         ({"kubeflow": {"node_selector": {"a b": "c"}}}, "show-labels"),
         ({"kubeflow": {"tolerations": [{"effect": "Never"}]}}, "kubeflow.tolerations.0.effect"),
+        ({"kubeflow": {"tolerations": [{"operator": "Exists", "value": "a"}]}}, "and no value"),
+        ({"kubeflow": {"mount": "/app"}}, "the image needs"),
+        ({"kubeflow": {"host": "localhost:8080"}}, "Begin it with http"),
         ({"volume": "a"}, r"below the line \[kubeflow\]"),
     ],
 )
@@ -125,6 +132,13 @@ def test_a_file_with_a_project_stays_with_vertex_unless_asked():
         "gs://b-1/shardline",
     )
     assert (both.deployment().kubeflow, both.kubeflow.mount) == (None, "/mnt/x")
+
+
+def test_a_host_is_taken_as_a_browser_shows_it():
+    pasted = parse_config({"kubeflow": {"host": "https://example.com/_/pipeline/?ns=team#/runs"}})
+    assert pasted.kubeflow.host == "https://example.com/pipeline"
+    with pytest.raises(InputError, match="Only Vertex AI has this"):
+        pasted.require_cloud()
 
 
 def test_without_its_extension_only_kubeflow_is_refused(monkeypatch):
@@ -206,7 +220,7 @@ def test_the_steps_leave_their_files_where_the_launcher_looks(kubernetes, capsys
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"root": "auto"}, "root must be under"),
+        ({"root": "auto"}, "Set root to"),
         ({"root": "minio://mlpipeline/out"}, "minio://mlpipeline/out"),
         ({"data": "/elsewhere"}, "data must be under"),
         ({"data": "projects/my-project/locations/us-central1/datasets/1"}, "managed datasets"),

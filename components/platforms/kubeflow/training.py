@@ -6,12 +6,13 @@ import time
 from datetime import datetime, timezone
 
 from kubernetes import client
+from urllib3.exceptions import HTTPError
 
 from components.deployment import Deployment
 from components.platforms.kubeflow import job_spec
 from components.platforms.kubeflow.api import Kubernetes
 from components.platforms.kubeflow.pods import ENDED, Pods, position
-from components.platforms.vertex.job_spec import timeout_seconds
+from components.platforms.vertex.job_spec import TRAINING_RETRIES, timeout_seconds
 from trainer import storage
 from trainer.errors import BudgetError, InputError, PermanentError
 from trainer.host import progress
@@ -25,7 +26,7 @@ RENEW_SECONDS = 20.0
 
 
 class JobLost(Exception):
-    """It ended without a model, and the task's retry starts another from the last checkpoint."""
+    """It ended without a model, and another may go on from the last checkpoint."""
 
 
 class _Stopped(BaseException):
@@ -44,21 +45,34 @@ class TrainingJob:
         """The job's name, or nothing if the model was there already. After a crash the job goes on, for the retry."""
         previous = signal.signal(signal.SIGTERM, _stop)
         try:
-            self._attach_or_start()
-            if self._name:
-                self._follow()
+            self._train()
         except _Stopped:
             # A cancelled step's pod stays. One that is evicted goes, and its retry wants the job.
             if not self._kubernetes.step_is_being_removed():
                 self._remove()
             raise SystemExit(128 + signal.SIGTERM) from None
-        except (PermanentError, JobLost):
+        except PermanentError:
             self._remove()
             raise
         finally:
             signal.signal(signal.SIGTERM, previous)
         self._remove()
         return self._name
+
+    def _train(self) -> None:
+        """Lost jobs are replaced here, because newer Kubeflows retry no step that fails by itself."""
+        for _ in range(1 + TRAINING_RETRIES):
+            self._attach_or_start()
+            try:
+                return self._follow() if self._name else None
+            except JobLost as lost:
+                progress.warn(f"The job {self._name} ended without a model. {lost}")
+                last = lost
+            self._remove()
+            self._name, self._pods = "", Pods(self._kubernetes)
+        raise PermanentError(
+            f"Training failed, and so did its retries. The next run continues from the last checkpoint. {last}"
+        )
 
     def _attach_or_start(self) -> None:
         kubernetes, job, found = self._kubernetes, self._job, None
@@ -90,10 +104,18 @@ class TrainingJob:
         # In a thread, so that a node that is slow to give its log cannot cost the job its lease.
         threading.Thread(target=self._keep_renewing, args=(done,), daemon=True).start()
         try:
-            while not self._has_finished():
+            while not self._look():
                 time.sleep(POLL_SECONDS * max(1, self._job.settings.replicas // REPLICAS_FOR_A_POLL))
         finally:
             done.set()
+
+    def _look(self) -> bool:
+        """An outage of the cluster's API, as in an upgrade, does not stop the replicas."""
+        try:
+            return self._has_finished()
+        except (client.ApiException, HTTPError) as error:
+            self._pods.say("job", f"Waiting for Kubernetes to answer: {getattr(error, 'reason', error)}")
+            return False
 
     def _has_finished(self) -> bool:
         job = self._job
@@ -112,7 +134,7 @@ class TrainingJob:
         if failure and not held:
             raise failure.as_error()
         if found is None:
-            raise JobLost(f"The job {self._name} was deleted.")
+            raise JobLost("It was deleted.")
         if ending := _condition(found, "Failed", "FailureTarget"):
             raise self._fault(found, ending)
         self._explain_missing(found, sum(pod.status.phase not in ENDED for pod in pods))

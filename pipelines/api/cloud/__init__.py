@@ -174,7 +174,7 @@ def pause_schedule(
 def resume_schedule(
     name: str, *, platform: str | None = None, config: Location | None = None
 ) -> results.ScheduleState:
-    """Starts runs again; missed ones are not made up."""
+    """Starts runs again. Only Kubeflow makes up the last missed one."""
     return _change_schedule(name, "active", platform, config)
 
 

@@ -217,7 +217,7 @@ def pause(name: str, platform: str | None, config_file: str | None, as_json: boo
 @click.argument("name")
 @host_options
 def resume(name: str, platform: str | None, config_file: str | None, as_json: bool) -> None:
-    """Start runs again; missed ones are not made up."""
+    """Start runs again. Only Kubeflow makes up the last missed one."""
     _changed(api.resume_schedule(name, platform=platform, config=config_file), as_json)
 
 

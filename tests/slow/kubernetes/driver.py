@@ -157,6 +157,7 @@ class Driver(threading.Thread):
                 re.search(r"'(.+)'", placeholder)[1]
             ]
             for key, placeholder in container.get("resources", {}).items()
+            if key.endswith("Limit")
         }
         volumes = {"/minio": {"hostPath": {"path": str(disk)}}}
         volumes |= {

@@ -49,7 +49,7 @@ class KubernetesServer(LoopbackServer):
         self.created, self.pods, self.logs = [], {}, {}
         self.script = []  # one function is called after each look at the pods
         self.refusals = {}  # a message for each kind that may not be created
-        self.lost_replies = 0
+        self.lost_replies = self.outage = 0  # in requests
 
     @property
     def job(self):
@@ -92,6 +92,9 @@ class KubernetesServer(LoopbackServer):
         ).isoformat()
 
     def answer(self, request):
+        if self.outage:
+            self.outage -= 1
+            return Reply(503)
         kind, name, log = re.fullmatch(r".*/namespaces/team/(\w+)(?:/([^/]+))?(/log)?", request.path).groups()
         try:
             if log:
