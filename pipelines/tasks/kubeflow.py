@@ -1,5 +1,6 @@
 """The tasks of a template for open-source Kubeflow."""
 
+import copy
 from typing import Any
 
 from kfp import dsl
@@ -37,6 +38,7 @@ class OnKubeflow:
 
     def placed(self, task: dsl.PipelineTask) -> dsl.PipelineTask:
         kubernetes, cluster = _extension(), self.cluster
+        task.component_spec = copy.deepcopy(task.component_spec)  # every task of a component shares it
         for name, declared in task.component_spec.inputs.items():
             if name in self.placeholders:  # its default is Vertex's
                 declared.default = ""

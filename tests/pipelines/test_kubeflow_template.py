@@ -39,12 +39,7 @@ def tasks(spec):
         component.get("dag", {}).get("tasks", {})
         for component in (spec["root"], *spec["components"].values())
     ]
-    return {
-        name: task.get("dependentTasks")
-        for group in found
-        for name, task in group.items()
-        if name != "custom-training-job"
-    }
+    return {name: set(task.get("dependentTasks", [])) for group in found for name, task in group.items()}
 
 
 def test_it_is_the_same_graph_with_nothing_that_only_vertex_resolves():
@@ -58,8 +53,7 @@ def test_it_is_the_same_graph_with_nothing_that_only_vertex_resolves():
     assert form["root"] == "/data/shardline" and "strategy" not in form
     vertex = compile_template(Deployment())
     assert '"kubeflow"' not in vertex and "pipeline_google_cloud_project_id" in vertex
-    renamed = json.dumps(tasks(yaml.safe_load(vertex))).replace("custom-training-job", "train")
-    assert tasks(spec) == json.loads(renamed) | {"train": ["prepare"]}
+    assert tasks(spec) == tasks(yaml.safe_load(vertex.replace("custom-training-job", "train")))
     assert set(re.findall(r"backoffMaxDuration: (\w+)", text)) == {"31536000s"}
     assert spec["deploymentSpec"]["executors"]["exec-train"]["container"]["resources"][
         "resourceMemoryRequest"
@@ -141,9 +135,11 @@ def test_a_host_is_taken_as_a_browser_shows_it():
         pasted.require_cloud()
 
 
-def test_without_its_extension_only_kubeflow_is_refused(monkeypatch):
+def test_vertex_needs_no_extension_and_keeps_its_bytes(monkeypatch):
+    before = compile_template(Deployment())
+    assert "{{$.pipeline_root}}" in before and "{{$.pipeline_root}}" not in compile_template(on_kubeflow())
     monkeypatch.setitem(sys.modules, "kfp.kubernetes", None)
-    assert compile_template(Deployment())
+    assert compile_template(Deployment()) == before
     with pytest.raises(InputError, match="pip install"):
         compile_template(on_kubeflow())
 

@@ -230,8 +230,6 @@ def main():
             print("Published", shardline("publish")["template"], flush=True)
             check = Check(kubelet, server, folder)
             for name in [name for name in vars(Check) if not name.startswith("_")]:
-                if os.environ.get("ONLY", "") not in name:
-                    continue
                 began = time.monotonic()
                 try:
                     found = getattr(check, name)()
