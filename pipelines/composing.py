@@ -8,7 +8,8 @@ from typing import Any
 from components.deployment import Deployment
 from pipelines.compiler import compiling_for, using_kfp
 from pipelines.config import load_config
-from pipelines.template import Template, is_file
+from pipelines.template import Template
+from pipelines.template_names import is_file
 
 with using_kfp():
     from kfp import dsl

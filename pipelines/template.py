@@ -1,7 +1,6 @@
 """A compiled pipeline, ours or a user's: where its plan step gets each argument, and how to give it others."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,6 @@ from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings, format_overrides, parse_overrides, parse_settings
 
 TRAIN = "train"  # the display name of the training task
-CLASSIFIER, CUSTOM_LOOP = "shardline", "shardline-custom-loop"
 ENTRY_POINT_RULE = (
     "The custom-loop template and the setting entry_point go together. Give both --custom-loop and "
     "--set entry_point=package.module:function, or neither."
@@ -31,30 +29,6 @@ _TYPES = {
 }
 
 Spec = dict[str, Any]
-
-
-def is_file(reference: str) -> bool:
-    return "/" in reference or reference.lower().endswith((".yaml", ".yml"))
-
-
-def name_and_version(reference: str, custom_loop: bool) -> tuple[str, str]:
-    """Of a published template. A user's own pipeline is given as NAME:VERSION."""
-    if named := re.fullmatch(r"(?!sha256:)([a-z0-9-]+):(.+)", reference):
-        return named[1], named[2]
-    return CUSTOM_LOOP if custom_loop else CLASSIFIER, reference
-
-
-def publish_command(name: str) -> str:
-    option = {CLASSIFIER: "", CUSTOM_LOOP: " --custom-loop"}.get(name, " --pipeline FILE.py:NAME")
-    return f"`shardline publish{option}`"
-
-
-def require_own_name(name: str) -> None:
-    if name in (CLASSIFIER, CUSTOM_LOOP) or not re.fullmatch(r"[a-z0-9][a-z0-9-]{3,127}", name):
-        raise InputError(
-            f"A pipeline cannot be published as '{name}'. Give it a name of its own, of four or more "
-            "characters, with @dsl.pipeline(name=...)."
-        )
 
 
 def job_constants(deployment: Deployment) -> dict[str, str]:

@@ -102,9 +102,8 @@ MOVED_CONSTANTS = {
     "pipelines.cloud.calls": dict.fromkeys(
         ("LONGEST_PAUSE_SECONDS", "pauses"), "components.platforms.polling"
     ),
-    "pipelines.cloud.templates": dict.fromkeys(
-        ("CLASSIFIER", "CUSTOM_LOOP", "ENTRY_POINT_RULE"), "pipelines.template"
-    ),
+    "pipelines.cloud.templates": dict.fromkeys(("CLASSIFIER", "CUSTOM_LOOP"), "pipelines.template_names")
+    | {"ENTRY_POINT_RULE": "pipelines.template"},
     "pipelines.compiler": dict.fromkeys(("DESCRIPTIONS", "CUSTOM_LOOP_DATA"), "pipelines.graph")
     | {"UNPUBLISHED_NOTE": "pipelines.tasks.vertex"},
     "pipelines.graph": {"STEP_RETRIES": "pipelines.tasks"},

@@ -14,7 +14,8 @@ from pipelines.cloud.templates import check_tags, upload_template
 from pipelines.cloud.uploads import upload_trainer_package, with_files_uploaded
 from pipelines.compiler import compile_template
 from pipelines.config import Config
-from pipelines.template import ENTRY_POINT_RULE, Template, require_own_name
+from pipelines.template import ENTRY_POINT_RULE, Template
+from pipelines.template_names import require_own_name
 from trainer.errors import InputError
 from trainer.settings import parse_settings
 

@@ -12,7 +12,8 @@ from pipelines.cloud.calls import require_repository
 from pipelines.cloud.images import require_servable
 from pipelines.compiler import compile_template
 from pipelines.config import Config
-from pipelines.template import Template, is_file, name_and_version, publish_command
+from pipelines.template import Template
+from pipelines.template_names import is_file, name_and_version, publish_command
 from trainer import storage
 from trainer.errors import InputError
 

@@ -47,8 +47,8 @@ class Kubernetes:
                 "with a service account whose token is mounted."
             ) from None
 
-    def inheritance(self) -> Manifest:
-        """The step's own pod, for what the replicas take over from it."""
+    def own_pod(self) -> Manifest:
+        """The replicas take over its account, user and pull secrets."""
         return self._client.sanitize_for_serialization(
             self._call(self._core.read_namespaced_pod, name=self._pod)
         )

@@ -97,7 +97,7 @@ class Kubeflow:
 
         kubernetes = Kubernetes.from_inside()
         name = job_spec.new_name(settings)
-        kubernetes.try_job(job_spec.job(name, settings, run, self.deployment, kubernetes.inheritance()))
+        kubernetes.try_job(job_spec.job(name, settings, run, self.deployment, kubernetes.own_pod()))
 
     def step_resources(self, count: int, total_bytes: int) -> tuple[str, str]:
         """No more than a replica without GPUs, since a larger pod may fit no node."""

@@ -86,15 +86,9 @@ class TrainingJob:
             if model_folder.is_complete(job.model):
                 return
             self._name = job_spec.new_name(job.settings)
+            step, download = kubernetes.own_pod(), self._download_bytes
             found = kubernetes.create_job(
-                job_spec.job(
-                    self._name,
-                    job.settings,
-                    job.run,
-                    self._deployment,
-                    kubernetes.inheritance(),
-                    self._download_bytes,
-                )
+                job_spec.job(self._name, job.settings, job.run, self._deployment, step, download)
             )
             progress.say(f"Started the job {self._name} in the namespace {kubernetes.namespace}")
         kubernetes.create_service(job_spec.service(self._name, found.metadata.uid))

@@ -14,14 +14,8 @@ from pipelines.config import Config, KubeflowTable
 from pipelines.kubeflow import runs, versions
 from pipelines.kubeflow.schedules import Schedules, six_fields
 from pipelines.kubeflow.server import Server
-from pipelines.template import (
-    ENTRY_POINT_RULE,
-    Template,
-    is_file,
-    name_and_version,
-    publish_command,
-    require_own_name,
-)
+from pipelines.template import ENTRY_POINT_RULE, Template
+from pipelines.template_names import is_file, name_and_version, publish_command, require_own_name
 from trainer.errors import InputError
 from trainer.settings import parse_settings
 
