@@ -1,4 +1,4 @@
-"""From embeddings and labels to what deserves a look. Each cut-off is relative to the set's own distances."""
+"""From embeddings and labels to what deserves a look. Cut-offs are relative to the set's own distances."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from components.data.versions.copies.groups import Groups
 
 # A near copy is at most this share as far as the tenth nearest image, seen from either of the two.
 NEAR_COPY = 0.3
+# In a small set the tenth nearest shows something else, and any two flowers of a kind would pass for copies.
+LONGEST_REACH = 0.5
 STRAY_FENCE = 2.0  # in spans between the quartiles, above the upper one
 
 
@@ -60,6 +62,7 @@ def _near_copies(neighbours: Neighbours) -> np.ndarray:
         return np.empty((0, 2), np.int64)
     # The tenth nearest of a burst of frames is one of them.
     reach = np.maximum(neighbours.distances[:, -1], np.median(neighbours.distances[:, -1]) / 3)
+    reach = np.minimum(reach, LONGEST_REACH)
     shares = neighbours.distances / np.maximum(1e-12, np.minimum(reach[:, None], reach[neighbours.rows]))
     rows, places = np.nonzero(shares < NEAR_COPY)
     order = np.argsort(shares[rows, places], kind="stable")

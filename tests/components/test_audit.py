@@ -47,6 +47,12 @@ def test_a_burst_of_more_frames_than_there_are_neighbours_is_a_group():
     assert detect(vectors, labels, NO_PAIRS).groups == [list(range(14))]
 
 
+def test_look_alikes_are_no_copies_where_each_kind_has_few_images():
+    vectors, labels = clouds(classes=8, each=6, apart=1.8)
+    vectors[1] = vectors[0] + vectors[7] / 20
+    assert detect(vectors, labels, NO_PAIRS).groups == [[0, 1]]
+
+
 def test_one_class_under_two_names_is_a_confused_pair():
     vectors, labels = clouds()
     labels[:100:2] = 5
