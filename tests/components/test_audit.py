@@ -48,7 +48,8 @@ def test_a_burst_of_more_frames_than_there_are_neighbours_is_a_group():
 
 
 def test_look_alikes_are_no_copies_where_each_kind_has_few_images():
-    vectors, labels = clouds(classes=8, each=6, apart=1.8)
+    labels = np.repeat(np.arange(8), 6)
+    vectors = np.hstack([2 * np.eye(8)[labels], np.eye(48)])  # 0.2 apart within a kind
     vectors[1] = vectors[0] + vectors[7] / 20
     assert detect(vectors, labels, NO_PAIRS).groups == [[0, 1]]
 
