@@ -47,7 +47,7 @@ class Deployment(BaseModel):
     default_gpu_build: bool = False  # the GPU image is known to have the Dockerfile's own CUDA build
     # With a package, the job runs it on a pre-built container and not in the images above.
     package_uri: str = ""
-    package_code: str = ""  # names the training code in a package that Shardline built
+    package_code: str = ""  # the training version of a package that Shardline built
     prebuilt_image: str = ""  # blank: Google's newest for the hardware
     root: str = ""  # the default of the template's `root` parameter
     service_account: str = ""  # blank: that of the pipeline run

@@ -36,7 +36,8 @@ class RunPlan(Document):
     project: str  # blank on a laptop and on Kubeflow, where the registry is a folder
     region: str
     code_version: str
-    training_code: str = ""  # names the code and libraries that shape a model; blank in the first plans
+    training_code: str = ""  # the training version; blank in the first plans
+    libraries: dict[str, str] = {}  # their versions in the steps
     data_fingerprint: str  # of the frozen listing
     data_count: int = 0
     data_bytes: int = 0

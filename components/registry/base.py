@@ -26,6 +26,7 @@ class Lineage(Document):
     dataset: str
     dataset_fingerprint: str
     code_version: str
+    libraries: dict[str, str] = {}
     settings: dict[str, Any]
     accuracy: float
     test_images: int

@@ -19,8 +19,8 @@ from components.history.run_plan import RunPlan
 from components.history.run_record import last_finished, now, record_unchanged
 from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
-from components.jobs.training_code import training_code
 from components.jobs.training_job import store_code, training_key, unused_force_token
+from components.jobs.training_version import library_versions, training_version
 from components.platforms import platform_of
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.registry import Registry, open_registry
@@ -97,7 +97,7 @@ def plan_run(
     corrections = Corrections() if isinstance(found, OwnRecords) else corrections_for(settings, found)
     decided = [corrections.model_dump()] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
-    version = training_code(deployment)
+    version = training_version(deployment)
     inputs = (
         version,
         packed and hashlib.sha256(packed).hexdigest(),
@@ -116,6 +116,7 @@ def plan_run(
         region=region,
         code_version=code_version(deployment),
         training_code=version,
+        libraries=library_versions(),
         data_fingerprint=found.fingerprint,
         data_count=found.count,
         data_bytes=found.total_bytes,

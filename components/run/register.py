@@ -178,6 +178,7 @@ def _lineage(plan: RunPlan, evaluation: Evaluation) -> Lineage:
         dataset=evaluation.dataset,
         dataset_fingerprint=evaluation.dataset_fingerprint,
         code_version=plan.code_version,
+        libraries=plan.libraries,
         settings=plan.settings.model_dump(mode="json"),
         accuracy=evaluation.metrics.accuracy,
         test_images=evaluation.metrics.count,

@@ -265,6 +265,7 @@ class ModelVersion(Result):
     dataset: str = ""
     dataset_fingerprint: str = ""
     code_version: str = ""
+    libraries: dict[str, str] = {}
     settings: dict[str, Any] = {}
     accuracy: float | None = None
     test_images: int | None = None

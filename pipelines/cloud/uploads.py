@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from components.jobs.training_code import own_code
+from components.jobs.training_version import training_version
 from pipelines.cloud.build import packing
 from pipelines.config import is_local_path
 from trainer import storage
@@ -19,7 +19,7 @@ def upload_trainer_package(root: str) -> dict[str, str]:
     project = packing.trainer_project()
     name, sdist = packing.build_sdist(project)
     location = upload_once(root, packing.content_hash(project), name, sdist)
-    return {"package_uri": location, "package_code": own_code()}
+    return {"package_uri": location, "package_code": training_version()}
 
 
 def with_files_uploaded(root: str, typed: Mapping[str, Any]) -> dict[str, Any]:

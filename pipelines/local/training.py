@@ -13,7 +13,7 @@ from components.evaluation.release import calibrating
 from components.jobs import training_job
 from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
-from components.jobs.training_code import training_code
+from components.jobs.training_version import training_version
 from components.platforms.vertex import job_spec
 from pipelines.local.job import stand_in
 from pipelines.local.runner import new_run_id, run_module
@@ -102,7 +102,7 @@ def job_for(data: str, out: str, settings: Settings, run_id: str, rented: bool =
         None if settings.code == "none" else user_code.pack(settings.code), workspace
     )
     job = training_job.new_job(settings, storage.absolute(data), workspace, run_id, code=code)
-    version = training_code()
+    version = training_version()
     if settings.entry_point == "none":
         dataset = Dataset.open(data)
         check_model(settings.model)

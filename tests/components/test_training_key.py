@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 from components.deployment import Deployment
-from components.jobs.training_code import training_code
+from components.history.run_plan import RunPlan
+from components.jobs.training_version import training_version
 from tests.support import CHECKOUT
 from tests.support.image_sets import fill
 
 PLAN = """
 from components.deployment import Deployment
-from components.plan import plan_run
-from components.prepare_step import draft_job
+from components.run.plan import plan_run
+from components.run.prepare_step import draft_job
 from trainer.settings import Settings
 
 plan, _ = plan_run("images", "out", Settings(model="own:build"), Deployment(), "run", "", "")
@@ -30,7 +31,7 @@ def planned():
 
 
 def edit(name, old, new):
-    file = Path("upgrade/trainer", name)
+    file = Path("upgrade", name)
     assert old in file.read_text()
     file.write_text(file.read_text().replace(old, new, 1))
 
@@ -48,29 +49,22 @@ def before(tmp_path):
     return planned()
 
 
-def test_an_upgrade_that_leaves_training_alone_keeps_signature_and_key(before):
-    edit("serve.py", 'or "8080"', 'or "8081"  # another port')
-    edit("training/loop.py", "Trains an image", "Teaches an image")
-    edit("training/loop.py", "import math\n", "import json\nimport math  # for ceil\n\n\n")
+def test_other_wording_and_other_libraries_keep_signature_and_key(before):
+    edit("trainer/training/loop.py", "Validating epoch", "Checking epoch")
+    install("torch")
+    install("timm")
     assert planned() == before
+    assert RunPlan.of_run("out/image-classifier/runs/run").libraries["timm"] == "99"
 
 
-@pytest.mark.parametrize(
-    "upgrade",
-    [
-        lambda: edit("training/loop.py", "class_counts == 0", "class_counts <= 1"),
-        lambda: install("torch"),
-        lambda: install("timm"),
-    ],
-)
-def test_other_training_code_or_libraries_train_again(before, upgrade):
-    upgrade()
+def test_a_raised_version_trains_again(before):
+    edit("components/jobs/training_version.py", "TRAINING_VERSION = ", "TRAINING_VERSION = 1 + ")
     assert not set(planned()) & set(before)
 
 
 def test_a_package_counts_by_its_training_code_where_that_is_known():
     def of(uri, code):
-        return training_code(Deployment(package_uri=f"gs://b/{uri}.tar.gz", package_code=code))
+        return training_version(Deployment(package_uri=f"gs://b/{uri}.tar.gz", package_code=code))
 
     assert of("a", "same") == of("b", "same") != of("a", "other")
     assert of("a", "") != of("b", "")

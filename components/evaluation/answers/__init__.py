@@ -46,7 +46,8 @@ def answers_file(plan: RunPlan, model: ModelFolder, dataset: Dataset, ending: st
 
 def stamp_of(plan: RunPlan, model: ModelFolder) -> str:
     """Of all the model's files, and of the code that runs it."""
-    return digest(model.completion.sha256, plan.code_version, plan.training_code, plan.settings.precision)
+    code = plan.code_version, plan.training_code, *plan.libraries.values()
+    return digest(model.completion.sha256, *code, plan.settings.precision)
 
 
 def outputs_of(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> Outputs:
