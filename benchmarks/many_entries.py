@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from components.data.listing import LISTED, Listing, ListingHeader
+from trainer.data.augmentation import Augmentation
 from trainer.data.dataset import INDEX_ROW, TRAINING_SPLITS, Dataset, Manifest, Shard, Split
 from trainer.data.decoding import cache
 from trainer.data.loader import Loader
@@ -57,7 +58,7 @@ def resume_a_rank(folder: Path) -> None:
         order = SampleOrder(dataset.count("train"), 4096, seed=0)
         start = 8 * order.steps_per_epoch - 1
         for samples in order.steps(start, start + 2, rank=5, world_size=64):
-            loader.augmented(samples, 0.4, True)
+            loader.augmented(samples, Augmentation(0.4, flip=True))
 
 
 def main() -> None:

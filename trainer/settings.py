@@ -28,18 +28,6 @@ _MAY_BE_NONE = (
     *("label_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _LOWER_CASE = ("hardware", "class_weights", "precision", "fit", "endpoint_machine")
-# At their defaults these are in no signature, so that a run from before they existed is still unchanged.
-_SIGNED_ONLY_IF_SET = (
-    "sheet",
-    "label_pattern",
-    "exclude",
-    "class_names",
-    "corrections",
-    "task",
-    "progressive",
-    "target_precision",
-    *SPLIT_LISTS,
-)
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -144,7 +132,7 @@ class Settings(BaseModel):
     fit: Literal["auto", "crop", "pad", "squash"] = _setting(
         "training",
         "auto",
-        "How an image becomes a square: crop, pad or squash. auto: squash where a crop would lose half.",
+        "How an image becomes a square: crop, pad or squash. auto: squash, which keeps all of it.",
     )
     epochs: int = _setting("training", 10, "Passes over the training images, 1 to 100,000.", ge=1, le=100_000)
     progressive: bool = _setting(
@@ -170,20 +158,19 @@ class Settings(BaseModel):
     )
     weight_decay: float = _setting("training", 0.01, "AdamW's weight decay, 0 to 1.", ge=0, le=1)
     label_smoothing: float = _setting("training", 0.1, "Label smoothing, from 0 to below 1.", ge=0, lt=1)
-    augment: Literal["photo", "any_way_up", "text", "none"] = _setting(
+    augment: Literal["auto", "photo", "any_way_up", "text", "none"] = _setting(
         "training",
-        "photo",
-        "photo: crops and mirroring. any_way_up: also quarter turns. text: slight crops and no mirroring. Or none.",
+        "auto",
+        "auto: the whole image, shrunk and moved a little. photo: crops and mirroring. any_way_up: also quarter "
+        "turns. text: slight crops and no mirroring. Or none.",
     )
-    min_crop_area: float = _setting(
+    min_crop_area: Annotated[float, Field(gt=0, le=1)] | Auto = _setting(
         "training",
-        0.4,
-        "Smallest share of an image that a random crop keeps; above 0, at most 1.",
-        gt=0,
-        le=1,
+        "auto",
+        "Smallest share of an image that a random crop keeps; above 0, at most 1. auto: as augment says.",
     )
-    flip: bool = _setting(
-        "training", True, "Mirror half of the training images. Turn off for text or digits."
+    flip: bool | Auto = _setting(
+        "training", "auto", "Mirror half of the training images: true, false, or auto for as augment says."
     )
     mixup: float = _setting("training", 0.0, "Mixup's alpha, 0 to 10; 0 is off.", ge=0, le=10)
     class_weights: Literal["auto", "none", "balanced"] = _setting(
@@ -354,12 +341,7 @@ class Settings(BaseModel):
         return class_name in names_in(self.retire_classes)
 
     def of_groups(self, *groups: Group) -> dict[str, Any]:
-        unset = {
-            name for name in _SIGNED_ONLY_IF_SET if getattr(self, name) == Settings.model_fields[name].default
-        }
-        return {
-            name: value for name, value in self.model_dump(exclude=unset).items() if group_of(name) in groups
-        }
+        return {name: value for name, value in self.model_dump().items() if group_of(name) in groups}
 
 
 def group_of(name: str) -> str:

@@ -24,7 +24,6 @@ def space_for(settings: Settings, dataset: Dataset, workspace: Workspace) -> Spa
     changes = {
         "model": backbone.architecture,
         "image_size": backbones.fitting_size(backbone.architecture, linear.image_size),
-        "fit": "squash" if settings.fit == "auto" else settings.fit,
     }
     return Space.of(backbone.weights, models.describe_for(settings.model_copy(update=changes), dataset))
 

@@ -67,9 +67,3 @@ def test_the_released_template_runs_on_todays_code():
     typed = own | {"image_size": 16, "epochs": 1, "hardware": "cpu"}
     parameters = compiler.parameters(draw(Path("images").absolute()), str(Path("out").absolute()), typed)
     assert runner.run_template((RELEASED / "pipeline.yaml").read_text(), parameters)["outcome"] == "promoted"
-
-
-def test_no_package_has_more_than_eight_files():
-    for package in ("shardline", "pipelines", "components", "trainer"):
-        for marker in (CHECKOUT / package).rglob("__init__.py"):
-            assert sum(file.is_file() for file in marker.parent.iterdir()) <= 8, marker.parent

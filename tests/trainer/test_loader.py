@@ -14,6 +14,7 @@ from torchvision.transforms import RandomResizedCrop
 
 from tests.support.image_sets import picture, prepared, put
 from trainer.data import records
+from trainer.data.augmentation import Augmentation
 from trainer.data.decoding import cache, transforms
 from trainer.data.decoding.budget import LENT_SLOTS, budget_for
 from trainer.data.decoding.regions import RegionDecoder
@@ -147,7 +148,9 @@ def test_workers_and_the_cache_change_no_pixel(dataset):
 def test_a_request_may_ask_for_smaller_images(dataset, workers, cached):
     def read(image_size, sizes, *options):
         with Loader(dataset, ["train"], 6, image_size, *options) as loader:
-            request = loader.augmented(next(SampleOrder(dataset.count("train"), 6, 0).steps(0, 1)), 0.3, True)
+            request = loader.augmented(
+                next(SampleOrder(dataset.count("train"), 6, 0).steps(0, 1)), Augmentation(0.3, flip=True)
+            )
             return [images for images, _ in loader.read(request._replace(size=size) for size in sizes)]
 
     sizes = [8, 0, 17, 24, 8]

@@ -58,14 +58,17 @@ def test_crops_of_any_fit_lie_inside_the_image(height, width, fit, min_area):
 @pytest.mark.parametrize(
     ("settings", "count"),
     [
-        ({}, 2),
+        ({}, 1),
+        ({"flip": True}, 2),
+        ({"augment": "photo"}, 2),
+        ({"augment": "text", "flip": True}, 2),
         ({"augment": "any-way-up"}, 8),
         ({"augment": "any_way_up", "flip": False}, 4),
         ({"augment": "text"}, 1),
     ],
 )
 def test_each_preset_gives_its_own_orientations(settings, count):
-    _, flip, turn = augmentation_for(parse_settings(settings))
+    _, flip, turn, _ = augmentation_for(parse_settings(settings))
     image = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
     found = set()
     for crop in transforms.random_crops(

@@ -59,12 +59,6 @@ def job_of(job: Job, candidate: Candidate) -> Job:
     changes: dict[str, object] = {"model": candidate.model, "image_size": candidate.image_size}
     changes |= {"epochs": candidate.epochs or 1}
     weights = storage.join(Workspace(job.output).inputs, candidate.weights)
-    if candidate.kind != "published":
-        # The backbone is given the whole image, and a typed rate is meant for a ResNet.
-        changes |= {
-            "fit": "squash" if job.settings.fit == "auto" else job.settings.fit,
-            "learning_rate": "auto",
-        }
     if candidate.kind == "backbone":
         weights = storage.join(job_of(job, job.lineup[0]).model, model_folder.WEIGHTS)
     return job.model_copy(

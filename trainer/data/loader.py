@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from trainer.data.augmentation import PHOTO_CROP_AREA, Augmentation
 from trainer.data.dataset import Dataset, local_copies
 from trainer.data.decoding import cache as decoded_cache
 from trainer.data.decoding import transforms
@@ -23,7 +24,7 @@ from trainer.data.decoding.filler import Filler, Setup, squares
 from trainer.data.order import SampleOrder, Samples
 from trainer.errors import InputError
 from trainer.host import progress
-from trainer.settings import CENTRE_CROP_FRACTION, Settings
+from trainer.settings import CENTRE_CROP_FRACTION
 from trainer.workspace.model_folder import Preprocessing
 
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -46,7 +47,7 @@ def batches(
     epochs: int = 1,
     cache: bool = False,
     seed: int = 0,
-    min_crop_area: float = Settings().min_crop_area,
+    min_crop_area: float = PHOTO_CROP_AREA,
     flip: bool = True,
     crop_fraction: float = CENTRE_CROP_FRACTION,
     fit: str = "crop",
@@ -64,7 +65,8 @@ def batches(
         if split == "train":
             order = SampleOrder(dataset.count(split), batch_size, seed, drop_last=False)
             steps = order.steps(0, epochs * order.steps_per_epoch)
-            yield from loader.read(loader.augmented(samples, min_crop_area, flip, fit) for samples in steps)
+            how = Augmentation(min_crop_area, flip)
+            yield from loader.read(loader.augmented(samples, how, fit) for samples in steps)
         else:
             rows = loader.rows(split)
             passes = (loader.centred(rows, crop_fraction, fit) for _ in range(epochs))
@@ -134,14 +136,14 @@ class Loader(contextlib.ExitStack):
     def rows(self, split: str) -> np.ndarray:
         return np.arange(self._spans[split].start, self._spans[split].stop)
 
-    def augmented(
-        self, samples: Samples, min_area: float, flip: bool, fit: str = "crop", turn: bool = False
-    ) -> Request:
+    def augmented(self, samples: Samples, how: Augmentation, fit: str = "crop") -> Request:
         rows = samples.indices + self._spans["train"].start
-        images = self.index[rows]
+        heights, widths = self.index["height"][rows], self.index["width"][rows]
         crops = transforms.random_crops(
-            images["height"], images["width"], samples.keys, min_area, flip, fit, turn
+            heights, widths, samples.keys, how.min_crop_area, how.flip, fit, how.turn
         )
+        if how.margins and how.min_crop_area == 1 and fit != "crop":
+            crops[:, :4] = transforms.random_margins(heights, widths, samples.keys)
         crops[:, -1] |= transforms.TRAINING
         return Request(rows, crops)
 

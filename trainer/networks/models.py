@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import timm
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
@@ -20,8 +19,6 @@ from trainer.settings import CENTRE_CROP_FRACTION, Settings
 from trainer.workspace.model_folder import ModelConfig, Preprocessing
 
 UNKNOWN_LICENCE = "unknown"
-# Past this ratio of the sides, a centre crop sees under half of an image.
-LONG_ASPECT = 1.55
 TIMM_CROP_MODES = {"crop": "center", "pad": "border", "squash": "squash"}
 
 
@@ -89,7 +86,7 @@ def describe(
 
 def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
     manifest = dataset.manifest
-    fit = _usual_fit(dataset) if settings.fit == "auto" else settings.fit
+    fit = "squash" if settings.fit == "auto" else settings.fit
     config = describe(
         settings.model,
         manifest.classes,
@@ -100,12 +97,6 @@ def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
         manifest.restart_markers,
     )
     return config.model_copy(update={"task": dataset.task.name})
-
-
-def _usual_fit(dataset: Dataset) -> str:
-    index = dataset.index("train")
-    sides = np.sort(np.stack([index["height"], index["width"]]), axis=0)
-    return "squash" if np.median(sides[1] / sides[0]) > LONG_ASPECT else "crop"
 
 
 def licence_of(architecture: str) -> str:

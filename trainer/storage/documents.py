@@ -4,7 +4,7 @@ import json
 import random
 import time
 from collections.abc import Callable
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -32,6 +32,11 @@ class Document(BaseModel):
         """Lower than FORMAT_VERSION where an older release would read this very file rightly."""
         return self.FORMAT_VERSION
 
+    @classmethod
+    def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        """The fields of a file of this version, with the meaning that they have today."""
+        return fields
+
     def to_bytes(self, exclude: set[str] | None = None) -> bytes:
         header = {"format": self.FORMAT, "format_version": self.version_needed()}
         return json.dumps(header | self.model_dump(mode="json", exclude=exclude), indent=1).encode()
@@ -44,8 +49,8 @@ class Document(BaseModel):
                 fields = {"format": cls.FORMAT, "format_version": 1} | fields
             if fields.pop("format") != cls.FORMAT:
                 raise ValueError("it is another kind of file")
-            refuse_newer(location, fields.pop("format_version"), cls.FORMAT_VERSION)
-            return cls.model_validate(fields)
+            refuse_newer(location, version := fields.pop("format_version"), cls.FORMAT_VERSION)
+            return cls.model_validate(cls.migrated(fields, version))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             detail = f"bad field {error.errors()[0]['loc']}" if isinstance(error, ValidationError) else error
             raise CorruptDataError(

@@ -172,9 +172,9 @@ def _requests(
 ) -> Iterator[Request]:
     """Training and validation as one stream, so that the loader works ahead across each boundary."""
     shares = order.steps(steps.start, steps.stop, session.rank, session.world_size)
-    min_crop_area, flip, turn = augmentation_for(session.settings)
+    augmentation = augmentation_for(session.settings)
     for step, samples in zip(steps, shares, strict=True):
-        yield loader.augmented(samples, min_crop_area, flip, fit, turn)._replace(size=size_at(step))
+        yield loader.augmented(samples, augmentation, fit)._replace(size=size_at(step))
         if (step + 1) % order.steps_per_epoch == 0:
             yield from validation
 

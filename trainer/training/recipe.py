@@ -1,10 +1,10 @@
 """The batch size and learning rate that `auto` stands for."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
+from trainer.data.augmentation import PHOTO_CROP_AREA, Augmentation
 from trainer.errors import InputError
 from trainer.settings import Settings
 from trainer.storage.documents import Document
@@ -23,10 +23,13 @@ TEXT_CROP_AREA = 0.9
 EARLY_SIDE, SMALLEST_EARLY_SIZE, STRIDE = 0.7, 96, 32
 
 
-class Augmentation(NamedTuple):
-    min_crop_area: float
-    flip: bool
-    turn: bool
+AUGMENTATIONS = {
+    "auto": Augmentation(margins=True),
+    "photo": Augmentation(PHOTO_CROP_AREA, flip=True),
+    "any_way_up": Augmentation(PHOTO_CROP_AREA, flip=True, turn=True),
+    "text": Augmentation(TEXT_CROP_AREA),
+    "none": Augmentation(),
+}
 
 
 class Recipe(Document):
@@ -68,11 +71,14 @@ def learning_rate_for(
 
 
 def augmentation_for(settings: Settings) -> Augmentation:
-    if settings.augment == "none":
-        return Augmentation(1.0, flip=False, turn=False)
-    if settings.augment == "text":
-        return Augmentation(max(TEXT_CROP_AREA, settings.min_crop_area), flip=False, turn=False)
-    return Augmentation(settings.min_crop_area, settings.flip, turn=settings.augment == "any_way_up")
+    """Only the user knows whether a mirror image keeps its label, and whether the edges matter."""
+    usual = AUGMENTATIONS[settings.augment]
+    if settings.augment == "auto" and settings.fit == "crop":  # the user has given up the edges
+        usual = usual._replace(min_crop_area=PHOTO_CROP_AREA)
+    return usual._replace(
+        min_crop_area=usual.min_crop_area if settings.min_crop_area == "auto" else settings.min_crop_area,
+        flip=usual.flip if settings.flip == "auto" else settings.flip,
+    )
 
 
 def early_size_for(settings: Settings) -> tuple[int, int]:
@@ -81,7 +87,7 @@ def early_size_for(settings: Settings) -> tuple[int, int]:
     Patience might stop a training before it has seen the full size, and text needs its pixels.
     """
     size = round(EARLY_SIDE * settings.image_size / STRIDE) * STRIDE
-    is_wanted = settings.progressive and not settings.patience and settings.augment in ("photo", "any_way_up")
+    is_wanted = settings.progressive and not settings.patience and settings.augment not in ("text", "none")
     if not is_wanted or size < SMALLEST_EARLY_SIZE:
         return settings.image_size, 0
     return size, settings.epochs * 2 // 3

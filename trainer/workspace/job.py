@@ -1,7 +1,7 @@
 """The one JSON that the trainer takes."""
 
 import json
-from typing import Literal
+from typing import Any, Literal
 
 from trainer.settings import Settings
 from trainer.storage.documents import Document
@@ -31,6 +31,12 @@ class Job(Document):
     licence: str = ""  # of the starting weights
     lineup: list[Candidate] = []  # of model=auto
     from_linear_head: bool = False  # the weights come with a fitted head, so they need only a gentle push
+
+    @classmethod
+    def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        if version < 2:
+            fields["settings"].setdefault("fit", "crop")  # the only way that it had
+        return fields
 
     @property
     def checkpoints(self) -> str:

@@ -56,8 +56,10 @@ class Filler:
                 square[...] = standard.square(standard.decode(self._jpeg(file, offset, length)), rules)
                 continue
             if start == UNCACHED:
-                image = self._regions.decode(self._jpeg(file, offset, length), *crop[:4])
-                crop[:2] = 0, 0
+                top, left = max(0, crop[0]), max(0, crop[1])  # a crop may have margins
+                jpeg = self._jpeg(file, offset, length)
+                image = self._regions.decode(jpeg, top, left, min(height, crop[2]), min(width, crop[3]))
+                crop[:2] = crop[0] - top, crop[1] - left
             else:
                 image = self._cache[start : start + height * width * 3].reshape(height, width, 3)
                 if not self._cache[flag]:

@@ -9,6 +9,7 @@ from trainer.settings import CENTRE_CROP_FRACTION
 
 ASPECT_RANGE = (3 / 4, 4 / 3)
 CROP_ATTEMPTS = 10
+WIDEST_MARGINS = 0.25  # of an image's side, at both ends together
 # Past this factor, linear interpolation skips source pixels and aliases.
 LINEAR_SHRINK_LIMIT = 1.5
 # From version 5, OpenCV warps four channels sooner than it resizes three.
@@ -85,10 +86,22 @@ def random_crops(
     return np.stack([top, left, height, width, bits], axis=1).astype(np.int64)
 
 
+def random_margins(heights: np.ndarray, widths: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """N x 4: crops that reach past the image's edges, so that each holds all of it."""
+    draws, sides = uniform(keys, 4), np.column_stack([heights, widths]).astype(np.int64)
+    # Mostly narrow, since a finished model is shown none.
+    margins = np.floor(WIDEST_MARGINS * draws[:, :2] ** 2 * sides)
+    return np.hstack([-np.floor(draws[:, 2:] * (margins + 1)), sides + margins]).astype(np.int64)
+
+
 def crop_into(square: np.ndarray, image: np.ndarray, crop: list[int]) -> None:
-    """A fourth channel of `image` is ignored."""
+    """A fourth channel of `image` is ignored. A crop lies inside the image, or holds all of it."""
     top, left, height, width, bits = crop
-    region = image[top : top + height, left : left + width]
+    if height > image.shape[0] or width > image.shape[1]:
+        below, after = top + height - image.shape[0], left + width - image.shape[1]
+        region = cv2.copyMakeBorder(image, -top, below, -left, after, cv2.BORDER_CONSTANT, value=PADDING)
+    else:
+        region = image[top : top + height, left : left + width]
     # The second limit is for strips, along which four samples are too few.
     suits_warp = QUICK_WARP and SMALL_CROP < max(height, width) <= LINEAR_SHRINK_LIMIT * min(height, width)
     if bits & TRAINING and suits_warp and not bits & PADDED:
