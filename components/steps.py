@@ -8,6 +8,7 @@ from typing import NamedTuple
 from kfp import dsl
 from kfp.dsl import HTML, ClassificationMetrics, Dataset, Input, Metrics, Model, Output
 
+from components import form
 from components.deployment import UNPUBLISHED_IMAGE
 from components.platforms.vertex import placeholders
 from trainer.settings import Settings
@@ -53,7 +54,7 @@ def plan(
             f"The image is older than this template ({error}). Run `shardline publish`."
         ) from None
 
-    return entries.plan(steps_version=3, **arguments)
+    return entries.plan(steps_version=4, **arguments)
 
 
 PLACEHOLDERS = {
@@ -65,8 +66,9 @@ PLACEHOLDERS = {
 }
 # The real defaults. The copied source cannot refer to them, and a runner would fill in placeholders there.
 for _name, _input in plan.component_spec.inputs.items():
-    _field = Settings.model_fields.get(_name)
-    _input.default = _field.default if _field else PLACEHOLDERS.get(_name, _input.default)
+    _input.default = (
+        form.default_of(_name) if _name in Settings.model_fields else PLACEHOLDERS.get(_name, _input.default)
+    )
 
 
 # `cpu` and `memory` are inputs because the compiler cannot otherwise use them as limits inside a condition.

@@ -9,6 +9,7 @@ from kfp import dsl
 
 from components import steps
 from components.deployment import Deployment
+from components.form import default_of, description_of
 from pipelines.tasks import Tasks
 from pipelines.template import plan_arguments
 from trainer.settings import Settings
@@ -128,7 +129,7 @@ def _with_result(
     fields = {field: kind for field, kind in fields.items() if field not in target.left_out}
     descriptions = {**descriptions, **target.descriptions}
     values = {"root": deployment.root or "auto"}
-    values |= {field: kind(Settings.model_fields[field].default) for field, kind in fields.items()}
+    values |= {field: kind(default_of(field)) for field, kind in fields.items()}
     values |= {"overrides": "none"} | plan_arguments(defaults or {}, fields)
     either = inspect.Parameter.POSITIONAL_OR_KEYWORD
     form = [inspect.Parameter("data", either, annotation=str)]
@@ -154,7 +155,7 @@ def _with_result(
         pipeline_root=target.pipeline_root,
     )
     for field, parameter in pipeline.pipeline_spec.root.input_definitions.parameters.items():
-        parameter.description = descriptions.get(field) or Settings.model_fields[field].description
+        parameter.description = descriptions.get(field) or description_of(field)
     return mailing(pipeline, deployment.emails)
 
 

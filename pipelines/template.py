@@ -8,6 +8,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from components.deployment import UNPUBLISHED_IMAGE, Deployment
+from components.form import filled_in
 from components.platforms.vertex import placeholders
 from components.run.file_uri import to_parameter
 from trainer import storage
@@ -131,7 +132,7 @@ class Template:
     def settings(self) -> dict[str, Any]:
         """What a run gets when nothing is filled in."""
         values = {name: self._source(name).value for name in self._fields()}
-        return {name: value for name, value in values.items() if value is not None} | self.overrides
+        return filled_in(values) | self.overrides
 
     @property
     def deployment(self) -> Deployment:

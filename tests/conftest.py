@@ -8,6 +8,7 @@ from hypothesis import settings
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["CLOUDSDK_CONFIG"] = os.path.join(os.devnull, "gcloud")
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
+os.environ["HF_HUB_OFFLINE"] = "1"
 # So that CPUs with and without bf16 compute alike. The tests of bf16 ask for it themselves.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 # Tests run side by side, where threads that spin as they wait take the cores from each other.

@@ -10,6 +10,7 @@ from components.audit.opinions import judge_for
 from components.data.corrections import Corrections
 from components.data.data_report.browsing import Images
 from trainer import storage
+from trainer.data.groups import with_copy_in_train
 from trainer.host import progress
 from trainer.workspace import FINDINGS, REVIEW
 
@@ -29,4 +30,4 @@ def audit(images: Images, vectors: np.ndarray, corrections: Corrections, folder:
     found, page = findings.findings_of(images, detected), storage.join(folder, REVIEW)
     found.save(storage.join(folder, FINDINGS))
     storage.write_bytes(page, review.render(images, detected, found, corrections).encode())
-    return Audit(found, page, findings.with_copy_in_train(images, detected.copies))
+    return Audit(found, page, with_copy_in_train(images.dataset, detected.copies))

@@ -4,15 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from components.audit.neighbours import NEIGHBOURS, Neighbours, nearest
 from components.audit.opinions import Judge, Opinions, single
 from components.audit.opinions.single import Confusion
 from components.data.versions.copies.groups import Groups
+from trainer.data.neighbours import near_copies, nearest, unit_length
 
-# A near copy is at most this share as far as the tenth nearest image, seen from either of the two.
-NEAR_COPY = 0.3
-# In a small set the tenth nearest shows something else, and any two flowers of a kind would pass for copies.
-LONGEST_REACH = 0.5
 STRAY_FENCE = 2.0  # in spans between the quartiles, above the upper one
 
 
@@ -32,13 +28,12 @@ def detect(
     vectors: np.ndarray, labels: np.ndarray, same_pixels: np.ndarray, judge: Judge = single.opinions_on
 ) -> Detected:
     """`same_pixels` are pairs that are already known to be copies."""
-    unit = vectors.astype(np.float32)
-    unit /= np.maximum(1e-12, np.sqrt(np.einsum("ij,ij->i", unit, unit)))[:, None]
+    unit = unit_length(vectors)
     neighbours = nearest(unit)
-    copies = np.concatenate([same_pixels, _near_copies(neighbours)])
+    copies = np.concatenate([same_pixels, near_copies(neighbours)])
     groups, units = Groups(), np.arange(len(labels))
-    for first, second in copies.tolist():
-        groups.join(first, second)
+    for place, (first, second) in enumerate(copies.tolist()):
+        groups.join(first, second, bounded=place >= len(same_pixels))
     for members in groups.members():
         units[members] = members[0]
 
@@ -55,15 +50,3 @@ def detect(
         spread / max(usual, 1e-12),
         opinions.confused(labels),
     )
-
-
-def _near_copies(neighbours: Neighbours) -> np.ndarray:
-    if neighbours.rows.shape[1] < NEIGHBOURS:
-        return np.empty((0, 2), np.int64)
-    # The tenth nearest of a burst of frames is one of them.
-    reach = np.maximum(neighbours.distances[:, -1], np.median(neighbours.distances[:, -1]) / 3)
-    reach = np.minimum(reach, LONGEST_REACH)
-    shares = neighbours.distances / np.maximum(1e-12, np.minimum(reach[:, None], reach[neighbours.rows]))
-    rows, places = np.nonzero(shares < NEAR_COPY)
-    order = np.argsort(shares[rows, places], kind="stable")
-    return np.column_stack([rows, neighbours.rows[rows, places]])[order]

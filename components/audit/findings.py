@@ -6,15 +6,11 @@ import numpy as np
 from pydantic import BaseModel
 
 from components.audit.detection import Detected
-from components.data import columns
 from components.data.corrections import id_text
 from components.data.data_report.browsing import Images
-from components.data.sources.rows import TEST, TRAIN
-from components.data.versions.copies.groups import LARGEST_GROUP, Groups
-from components.data.versions.copies.likeness import SIZE, alike_pairs
-from components.data.versions.state import State
-from trainer import storage
+from components.data.sources.rows import TEST
 from trainer.data.dataset import SPLITS, Dataset
+from trainer.data.groups import groups_or_singles, pairs_in, with_copy_in_train
 from trainer.storage.documents import Document
 
 
@@ -64,23 +60,8 @@ class Findings(Document):
 
 
 def same_pixels(images: Images) -> np.ndarray:
-    """The pairs that the prepare step's hash knows for copies, but for crowds of look-alikes, as from a fixed camera."""
-    stored = State.read(storage.parent(images.dataset.location))[0].likenesses
-    places = columns.positions(stored["key"], images.index["image_id"])
-    likenesses = np.zeros((len(places), SIZE), np.int8)
-    likenesses[places >= 0] = stored["likeness"][places[places >= 0]]
-    pairs, crowds = alike_pairs(likenesses, np.ones(len(places), bool)), Groups(largest=len(places))
-    for first, second in pairs.tolist():
-        crowds.join(first, second)
-    return pairs[np.array([crowds.size(first) <= LARGEST_GROUP for first in pairs[:, 0].tolist()], bool)]
-
-
-def with_copy_in_train(images: Images, copies: np.ndarray) -> np.ndarray:
-    """For each image. Never true of one in train."""
-    leaked = np.zeros(len(images.index), bool)
-    for own, other in (copies.T, copies.T[::-1]):
-        leaked[own[(images.splits[other] == TRAIN) & (images.splits[own] != TRAIN)]] = True
-    return leaked
+    """The pairs that the prepare step's hashes know for copies."""
+    return pairs_in(groups_or_singles(images.dataset).copies)
 
 
 def still_open(detected: Detected, labels: np.ndarray, confirmed: np.ndarray) -> Detected:
@@ -105,7 +86,7 @@ def findings_of(images: Images, detected: Detected) -> Findings:
             score=round(float(score), 4),
         )
 
-    leaked = np.flatnonzero(with_copy_in_train(images, detected.copies) & (images.splits == TEST))
+    leaked = np.flatnonzero(with_copy_in_train(images.dataset, detected.copies) & (images.splits == TEST))
     return Findings(
         suspect_labels=[
             Suspect(

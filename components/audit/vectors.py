@@ -15,17 +15,17 @@ CORES_FOR_EACH_WORKER = 8
 
 
 def space_for(settings: Settings, dataset: Dataset, workspace: Workspace) -> Space:
-    """The one that model=auto would use on this machine, so that a later run finds its vectors made."""
-    from components.jobs.lineup_rule import candidates_for
+    """The one that a run with these settings would use on this machine, so that it finds its vectors made."""
+    from components.jobs.auto_job import on_backbone, resolved
+    from components.jobs.lineup_rule import backbone_for, candidates_for
     from trainer.networks import backbones, models
 
-    backbone = backbones.store_backbone(settings.embedding_model, workspace.inputs)
-    linear = candidates_for(settings, dataset.count("train"), machine.cpu_count())[0]
-    changes = {
-        "model": backbone.architecture,
-        "image_size": backbones.fitting_size(backbone.architecture, linear.image_size),
-    }
-    return Space.of(backbone.weights, models.describe_for(settings.model_copy(update=changes), dataset))
+    wanted = backbone_for(settings)
+    if resolved(settings).model == "auto":
+        wanted = candidates_for(settings, dataset.count("train"), machine.cpu_count())[0]
+    ready = on_backbone(wanted, backbones.store_backbone(settings.embedding_model, workspace.inputs))
+    own = settings.model_copy(update={"model": ready.model, "image_size": ready.image_size})
+    return Space.of(ready.weights, models.describe_for(own, dataset))
 
 
 def vectors_of(images: Images, space: Space, workspace: Workspace, settings: Settings) -> np.ndarray:

@@ -66,7 +66,7 @@ class _Preparation:
             rejects = self._checked_rejects(catalogue, image_ids)
             catalogue.complete_likenesses()
             corrected = self.corrections.apply(listing, image_ids)
-            known = replace(last, likenesses=catalogue.likenesses)
+            known = replace(last, likenesses=catalogue.likenesses, details=catalogue.details)
             selection = select(corrected.listing, corrected.image_ids, known, self.settings)
             fingerprint = selection.fingerprint(conversion)
             location = storage.join(self.datasets, fingerprint)
@@ -82,6 +82,7 @@ class _Preparation:
             label_sets=selection.label_sets,
             conversion=conversion,
             restart_markers=last.header.restart_markers,
+            has_edited_copies=True,
             shards=layout.shards,
             faults={
                 key: catalogue.faults[key] for key in keys[image_ids == 0].tolist() if key in catalogue.faults
@@ -97,6 +98,8 @@ class _Preparation:
             selection.names,
             selection.edits,
             catalogue.likenesses,
+            catalogue.details,
+            selection.edited_copies,
         )
         state.commit(self.datasets, generation)
         if not existing:
@@ -109,6 +112,7 @@ class _Preparation:
             dataset, listing, selection, state, rejects, corrected.warnings
         )
         write_sources(dataset, listing, selection)
+        selection.groups.save(dataset)
         for warning in warnings:
             progress.warn(warning)
         return Prepared(dataset, self.converted, rejects, page, warnings)

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from components.audit.auditing import Audit, audit
-from components.audit.findings import same_pixels, with_copy_in_train
 from components.audit.vectors import vectors_of
 from components.data import data_report
 from components.data.data_report.browsing import Images
@@ -32,6 +31,7 @@ from components.verdict.gate import Verdict
 from components.verdict.metrics import shortened
 from trainer import storage
 from trainer.data.dataset import Dataset
+from trainer.data.groups import with_copy_in_train
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.prediction import export
@@ -71,7 +71,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
         # Before the audit, which then finds a linear head's embeddings of the test images made.
         calibration, answers = _calibrate_and_score(plan, folder, dataset, split, extras)
         audited = extras.attempt("audit", _audit, plan, folder, images)
-        leaked = audited.leaked if audited else with_copy_in_train(images, same_pixels(images))
+        leaked = audited.leaked if audited else with_copy_in_train(dataset)
         write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
         scores, leaked = answers[split], leaked[images.rows_of(split)]
         if plan.settings.trial:  # no gate, no champion and no test image

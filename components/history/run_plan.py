@@ -1,6 +1,8 @@
 """plan.json: what the plan step decided, for every later step of the run."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from pydantic import model_validator
 
 from components.deployment import Deployment
 from components.platforms import Platform, platform_of
@@ -8,7 +10,7 @@ from trainer import storage
 from trainer.settings import Settings
 from trainer.storage.documents import Document
 from trainer.workspace import CORRECTIONS, JOB, PLAN, PREPARATION, Workspace
-from trainer.workspace.job import Job
+from trainer.workspace.job import Job, migrated_settings
 
 if TYPE_CHECKING:
     from components.data.corrections import Corrections
@@ -20,11 +22,12 @@ class Preparation(Document):
     FORMAT = "shardline.preparation"
 
     warnings: list[str] = []
+    unread: list[str] = []  # some of the files that could not be opened, and may be there another day
 
 
 class RunPlan(Document):
     FORMAT = "shardline.plan"
-    FORMAT_VERSION = 2  # holds settings that version 1's reader refuses
+    FORMAT_VERSION = 3  # each holds settings that the one before lacks; 3 adds `typed`
 
     run_id: str
     started: str  # ISO 8601, UTC
@@ -32,6 +35,7 @@ class RunPlan(Document):
     source: str = ""  # how it was read, in a sentence
     root: str
     settings: Settings
+    typed: list[str] | None = None  # the settings that were given, which may equal their defaults
     deployment: Deployment
     project: str  # blank on a laptop and on Kubeflow, where the registry is a folder
     region: str
@@ -46,6 +50,19 @@ class RunPlan(Document):
     recipe: str = ""  # of all but the images that shapes a model
     force_token: str = ""
     warnings: list[str] = []
+
+    @classmethod
+    def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        settings = migrated_settings(fields["settings"], version)
+        if version < 3:
+            fields["typed"] = list(Settings(**settings).model_dump(exclude_defaults=True))
+        return fields | {"settings": settings}
+
+    @model_validator(mode="after")
+    def _remember_what_was_typed(self) -> "RunPlan":
+        self.typed = sorted(self.settings.model_fields_set if self.typed is None else self.typed)
+        self.settings = Settings.model_construct(set(self.typed), **dict(self.settings))
+        return self
 
     @property
     def workspace(self) -> Workspace:

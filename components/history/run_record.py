@@ -53,6 +53,7 @@ class Appendix(BaseModel):
     calibration: Trust | None = None
     drift: str = ""  # of the images added since the champion, in a line
     export: str = ""
+    incomplete: bool = False  # a passing fault cost it some of these, so the next run judges the model again
 
     def appendix(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Appendix.model_fields}
@@ -149,7 +150,7 @@ class RunRecord(_Findings):
 
     def result(self) -> dict[str, Any]:
         """What `run --json` prints. With many classes it is far too large for a step's output."""
-        left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs"}}
+        left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs", "lineup"}}
         result = self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
         return result | {"candidates": result["training"]["candidates"]}
 

@@ -1,16 +1,20 @@
-"""Readies a job for model=auto: the weights of its candidates, and the lineup that every attempt follows."""
+"""Readies a job's frozen backbone and, for model=auto, the lineup that every attempt follows."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from components.jobs.lineup_rule import candidates_for
+from components.jobs.lineup_rule import backbone_for, candidates_for, covers
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
-from trainer.settings import Settings
+from trainer.settings import Settings, digest
 from trainer.workspace import Workspace
 from trainer.workspace.job import Job
 from trainer.workspace.lineup import LINEUP, Candidate, Lineup
-from trainer.workspace.model_folder import ModelFolder
+from trainer.workspace.model_folder import ModelFolder, is_complete
+
+if TYPE_CHECKING:
+    from trainer.networks.backbones import Backbone
 
 PRESUMED = "resnet50"  # the default before there was auto
 
@@ -24,7 +28,7 @@ def resolved(settings: Settings, champion: str | None = None) -> Settings:
         # One that auto chose keeps the size that it chose, unless another is set.
         if (
             ModelFolder.open(champion).completion.training.candidates
-            and settings.image_size == Settings().image_size
+            and "image_size" not in settings.model_fields_set
         ):
             changes["image_size"] = config.preprocessing.image_size
         return settings.model_copy(update=changes)
@@ -33,55 +37,107 @@ def resolved(settings: Settings, champion: str | None = None) -> Settings:
     return settings
 
 
+class Machines(NamedTuple):
+    """What sizes a search, beside the settings."""
+
+    laptop_cores: int  # 0 on rented machines
+    replica_cpus: int = 0  # 0 where the machine type says it
+
+    def candidates(self, settings: Settings, dataset: Dataset, embeds: bool = True) -> list[Candidate]:
+        return candidates_for(settings, dataset.count("train"), self.laptop_cores, embeds, self.replica_cpus)
+
+
+def has_searched_enough(
+    tried: list[Candidate], settings: Settings, dataset: Dataset, workspace: Workspace, machines: Machines
+) -> bool:
+    """False when today's budget, or weights that could not be fetched then, would give a larger search."""
+    if not tried or covers(tried, machines.candidates(settings, dataset)):
+        return True
+    return covers(tried, _fetched(settings, dataset, workspace.inputs, machines)[0])
+
+
 def with_lineup(
-    job: Job,
-    dataset: Dataset,
-    key_for: Callable[[str], str],
-    laptop_cores: int,
-    warn: Callable[[str], None],
-    replica_cpus: int = 0,
+    job: Job, dataset: Dataset, key_for: Callable[[str], str], machines: Machines, warn: Callable[[str], None]
 ) -> Job:
-    """`key_for` gives the training key for a description of the starting weights."""
-    from trainer.networks import backbones, models, weights
+    """`key_for` gives the training key for a description of what training starts from."""
+    workspace = Workspace(job.output)
+    wanted, faults = _fetched(job.settings, dataset, workspace.inputs, machines)
+    if not wanted:
+        raise InputError(f"model=auto has no candidate. {' '.join(faults)}")
+    for said in faults:
+        warn(f"model=auto goes on without one of its networks, and the next run tries it again. {said}")
+    typed = sorted(job.settings.model_fields_set & {"epochs", "image_size"})
+    family = key_for(digest(sorted({item.weights for item in wanted if item.kind == "linear"}), typed))[:8]
+    key = _earlier_search(workspace, family, wanted) or (
+        family + digest(family, [item.model_dump(exclude={"seconds"}) for item in wanted])[:8]
+    )
+    lineup = Lineup(candidates=wanted).save_once(storage.join(workspace.checkpoints(key), LINEUP))
+    return job.model_copy(update={"key": key, "lineup": lineup.candidates})
 
-    settings, inputs, faults = job.settings, Workspace(job.output).inputs, []
+
+def with_backbone(job: Job, warn: Callable[[str], None]) -> Job:
+    """For a named model. One that needs no published weights fetches no backbone unasked."""
+    settings = job.settings
+    if "embedding_model" not in settings.model_fields_set and not (
+        settings.pretrained and settings.initial_weights == "none" and ":" not in settings.model
+    ):
+        return job
+    backbone, faults = _backbone(settings, Workspace(job.output).inputs)
+    for said in faults:
+        warn(f"The audit can look for copies only by their hashes. {said}")
+    return job.model_copy(update={"backbone": backbone and on_backbone(backbone_for(settings), backbone)})
+
+
+def on_backbone(candidate: Candidate, backbone: "Backbone") -> Candidate:
+    from trainer.networks import backbones
+
+    size = backbones.fitting_size(backbone.architecture, candidate.image_size)
+    changes = {"model": backbone.architecture, "weights": backbone.weights, "licence": backbone.licence}
+    return candidate.model_copy(update={**changes, "image_size": size})
+
+
+def _earlier_search(workspace: Workspace, family: str, wanted: list[Candidate]) -> str | None:
+    """The key of one on the same data and settings that was cut short, or that tried all of these."""
+    for key in storage.list_folders(storage.join(workspace.location, "checkpoints")):
+        folder = workspace.checkpoints(key)
+        if key.startswith(family) and (lineup := Lineup.find(storage.join(folder, LINEUP))):
+            if is_complete(workspace.model(key)):
+                if covers(lineup.candidates, wanted):
+                    return key
+            elif any(file.path not in (LINEUP, ".lock") for file in storage.list_files(folder)):
+                return key
+    return None
+
+
+def _backbone(settings: Settings, inputs: str) -> "tuple[Backbone | None, list[str]]":
+    """Or why the default one cannot be had. One that the user named is not done without."""
+    from trainer.networks import backbones
+
     try:
-        backbone = backbones.store_backbone(settings.embedding_model, inputs)
+        return backbones.store_backbone(settings.embedding_model, inputs), []
     except InputError as fault:
-        backbone = None
-        faults.append(str(fault))
+        if settings.embedding_model != Settings().embedding_model:
+            raise
+        return None, [str(fault)]
 
-    def readied(candidate: Candidate) -> Candidate | None:
+
+def _fetched(
+    settings: Settings, dataset: Dataset, inputs: str, machines: Machines
+) -> tuple[list[Candidate], list[str]]:
+    """The candidates whose weights are now in the workspace, and what kept the others out."""
+    from trainer.networks import models, weights
+
+    (backbone, faults), found = _backbone(settings, inputs), []
+    for candidate in machines.candidates(settings, dataset, embeds=backbone is not None):
         if backbone and candidate.kind != "published":
-            size = backbones.fitting_size(backbone.architecture, candidate.image_size)
-            return candidate.model_copy(
-                update={
-                    "model": backbone.architecture,
-                    "image_size": size,
-                    "weights": backbone.weights,
-                    "licence": backbone.licence,
-                }
-            )
+            found.append(on_backbone(candidate, backbone))
+            continue
         own = settings.model_copy(update={"model": candidate.model})
         try:
             file = weights.store_published(models.describe_for(own, dataset), inputs)
         except InputError as fault:
             faults.append(str(fault))
-            return None
-        return candidate.model_copy(
-            update={"weights": storage.name(file), "licence": models.licence_of(candidate.model)}
-        )
-
-    job = job.model_copy(update={"key": key_for(backbone.weights if backbone else "")})
-    location = storage.join(job.checkpoints, LINEUP)
-    if (lineup := Lineup.find(location)) is None:
-        wanted = candidates_for(
-            settings, dataset.count("train"), laptop_cores, backbone is not None, replica_cpus
-        )
-        if not (found := list(filter(None, map(readied, wanted)))):
-            raise InputError(f"model=auto has no candidate. {' '.join(faults)}")
-        lineup = Lineup(candidates=found).save_once(location)
-    for said in faults:
-        warn(f"model=auto goes on without one of its networks. {said}")
-    job.lineup = lineup.candidates
-    return job
+            continue
+        changes = {"weights": storage.name(file), "licence": models.licence_of(candidate.model)}
+        found.append(candidate.model_copy(update=changes))
+    return found, faults

@@ -55,6 +55,26 @@ def candidates_for(
     return found
 
 
+def backbone_for(settings: Settings) -> Candidate:
+    """What embeds the images of a named model, for the audit. Its size does not follow that model's."""
+    size = EMBEDDING_SIZES[machine_for(settings).accelerator == "cpu"]
+    return Candidate(name="embeddings", kind="linear", model=settings.embedding_model, image_size=size)
+
+
+def covers(tried: list[Candidate], wanted: list[Candidate]) -> bool:
+    """Whether a search had each of these candidates, or a larger one in its place."""
+    return all(
+        any(
+            had.kind == item.kind
+            and (had.kind != "published" or COSTS[had.model] >= COSTS[item.model])
+            and had.image_size >= item.image_size
+            and had.epochs >= item.epochs
+            for had in tried
+        )
+        for item in wanted
+    )
+
+
 class _Budget:
     def __init__(self, settings: Settings, seconds_for_a_billion: float) -> None:
         self.settings, self._seconds = settings, seconds_for_a_billion
@@ -62,8 +82,7 @@ class _Budget:
         self.backbone_cost = next(cost for words, cost in BACKBONE_COSTS.items() if re.search(words, name))
 
     def is_set(self, name: str) -> bool:
-        """The form always sends a value, so only another one than the default counts."""
-        return bool(getattr(self.settings, name) != Settings.model_fields[name].default)
+        return name in self.settings.model_fields_set
 
     def sizes(self, usual: tuple[int, ...]) -> tuple[int, ...]:
         return (self.settings.image_size,) if self.is_set("image_size") else usual

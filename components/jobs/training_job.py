@@ -49,7 +49,7 @@ def new_job(
 def training_key(
     settings: Settings, fingerprint: str, code_version: str, force_token: str, *, code: str, start: str = ""
 ) -> str:
-    """The same key resumes the same checkpoints. Hardware, gate and checkpoint settings are no part of it."""
+    """The same key resumes the same checkpoints. Hardware counts only by the search that it allows."""
     training = {
         name: value for name, value in settings.of_groups("training").items() if name not in LOCATION_SETTINGS
     }
@@ -99,9 +99,7 @@ def with_starting_weights(
             warn(
                 "No warm start: model=auto compares its candidates afresh. Name the champion's model to start from it."
             )
-        job = auto_job.with_lineup(
-            job, dataset, key_for, 0 if rented else machine.cpu_count(), warn, replica_cpus
-        )
+        job = auto_job.with_lineup(job, dataset, key_for, machines_of(rented, replica_cpus), warn)
     else:
         if champion and _can_start_from(champion, settings, dataset, warn):
             folder = model_folder.ModelFolder.open(champion)
@@ -114,6 +112,7 @@ def with_starting_weights(
             job.weights = weights.store_published(models.describe_for(settings, dataset), inputs)
             job.licence = models.licence_of(settings.model)
         job.key = key_for(start or storage.name(job.weights))
+        job = auto_job.with_backbone(job, warn)
     for name, licence in {item.model: item.licence for item in job.lineup}.items() or [
         (settings.model, job.licence)
     ]:
@@ -122,6 +121,10 @@ def with_starting_weights(
                 f"The weights of {name} are licensed {licence}, which bars commercial use. Choose others for that."
             )
     return job
+
+
+def machines_of(rented: bool, replica_cpus: int) -> auto_job.Machines:
+    return auto_job.Machines(0 if rented else machine.cpu_count(), replica_cpus)
 
 
 def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:

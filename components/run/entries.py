@@ -16,7 +16,7 @@ from trainer.data import dataset as datasets
 from trainer.errors import InputError
 
 # Raise it, here and in the plan step's declaration, when an older image could not run the declarations.
-STEPS_VERSION = 3
+STEPS_VERSION = 4
 
 
 def plan(steps_version: int, **arguments: Any) -> Any:

@@ -15,8 +15,8 @@ from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
 from components.history import trials
 from components.history.champion import inspect_champion, with_champions_task
-from components.history.run_plan import RunPlan
-from components.history.run_record import last_finished, now, record_unchanged
+from components.history.run_plan import Preparation, RunPlan
+from components.history.run_record import RunRecord, last_finished, now, record_unchanged
 from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_job import store_code, training_key, unused_force_token
@@ -24,13 +24,15 @@ from components.jobs.training_version import library_versions, training_version
 from components.platforms import platform_of
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.registry import Registry, open_registry
+from components.run.prepare_step import has_searched_enough
 from components.serving.record import deploys, why_ignored
 from trainer import storage
+from trainer.data.dataset import MANIFEST, Dataset
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
-from trainer.workspace import CORRECTIONS, LISTING, PLAN, Workspace, model_folder
+from trainer.workspace import CORRECTIONS, LISTING, PLAN, PREPARATION, Workspace, model_folder
 
 
 def code_version(deployment: Deployment | None = None) -> str:
@@ -162,11 +164,31 @@ def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:
     last = last_finished(plan.workspace)
     # Not this run's id: a forced run that is cut short and started again should continue.
     plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
-    if settings.force or last is None or last.signature != plan.signature:
+    if settings.force or last is None or not _is_last_word(plan, last):
         return True
     plan.warnings += found.warnings  # otherwise the prepare step gives them
     record_unchanged(plan, last)
     return False
+
+
+def _is_last_word(plan: RunPlan, last: RunRecord) -> bool:
+    """Not when it ran on less than today's budget, or lost something to a fault that has passed."""
+    if last.signature != plan.signature or last.incomplete:
+        return False
+    preparation = Preparation.find(storage.join(storage.parent(last.report), PREPARATION))
+    if preparation and any(map(_can_open, preparation.unread)):
+        return False
+    if not last.training.lineup:
+        return True
+    is_there = storage.exists(storage.join(last.dataset, MANIFEST))
+    return is_there and has_searched_enough(plan, last.training, Dataset.open(last.dataset))
+
+
+def _can_open(location: str) -> bool:
+    try:
+        return bool(storage.read_start(location, 1))
+    except (OSError, InputError):
+        return False
 
 
 def _weights_stamp(settings: Settings) -> str:

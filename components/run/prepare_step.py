@@ -9,7 +9,8 @@ from components.history import trials
 from components.history.champion import shares_recipe
 from components.history.run_plan import Preparation, RunPlan
 from components.history.run_record import last_finished
-from components.jobs.training_job import new_job, training_key, try_on_cpu, with_starting_weights
+from components.jobs import auto_job
+from components.jobs.training_job import machines_of, new_job, training_key, try_on_cpu, with_starting_weights
 from components.platforms.vertex import hardware
 from components.registry import Version, open_registry
 from components.verdict import gate
@@ -23,6 +24,8 @@ from trainer.workspace.job import Job
 
 # An epoch needs some 25 steps to learn in, and with under 32 images a step a device mostly waits for the others.
 IMAGES_FOR_A_DEVICE = 25 * 32
+MOST_UNREAD = 100
+UNOPENED = ("missing", "no permission to read it")
 
 
 def draft_job(plan: RunPlan, data: str) -> Job:
@@ -77,7 +80,10 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
             progress.warn(f"Training again, because {fault}.")
             job.key = digest(job.key, "again")
         try_on_cpu(job, dataset, device_count(settings))
-    return _settle(plan, job, dataset.size, warnings), storage.read_bytes(prepared.report)
+    unread = [reject.path for reject in prepared.rejected if reject.reason in UNOPENED]
+    return _settle(plan, job, dataset.size, warnings, unread[:MOST_UNREAD]), storage.read_bytes(
+        prepared.report
+    )
 
 
 def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -> str | None:
@@ -91,16 +97,22 @@ def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -
             earlier
             and storage.name(earlier.dataset) == dataset.manifest.fingerprint
             and shares_recipe(plan, earlier.run_id)
-            and not model_folder.damage(plan.workspace.model(storage.name(earlier.model)))
+            and not model_folder.damage(model := plan.workspace.model(storage.name(earlier.model)))
+            and has_searched_enough(plan, model_folder.ModelFolder.open(model).completion.training, dataset)
         ):
             return earlier.model
     return None
 
 
+def has_searched_enough(plan: RunPlan, training: model_folder.TrainingSummary, dataset: Dataset) -> bool:
+    machines = machines_of(plan.platform.rents, plan.platform.replica_cpus)
+    return auto_job.has_searched_enough(training.lineup, plan.settings, dataset, plan.workspace, machines)
+
+
 def _prepare_custom_loop(plan: RunPlan) -> dict[str, Any]:
     # A mistyped name or a missing import shows here, before the machines are rented.
     user_code.load_function(plan.settings.entry_point, storage.read_bytes(plan.code) if plan.code else None)
-    return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, [])
+    return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, [], [])
 
 
 def device_count(settings: Settings) -> int:
@@ -125,10 +137,12 @@ def spare_hardware(settings: Settings, images: int) -> str:
     )
 
 
-def _settle(plan: RunPlan, job: Job, data_bytes: int, warnings: list[str]) -> dict[str, Any]:
+def _settle(
+    plan: RunPlan, job: Job, data_bytes: int, warnings: list[str], unread: list[str]
+) -> dict[str, Any]:
     inputs, faults = plan.platform.job_inputs(job, data_bytes, plan.run_id)
     for fault in faults:
         progress.warn(fault)
-    Preparation(warnings=[*warnings, *faults]).save(plan.file(PREPARATION))
+    Preparation(warnings=[*warnings, *faults], unread=unread).save(plan.file(PREPARATION))
     job.save(plan.file(JOB))
     return inputs

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from components.deployment import Deployment
+from components.form import filled_in
 from components.history.run_plan import RunPlan
 from components.platforms import platform_of
 from components.run.file_uri import from_parameter
@@ -50,7 +51,7 @@ def start_run(
             raise InputError(
                 "This runner has no folder of its own. Set root to one on the shared volume, or at gs://."
             )
-        typed = fields | parse_overrides(overrides)
+        typed = filled_in(fields) | parse_overrides(overrides)
         # The name alone first, so that a fault in any other setting is recorded in the run's folder.
         workspace = Workspace.of(root, parse_settings({"model_name": typed.get("model_name")}).model_name)
         run = workspace.run(run_id)

@@ -31,7 +31,7 @@ def dataset_of(marks):
     "marks",
     [
         {"left": np.s_[24:40, 8:24], "right": np.s_[24:40, 40:56]},
-        {"good": np.s_[:0], "chipped edge": np.s_[:4]},
+        {"good": np.s_[:0], "chipped edge": np.s_[:2]},
     ],
     ids=["mirror images", "a defect on the edge"],
 )

@@ -8,8 +8,7 @@ import functools
 import safetensors.torch
 
 from trainer import storage
-from trainer.auto import choice, frozen
-from trainer.data.dataset import Dataset
+from trainer.auto import choice, frozen, near_copies
 from trainer.session import Session
 from trainer.training import loop
 from trainer.workspace import Workspace, model_folder
@@ -24,10 +23,9 @@ OF_THE_JOB = {"device", "world_size", "restarts", "hours", "gpu_hours"}
 
 def train(session: Session) -> None:
     job = session.job
-    count = Dataset.open(job.data).count("validation")
     tried: list[Tried] = []
     finished: dict[str, ModelFolder] = {}
-    leader = None
+    leader, count = None, 0
     for candidate in job.lineup:
         if leader and choice.is_unbeatable(leader, count):
             note = f"Not tried: {leader.name} makes too few mistakes for validation to show a better model."
@@ -46,6 +44,7 @@ def train(session: Session) -> None:
                 continue
         finished[candidate.name] = ModelFolder.open(own.model)
         tried.append(_result(candidate, finished[candidate.name].completion.training))
+        count = finished[candidate.name].completion.training.epochs[0].validation_count
         session.say(f"Finished {candidate.name}{_figures(tried[-1])}")
         leader = choice.leader_of([item for item in tried if item.name in finished], count)
     assert leader is not None
@@ -70,6 +69,7 @@ def job_of(job: Job, candidate: Candidate) -> Job:
             "licence": candidate.licence,
             "from_linear_head": candidate.kind == "backbone",
             "lineup": [],
+            "backbone": None,
         }
     )
 
@@ -77,14 +77,14 @@ def job_of(job: Job, candidate: Candidate) -> Job:
 def _train_one(session: Session, own: Job, candidate: Candidate, leader: Tried | None) -> None:
     with session.part(own, logs=storage.join(session.logs, candidate.kind)) as part:
         if candidate.kind == "linear":
-            frozen.train(part, Workspace(session.job.output).embeddings)
+            frozen.train(part, session.job)
         else:
             give_up = (
                 functools.partial(choice.is_hopeless, planned=candidate.epochs, leader=leader)
                 if leader
                 else None
             )
-            loop.train(part, give_up)
+            loop.train(part, give_up, near_copies.stored(session.job))
 
 
 def _result(candidate: Candidate, summary: TrainingSummary) -> Tried:
@@ -117,7 +117,12 @@ def _export(session: Session, finished: dict[str, ModelFolder], winner: Tried, t
     summary = {name: value for name, value in folder.completion.training if name not in OF_THE_JOB}
     cheapest = next(iter(finished.values()))
     first = cheapest.completion.training
-    summary |= {"candidates": tried, "embedded": first.embedded, "learning_curve": first.learning_curve}
+    summary |= {
+        "candidates": tried,
+        "lineup": session.job.lineup,
+        "embedded": first.embedded,
+        "learning_curve": first.learning_curve,
+    }
     files = {name: folder.read(name) for name in folder.completion.sha256} if session.rank == 0 else {}
     # The evaluate step audits the data with those embeddings.
     if files and SPACE in cheapest.completion.sha256:

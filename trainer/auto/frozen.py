@@ -2,25 +2,30 @@
 
 import numpy as np
 import torch
+from torch import nn
 
-from trainer.auto.embeddings import embed
+from trainer.auto import near_copies
+from trainer.auto.embeddings import Embedded, embed
 from trainer.auto.linear import device_for, fit_head
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
+from trainer.data.groups import counted_rows, units_of
 from trainer.networks import models
 from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
 from trainer.training.loop import described, model_files
 from trainer.training.meter import peak_memory
 from trainer.training.objectives import objective_for
+from trainer.workspace import Workspace
 from trainer.workspace.embeddings import SPACE, Space
+from trainer.workspace.job import Job
 from trainer.workspace.model_folder import Epoch
 
 WORTH_THREADS = 50_000_000  # multiply-adds in one pass; below it, threads only wait for each other
 
 
-def train(session: Session, embeddings: str) -> None:
+def embed_all(session: Session, whole: Job, dataset: Dataset) -> tuple[nn.Module, Embedded]:
+    """The backbone of the session's job, and its vectors. `whole` is the training that the session is a part of."""
     job, accelerator = session.job, session.accelerator
-    dataset = Dataset.open(job.data, session.scratch.downloads)
     config = described(session, dataset)
     network = models.build(config)
     load_starting_weights(network, config, job)
@@ -35,16 +40,25 @@ def train(session: Session, embeddings: str) -> None:
         accelerator.end_step()
         return found
 
-    space = Space.of(job.weights, config)
-    embedded = embed(session, dataset, space.folder(embeddings), config.preprocessing, features)
+    folder = Space.of(job.weights, config).folder(Workspace(whole.output).embeddings)
+    return network, embed(session, dataset, folder, config.preprocessing, features)
 
+
+def train(session: Session, whole: Job) -> None:
+    dataset = Dataset.open(session.job.data, session.scratch.downloads)
+    network, embedded = embed_all(session, whole, dataset)
+    config, near = described(session, dataset), near_copies.find(session, whole, embedded.vectors)
+    space, validation = Space.of(session.job.weights, config), counted_rows(dataset, "validation", near)
     session.say("Fitting a linear head")
     labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
     objective = objective_for(dataset, session.settings, device_for(session))
     if embedded.vectors.size * config.num_classes < WORTH_THREADS:
         session.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
-    head = fit_head(session, embedded.vectors, labels, dataset.count("train"), objective)
+    train_count, units = dataset.count("train"), units_of(dataset, near)
+    head = fit_head(
+        session, embedded.vectors, labels, train_count, train_count + validation, units, objective
+    )
     models.set_head(network, head.weight, head.bias)
     session.export(
         network.state_dict(),
@@ -57,7 +71,7 @@ def train(session: Session, embeddings: str) -> None:
                 loss=head.loss,
                 validation_loss=head.validation_loss,
                 validation_accuracy=head.validation_accuracy,
-                validation_count=dataset.count("validation"),
+                validation_count=len(validation),
             )
         ],
         best_epoch=1,

@@ -1,6 +1,5 @@
 """Logistic regression on embeddings, with its penalty chosen on held-out images. The ranks share the rows."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -43,18 +42,25 @@ def device_for(session: Session) -> torch.device:
 
 
 def fit_head(
-    session: Session, vectors: np.ndarray, labels: np.ndarray, train_count: int, objective: Objective
+    session: Session,
+    vectors: np.ndarray,
+    labels: np.ndarray,
+    train_count: int,
+    validation: np.ndarray,
+    units: np.ndarray,
+    objective: Objective,
 ) -> Head:
-    """The first `train_count` rows are the train split, and the rest the validation split.
+    """The first `train_count` rows are the train split. Rows with the same number in `units` belong together.
 
     Rows lie in the order of their images' hashes, so any run of them is a random sample.
     """
-    rows = np.arange(len(labels))
-    train, validation = rows[:train_count], rows[train_count:]
+    train = np.arange(train_count)
     problem = _Problem(session, vectors, labels, train, objective)
     is_small = len(validation) < SMALL_VALIDATION
     trials = (
-        _folds(rows[-MOST_FOR_TUNING:], labels) if is_small else [_Trial(train[:MOST_FOR_TUNING], validation)]
+        folds(np.r_[train, validation][-MOST_FOR_TUNING:], labels, units)
+        if is_small
+        else [_Trial(train[:MOST_FOR_TUNING], validation)]
     )
 
     best, penalty = (-1.0, 0.0), PENALTIES[0]
@@ -83,24 +89,21 @@ def fit_head(
     solution = problem.solve(train, penalty)
     accuracy_there, loss_there = problem.score([(solution, validation)]) if len(validation) else (None, None)
     loss = problem.score([(solution, train)])[1]
-    is_credible = is_small and not _flatters(best[1], accuracy_there, len(validation))
+    is_cross_validated = is_small and len(np.unique(units[np.r_[train, validation]])) > 1
     weight, bias = problem.unscaled(solution)
-    return Head(weight, bias, loss, accuracy_there, loss_there, best[1] if is_credible else None, curve)
-
-
-def _flatters(cross_validated: float, validated: float | None, count: int) -> bool:
-    """The folds know nothing of groups. Near copies across them show as a lead over the validation split."""
-    return validated is not None and cross_validated - validated > 2 * math.sqrt(
-        validated * (1 - validated) / count
+    return Head(
+        weight, bias, loss, accuracy_there, loss_there, best[1] if is_cross_validated else None, curve
     )
 
 
-def _folds(rows: np.ndarray, labels: np.ndarray) -> list[_Trial]:
-    """Each class is dealt round the folds."""
-    count = min(FOLDS, len(rows))
-    folds = np.empty(len(rows), int)
-    folds[np.argsort(labels[rows], kind="stable")] = np.arange(len(rows)) % count
-    return [_Trial(rows[folds != fold], rows[folds == fold]) for fold in range(count)]
+def folds(rows: np.ndarray, labels: np.ndarray, units: np.ndarray) -> list[_Trial]:
+    """Each class's units are dealt round the folds, whole. One unit alone has to be parted."""
+    _, firsts, unit_of = np.unique(units[rows], return_index=True, return_inverse=True)
+    if len(firsts) == 1:
+        firsts = unit_of = np.arange(len(rows))
+    count, fold_of = min(FOLDS, len(firsts)), np.empty(len(firsts), int)
+    fold_of[np.argsort(labels[rows[firsts]], kind="stable")] = np.arange(len(firsts)) % count
+    return [_Trial(rows[fold_of[unit_of] != fold], rows[fold_of[unit_of] == fold]) for fold in range(count)]
 
 
 class _Problem:

@@ -82,10 +82,10 @@ def _loop(job: Job) -> Callable[[Session], None]:
         return user_code.load_function(
             job.settings.entry_point, storage.read_bytes(job.code) if job.code else None
         )
-    from trainer.auto import contest
+    from trainer.auto import contest, named
     from trainer.training import loop
 
-    return contest.train if job.lineup else loop.train
+    return contest.train if job.lineup else named.train if job.backbone else loop.train
 
 
 def _last_checkpoint(job: Job) -> str:

@@ -1,6 +1,7 @@
 """The frozen network of model=auto: a timm name, or a DINOv2 or timm folder, on Hugging Face or in storage."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -13,7 +14,7 @@ import torch
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
-from trainer.networks import models, weights
+from trainer.networks import hub, models, weights
 from trainer.session import host_copy
 from trainer.storage.documents import Document
 from trainer.workspace.model_folder import CONFIG, WEIGHTS
@@ -60,12 +61,15 @@ def store_backbone(name: str, inputs: str) -> Backbone:
     if known and storage.exists(storage.join(inputs, known.weights)):
         return known
     try:
-        found = _from_files(name) if "/" in name else _from_timm(name)
+        fetch = functools.partial(_from_files if "/" in name else _from_timm, name)
+        found = fetch() if is_folder(name) else hub.retried(fetch)
     except InputError:
         raise
     except Exception as error:  # the hub's client has many error types
         said = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
-        raise InputError(f"Could not fetch embedding_model={name} ({said}).") from None
+        raise InputError(
+            f"Could not fetch embedding_model={name} ({said}). Check the name and the network."
+        ) from None
     data = safetensors.torch.save(host_copy(found.weights))
     file = f"{hashlib.sha256(data).hexdigest()[:16]}.safetensors"
     if not storage.exists(storage.join(inputs, file)):

@@ -15,7 +15,7 @@ from torch import nn
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
-from trainer.networks import models
+from trainer.networks import hub, models
 from trainer.session import host_copy
 from trainer.workspace import model_folder
 from trainer.workspace.job import Job
@@ -34,11 +34,14 @@ def store_published(config: ModelConfig, folder: str) -> str:
         raise InputError(f"model={config.architecture} has no published weights. Set pretrained=false.")
     progress.say(f"Fetching the published weights of {config.architecture}")
     try:
-        network = timm.create_model(config.architecture, pretrained=True, **config.model_args)
+        network = hub.retried(
+            lambda: timm.create_model(config.architecture, pretrained=True, **config.model_args)
+        )
     except Exception as error:  # the hub's client has many error types
         raise InputError(
             f"Could not fetch the weights of {config.architecture} from huggingface.co "
-            f"({str(error).strip().splitlines()[0]}). Check the network, or set initial_weights=FILE or pretrained=false."
+            f"({(str(error).strip() or repr(error)).splitlines()[0]}). Check the network, or set "
+            "initial_weights=FILE or pretrained=false."
         ) from None
     weights = host_copy(network.state_dict())
     head = models.head_parameters(network, network.num_classes)  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import nn
 
 from trainer import storage
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
+from trainer.data.groups import counted_rows
 from trainer.data.loader import Batch, Loader, Request
 from trainer.data.order import SampleOrder, share
 from trainer.errors import DivergedError
@@ -40,8 +41,16 @@ class LossDiverged(DivergedError):
     """Raised on every rank at the same step, unlike the fault that a checkpoint's writer finds."""
 
 
-def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None) -> None:
-    """`give_up` is asked after each epoch whether the rest are worth their time."""
+def train(
+    session: Session,
+    give_up: Callable[[list[Epoch]], bool] | None = None,
+    near: np.ndarray | None = None,
+    files: Mapping[str, bytes] | None = None,
+) -> None:
+    """`give_up` is asked after each epoch whether the rest are worth their time.
+
+    `near` holds the pairs of images that embeddings show to be copies. `files` join the model's own.
+    """
     job, settings = session.job, session.settings
     dataset = Dataset.open(job.data, session.scratch.downloads)
     config, objective = described(session, dataset), objective_for(dataset, settings, session.device)
@@ -56,7 +65,9 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     total = settings.epochs * order.steps_per_epoch
     rank_batch = math.ceil(recipe.batch_size / session.world_size)
     loader = session.enter_context(loader_for(session, dataset, rank_batch, rules))
-    rows = share(loader.rows("validation"), session.rank, session.world_size)
+    rows = share(
+        loader.rows("validation")[counted_rows(dataset, "validation", near)], session.rank, session.world_size
+    )
     validation = list(loader.shown(rows, rules))
 
     learner = Learner(session, network, config, recipe, objective, total)
@@ -114,7 +125,7 @@ def train(session: Session, give_up: Callable[[list[Epoch]], bool] | None = None
     curves.close()
     session.export(
         history.best_weights,
-        model_files(session, config, dataset, code) if session.rank == 0 else None,
+        {**model_files(session, config, dataset, code), **(files or {})} if session.rank == 0 else None,
         **recipe.model_dump(),
         **speed,
         epochs=history.epochs,

@@ -13,9 +13,19 @@ Accelerator = Literal["cpu", "gpu", "tpu"]
 STREAMED_LOGS_VARIABLE = "SHARDLINE_STREAMED_LOGS"
 
 
+def migrated_settings(settings: dict[str, Any], version: int) -> dict[str, Any]:
+    """Of a job or a plan. Those of versions 1 and 2 hold every setting, whether or not it had an effect."""
+    if version < 2:
+        return {"fit": "crop"} | settings
+    if version < 3 and settings["augment"] in ("text", "none"):
+        least = 0.9 if settings["augment"] == "text" else 1
+        return settings | {"flip": False, "min_crop_area": max(least, settings["min_crop_area"])}
+    return settings
+
+
 class Job(Document):
     FORMAT = "shardline.job"
-    FORMAT_VERSION = 2  # adds model=auto, and its settings
+    FORMAT_VERSION = 3  # 2 adds model=auto; 3 adds `backbone`, and auto for the settings of augmentation
     HEADER_OPTIONAL = True
 
     settings: Settings
@@ -30,13 +40,12 @@ class Job(Document):
     code: str = ""  # a zip of the user's package
     licence: str = ""  # of the starting weights
     lineup: list[Candidate] = []  # of model=auto
+    backbone: Candidate | None = None  # embeds the images of a named model
     from_linear_head: bool = False  # the weights come with a fitted head, so they need only a gentle push
 
     @classmethod
     def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
-        if version < 2:
-            fields["settings"].setdefault("fit", "crop")  # the only way that it had
-        return fields
+        return fields | {"settings": migrated_settings(fields["settings"], version)}
 
     @property
     def checkpoints(self) -> str:

@@ -1,4 +1,4 @@
-"""What model=auto tries. The first attempt stores it, so that a resume on other hardware makes the same choices."""
+"""What model=auto tries. It is stored with the checkpoints, so that a resume on other hardware makes the same choices."""
 
 from typing import Literal
 

@@ -13,6 +13,7 @@ from trainer import storage
 from trainer.errors import CorruptDataError, InputError
 from trainer.labels import TaskName
 from trainer.storage.documents import Document
+from trainer.workspace.lineup import Candidate
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
@@ -100,6 +101,7 @@ class TrainingSummary(BaseModel):
     hours: float = 0.0
     gpu_hours: float = 0.0
     candidates: list[Tried] = []  # this and the rest only for model=auto
+    lineup: list[Candidate] = []  # as they were planned
     embedded: int = 0  # images that had no embedding yet
     cross_validated_accuracy: float | None = None
     learning_curve: list[CurvePoint] = []  # of the linear head

@@ -26,6 +26,7 @@ THUMBNAILS, THUMBNAILS_PER_CLASS, THUMBNAIL_SIDE = 96, 8, 112
 # Samples come from a few shards, because each costs a download when it lies in a bucket.
 SAMPLED_SHARDS = 6
 NEARLY_BLACK = 20
+LOOK_ALIKE_SHARE = 0.25
 _SPAN = ["offset", "length", "label"]
 
 
@@ -112,6 +113,12 @@ def _warnings_on_images(
         )
     if selection.across_splits:
         yield f"{selection.across_splits:,} image(s) were in several of your splits. Each is kept in one."
+    if selection.look_alikes >= LOOK_ALIKE_SHARE * len(selection.records):
+        yield (
+            f"{selection.look_alikes:,} of {len(selection.records):,} images look alike, as from a fixed camera, so "
+            "copies cannot be told from other shots. If several show one object or scene, give each a group: list "
+            "the images in a table, and name its column of groups with group_column."
+        )
     if state.header.changes and state.header.changes.moved:
         yield (
             f"{state.header.changes.moved:,} image(s) changed split, as your splits or groups require. "

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.data import columns
+from components.data.versions.copies.details import DETAIL, details_of
 from components.data.versions.copies.likeness import LIKENESS, likenesses_of, miniature
 from components.data.versions.state import KNOWN_FILE, RECORD, State
 from trainer import storage
@@ -47,7 +48,8 @@ class Chunk(NamedTuple):
     files: np.ndarray
     pixels: np.ndarray
     passing: dict[int, str]
-    likenesses: np.ndarray = np.empty(0, LIKENESS)
+    likenesses: np.ndarray
+    details: np.ndarray
 
 
 def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
@@ -58,6 +60,8 @@ def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
             pixels.append((outcome.image_id, offset, len(framed[-1]), 0, 0, image.height, image.width, 0, 0))
             offset += len(framed[-1])
     faults = {outcome.key: outcome.fault for outcome in outcomes if outcome.fault and not outcome.passing}
+    image_ids = [item.image_id for item in outcomes if item.image]
+    miniatures = [item.miniature for item in outcomes if item.miniature is not None]
     chunk = Chunk(
         storage.join(datasets, "staging", uuid.uuid4().hex),
         ChunkHeader(conversion=conversion, faults=faults),
@@ -65,13 +69,18 @@ def stage(datasets: str, conversion: str, outcomes: list[Outcome]) -> Chunk:
         np.array(pixels, RECORD),
         {outcome.key: outcome.fault for outcome in outcomes if outcome.passing},
         likenesses_of(
-            [item.image_id for item in outcomes if item.image],
-            [item.miniature for item in outcomes if item.miniature is not None],
-            [item.image.width / item.image.height for item in outcomes if item.image],
+            image_ids, miniatures, [item.image.width / item.image.height for item in outcomes if item.image]
         ),
+        details_of(image_ids, miniatures),
     )
     storage.write_bytes(f"{chunk.location}.pixels", b"".join(framed))
-    packed = columns.pack(chunk.header, files=chunk.files, pixels=chunk.pixels, likenesses=chunk.likenesses)
+    packed = columns.pack(
+        chunk.header,
+        files=chunk.files,
+        pixels=chunk.pixels,
+        likenesses=chunk.likenesses,
+        details=chunk.details,
+    )
     storage.write_bytes(f"{chunk.location}.npz", packed)
     return chunk
 
@@ -87,14 +96,14 @@ class Catalogue:
         # `pixels["shard"]` is a position in `locations`, which begins with the latest version's shards.
         self.locations = [storage.join(shards, shard.name) for shard in state.header.shards]
         self.pixels = state.records[np.array(whole, bool)[state.records["shard"]]]
-        self.files, self.likenesses = state.files, state.likenesses
+        self.files, self.likenesses, self.details = state.files, state.likenesses, state.details
         self.faults = dict(state.header.faults) if current else {}
         self.passing: dict[int, str] = {}
         self._staged: list[str] = []
         self.add(self._earlier_chunks())
 
     def add(self, chunks: Iterable[Chunk]) -> None:
-        files, pixels, likenesses = [], [], []
+        files, pixels, likenesses, details = [], [], [], []
         for chunk in chunks:
             self._staged.append(chunk.location)
             if chunk.header.conversion == self.conversion:
@@ -103,20 +112,22 @@ class Catalogue:
                 files.append(chunk.files)
                 pixels.append(chunk.pixels)
                 likenesses.append(chunk.likenesses)
+                details.append(chunk.details)
                 self.faults |= chunk.header.faults
                 self.passing |= chunk.passing
         if files:
             self.files = columns.merged("key", *reversed(files), self.files)
             self.pixels = columns.merged("image_id", self.pixels, *pixels)
             self.likenesses = columns.merged("key", self.likenesses, *likenesses)
+            self.details = columns.merged("key", self.details, *details)
 
     def complete_likenesses(self) -> None:
         """From the stored pixels, for images that an earlier release converted."""
-        lacking = self.pixels[columns.positions(self.likenesses["key"], self.pixels["image_id"]) < 0]
+        lacking = self.pixels[columns.positions(self.details["key"], self.pixels["image_id"]) < 0]
         if not len(lacking):
             return
 
-        def of_file(file: int) -> np.ndarray:
+        def of_file(file: int) -> tuple[np.ndarray, np.ndarray]:
             location = self.locations[file]
             data, spans = storage.read_bytes(location), lacking[lacking["shard"] == file]
             jpegs = (
@@ -124,13 +135,14 @@ class Catalogue:
                 for at, size in spans[["offset", "length"]].tolist()
             )
             miniatures = [miniature(decode(jpeg)) for jpeg in jpegs]
-            return likenesses_of(
-                spans["image_id"].tolist(), miniatures, (spans["width"] / spans["height"]).tolist()
-            )
+            ids, aspects = spans["image_id"].tolist(), (spans["width"] / spans["height"]).tolist()
+            return likenesses_of(ids, miniatures, aspects), details_of(ids, miniatures)
 
         progress.say(f"Hashing {len(lacking):,} stored images, to know their copies")
         found = bounded_map(of_file, np.unique(lacking["shard"]).tolist(), min(8, machine.cpu_count()))
-        self.likenesses = columns.merged("key", self.likenesses, *found)
+        likenesses, details = zip(*found, strict=True)
+        self.likenesses = columns.merged("key", self.likenesses, *likenesses)
+        self.details = columns.merged("key", self.details, *details)
 
     def image_ids(self, keys: np.ndarray) -> np.ndarray:
         """0 for a file that is unreadable or has not been read."""
@@ -167,5 +179,6 @@ def _load_chunk(location: str) -> Chunk | None:
             tables["pixels"],
             {},
             tables.get("likenesses", np.empty(0, LIKENESS)),
+            tables.get("details", np.empty(0, DETAIL)),
         )
     return None

@@ -11,9 +11,11 @@ from components.data import columns
 from components.data.listing import Listing
 from components.data.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, refuse_few_classes
 from components.data.versions import splits
+from components.data.versions.copies.detection import Copies, find_copies
 from components.data.versions.copies.groups import Groups
 from components.data.versions.copies.joining import joined
 from components.data.versions.state import EDIT, NAME, RECORD, State, past_splits, table_of
+from trainer.data.groups import ImageGroups, components, pairs_in
 from trainer.errors import InputError
 from trainer.labels import sets_named
 from trainer.labels.sets import LabelSets
@@ -38,6 +40,9 @@ class Selection:
     conflicts: list[Reject]
     duplicates: list[Duplicate]
     across_splits: int  # images that the user had put in more than one split
+    groups: ImageGroups
+    edited_copies: np.ndarray
+    look_alikes: int  # images in no group of the user's that the hash cannot tell from many others
 
     def fingerprint(self, conversion: str) -> str:
         return digest(
@@ -77,7 +82,10 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     given = np.bitwise_or.reduceat(_given(listing.rows["allowed"][order]), starts)[agreed]
     allowed[torn] = _one_of(given[torn], either[torn], earlier[torn])
     units = np.where(groups > 0, groups, records["image_id"])
-    units, earlier = joined(records["image_id"], units, allowed, earlier, state.likenesses, state.history)
+    found = find_copies(records, state)
+    units, earlier = joined(
+        records["image_id"], units, allowed, earlier, state.likenesses, state.history, found
+    )
     of_images = members.take(records["label"])
     try:
         records["split"] = splits.assign(
@@ -106,6 +114,7 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
     edits = columns.merged(
         "key", state.edits, table_of(EDIT, records["image_id"][edited], state.originals(replaced[edited]))
     )
+    hashed = columns.positions(state.likenesses["key"], records["image_id"])
     return Selection(
         classes,
         label_sets,
@@ -118,7 +127,22 @@ def select(listing: Listing, image_ids: np.ndarray, state: State, settings: Sett
         conflicts,
         duplicates,
         int(torn.sum()),
+        _image_groups(found, hashed, groups, records["split"]),
+        found.edited,
+        int((np.isin(hashed, found.look_alikes) & (groups == 0)).sum()),
     )
+
+
+def _image_groups(found: Copies, hashed: np.ndarray, given: np.ndarray, splits: np.ndarray) -> ImageGroups:
+    """`hashed` has each image's row in `found`, and `given` its group, or 0."""
+    order = np.argsort(splits, kind="stable")
+    hashed, given, alone = hashed[order], given[order], -1 - np.arange(len(order))
+    copies, pictures = (
+        np.where(hashed >= 0, np.r_[of, 0][hashed], alone) for of in (found.group, found.picture)
+    )
+    grouped = np.flatnonzero(given)
+    pairs = np.concatenate([pairs_in(copies), grouped[pairs_in(given[grouped])]])
+    return ImageGroups(components(len(order), pairs), copies, pictures)
 
 
 def _label_sets(listing: Listing, rows: np.ndarray, state: State) -> list[str]:
@@ -233,5 +257,6 @@ def _refuse_empty_splits(listing: Listing, records: np.ndarray, has_past: bool) 
             afresh = " Images keep their earlier splits; a new model_name splits them afresh." * has_past
             raise InputError(
                 f"{listing.data} leaves nothing to {purpose} on: it has {len(records):,} distinct readable "
-                f"images. Give each class at least three, from different groups if it has groups.{afresh}"
+                "images. Give each class at least three that are no copies of each other, from different groups if it "
+                f"has groups.{afresh}"
             )

@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from components.data import columns
+from components.data.versions.copies.details import DETAIL
 from components.data.versions.copies.likeness import LIKENESS
 from trainer import storage
 from trainer.data.dataset import INDEX_ROW, MANIFEST, SPLITS, Dataset, Manifest, Shard
@@ -34,7 +35,7 @@ class Changes(BaseModel):
 
 class StateHeader(Document):
     FORMAT = "shardline.dataset-state"
-    FORMAT_VERSION = 2  # adds `names`, `edits` and `likenesses`
+    FORMAT_VERSION = 3  # 2 adds `names`, `edits` and `likenesses`; 3 adds `details` and `edited_copies`
 
     fingerprint: str = ""
     classes: list[str] = []
@@ -42,6 +43,7 @@ class StateHeader(Document):
     conversion: str = ""  # names all that decides the stored pixels
     # Settled as a workspace begins, so that all its models and versions have one encoder's pixels.
     restart_markers: bool = False
+    has_edited_copies: bool = False  # they have been sought among the latest version's images
     shards: list[Shard] = []
     faults: dict[int, str] = {}
     changes: Changes | None = None
@@ -58,6 +60,10 @@ class State:
     names: np.ndarray = field(default_factory=lambda: np.empty(0, NAME))
     edits: np.ndarray = field(default_factory=lambda: np.empty(0, EDIT))
     likenesses: np.ndarray = field(default_factory=lambda: np.empty(0, LIKENESS))
+    details: np.ndarray = field(default_factory=lambda: np.empty(0, DETAIL))
+    edited_copies: np.ndarray = field(
+        default_factory=lambda: np.empty((0, 2), np.uint64)
+    )  # pairs of image ids
 
     def originals(self, image_ids: np.ndarray) -> np.ndarray:
         first = columns.look_up(self.edits["key"], self.edits["image_id"], image_ids, 0)

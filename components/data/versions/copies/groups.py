@@ -16,13 +16,10 @@ class Groups:
             self._parents[member] = member = self._parents.get(self._parents[member], self._parents[member])
         return member
 
-    def size(self, member: int) -> int:
-        return self._sizes[self.root(member)]
-
-    def join(self, first: int, second: int) -> bool:
+    def join(self, first: int, second: int, bounded: bool = True) -> bool:
         """Whether two groups became one. Its root is the lower of theirs."""
         kept, joined = sorted((self.root(first), self.root(second)))
-        if kept == joined or self._sizes[kept] + self._sizes[joined] > self._largest:
+        if kept == joined or (bounded and self._sizes[kept] + self._sizes[joined] > self._largest):
             return False
         self._parents[joined] = kept
         self._sizes[kept] += self._sizes[joined]

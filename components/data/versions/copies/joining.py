@@ -4,8 +4,8 @@ import numpy as np
 
 from components.data import columns
 from components.data.sources.rows import ANY_SPLIT, NO_SPLIT
+from components.data.versions.copies.detection import Copies
 from components.data.versions.copies.groups import Groups
-from components.data.versions.copies.likeness import alike_pairs
 from components.data.versions.splits import as_bits
 
 
@@ -16,6 +16,7 @@ def joined(
     earlier: np.ndarray,
     likenesses: np.ndarray,
     history: np.ndarray,
+    copies: Copies,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each image's unit and earlier split, for `splits.assign`. The user's splits and earlier ones always stand."""
     keys, unit_of = np.unique(units, return_inverse=True)
@@ -34,10 +35,12 @@ def joined(
     may = np.where(past & may, past & may, may)
 
     groups = Groups()
-    for first, second in owner[alike_pairs(likenesses["likeness"], is_new[owner] & (places >= 0))].tolist():
-        first, second = groups.root(first), groups.root(second)
-        if (shared := may[first] & may[second]) and groups.join(first, second):
-            may[min(first, second)], past[min(first, second)] = shared, past[first] | past[second]
+    # Look-alikes are joined too, the closest first, but only into small groups.
+    for pairs, bounded in ((copies.pairs, False), (copies.look_alikes, True)):
+        for first, second in owner[pairs[(is_new[owner] & (places >= 0))[pairs].any(axis=1)]].tolist():
+            first, second = groups.root(first), groups.root(second)
+            if (shared := may[first] & may[second]) and groups.join(first, second, bounded):
+                may[min(first, second)], past[min(first, second)] = shared, past[first] | past[second]
 
     leader, inherited = np.arange(len(keys)), np.full(len(keys), NO_SPLIT, np.uint8)
     for members in groups.members():

@@ -16,6 +16,7 @@ SAME_COLOUR_AND_SHAPE = (14, 14, 14, 2)
 FLAT = 2.0  # a spread of so few levels is no pattern
 ORDERS, KEY_BITS, SHARED_BITS, NEIGHBOURS = 16, 32, 8, 2
 SIDE = 32
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 ROWS_AT_ONCE = 1 << 16
 
 _COSINES = cv2.dct(np.eye(SIDE, dtype=np.float32), flags=cv2.DCT_ROWS).T[:8]
@@ -34,7 +35,7 @@ def likenesses_of(
 ) -> np.ndarray:
     """Rows of LIKENESS. An aspect is the width over the height."""
     small = np.array(miniatures, np.float32).reshape(-1, SIDE, SIDE, 3)
-    grey = np.einsum("nijc,c->nij", small, np.array([0.299, 0.587, 0.114], np.float32))
+    grey = np.einsum("nijc,c->nij", small, LUMA)
     patterns = (_COSINES @ grey @ _COSINES.T).reshape(-1, 64)[:, 1 : PATTERN + 1]
     has_pattern = (patterns**2).sum(axis=1, keepdims=True) >= (FLAT * SIDE) ** 2
     patterns = patterns * _WEIGHTS
@@ -46,19 +47,18 @@ def likenesses_of(
     return found
 
 
-def alike_pairs(likenesses: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Pairs of rows that look the same and include a `wanted` one, the closest first.
+def alike_pairs(likenesses: np.ndarray) -> np.ndarray:
+    """Pairs of rows that look the same, the closest first.
 
     Copies lie side by side in at least one of several orders by random projections, so the time is nearly linear.
     """
     rows = np.flatnonzero(likenesses[:, :PATTERN].any(axis=1))
     found = [np.empty((0, 2), np.int64)]
-    for keys in _sorting_keys(likenesses, rows).T if wanted.any() else ():
+    for keys in _sorting_keys(likenesses, rows).T:
         order = np.argsort(keys, kind="stable")
         for gap in range(1, NEIGHBOURS + 1):
             pairs = np.column_stack([order[:-gap], order[gap:]])
             pairs = rows[pairs[(keys[pairs[:, 0]] ^ keys[pairs[:, 1]]) >> (KEY_BITS - SHARED_BITS) == 0]]
-            pairs = pairs[wanted[pairs].any(axis=1)]
             looks = likenesses[:, PATTERN:][pairs].astype(np.int16)
             pairs = pairs[(np.abs(looks[:, 0] - looks[:, 1]) <= SAME_COLOUR_AND_SHAPE).all(axis=1)]
             found.append(np.sort(pairs[_cosines(likenesses, pairs) >= SAME_PATTERN], axis=1))

@@ -1,6 +1,6 @@
 """Each image's nearest others by cosine distance, in a time that grows almost linearly with their number."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,10 @@ NEIGHBOURS = 10
 # Each tree halves the images until a part is small enough to compare in full. Small sets are compared whole.
 TREES, LARGEST_PART = 8, 2048
 ROWS_AT_ONCE = 2048
+# A near copy is at most this share as far as the tenth nearest image, seen from either of the two.
+NEAR_COPY = 0.3
+# In a small set the tenth nearest shows something else, and any two flowers of a kind would pass for copies.
+LONGEST_REACH = 0.5
 
 
 class Neighbours(NamedTuple):
@@ -16,7 +20,13 @@ class Neighbours(NamedTuple):
     distances: np.ndarray
 
 
-def nearest(unit: np.ndarray) -> Neighbours:
+def unit_length(vectors: np.ndarray) -> np.ndarray:
+    unit = vectors.astype(np.float32)
+    unit /= np.maximum(1e-12, np.sqrt(np.einsum("ij,ij->i", unit, unit)))[:, None]
+    return unit
+
+
+def nearest(unit: np.ndarray, on_progress: Callable[[], object] = lambda: None) -> Neighbours:
     """`unit` holds at least two vectors of length one."""
     count, everything = min(NEIGHBOURS, len(unit) - 1), np.arange(len(unit))
     if len(unit) <= TREES * LARGEST_PART // 2:
@@ -27,8 +37,22 @@ def nearest(unit: np.ndarray) -> Neighbours:
         rows, distances = np.empty((len(unit), count), np.int64), np.empty((len(unit), count), np.float32)
         for part in _parts(unit, everything, random):
             rows[part], distances[part] = _within(unit, part, count)
+            on_progress()
         found = _best(np.hstack([found.rows, rows]), np.hstack([found.distances, distances]), count)
     return found
+
+
+def near_copies(neighbours: Neighbours) -> np.ndarray:
+    """Pairs of rows, the closest first."""
+    if neighbours.rows.shape[1] < NEIGHBOURS:
+        return np.empty((0, 2), np.int64)
+    # The tenth nearest of a burst of frames is one of them.
+    reach = np.maximum(neighbours.distances[:, -1], np.median(neighbours.distances[:, -1]) / 3)
+    reach = np.minimum(reach, LONGEST_REACH)
+    shares = neighbours.distances / np.maximum(1e-12, np.minimum(reach[:, None], reach[neighbours.rows]))
+    rows, places = np.nonzero(shares < NEAR_COPY)
+    order = np.argsort(shares[rows, places], kind="stable")
+    return np.column_stack([rows, neighbours.rows[rows, places]])[order]
 
 
 def _parts(unit: np.ndarray, rows: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:
