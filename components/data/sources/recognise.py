@@ -7,6 +7,7 @@ from components.data.sources import formats, packed, tfrecords
 from components.data.sources.beside import class_names
 from components.data.sources.beside.neighbours import MOST_TABLES, Neighbours, is_notes
 from components.data.sources.beside.split_lists import apply_split_lists
+from components.data.sources.changes import refuse_changed
 from components.data.sources.finder import Finder, looks_like_image
 from components.data.sources.folders import (
     holds_annotations,
@@ -135,7 +136,12 @@ def _image_folders(above: str, own: str) -> list[str]:
 def _read_listed(data: str, settings: Settings) -> Rows:
     if not (files := _files_in(data)):
         raise _nothing_at(data)
-    return read_folder(data, files, settings)
+    rows = read_folder(data, files, settings)
+    # A table that is newer than the listing may describe other images under the same names.
+    inside = data.rstrip("/") + "/"
+    used = {location.removeprefix(inside) for location in rows.accounted_for}
+    refuse_changed((inside + file.path, file.stamp) for file in files if file.path in used)
+    return rows
 
 
 def read_folder(base: str, files: list[Entry], settings: Settings) -> Rows:

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import google_crc32c
 from PIL import Image
 
+from components.data.sources.changes import unchanged
 from components.data.sources.rows import (
     NEEDS_TASK,
     NO_SPLIT,
@@ -108,7 +109,10 @@ def read_tfrecords(base: str, files: list[Entry], neighbours: list[Entry], setti
     several = is_multi_label(settings)
 
     def summarise(location: str) -> list[_Found]:
-        return [_summary(example, image, label, location, several) for example in examples(location)]
+        # A file that is being written may end cleanly after any record.
+        stamps = [(location, file.stamp)] if (file := storage.stat(location)) else []
+        with unchanged(lambda: stamps):
+            return [_summary(example, image, label, location, several) for example in examples(location)]
 
     rows = rows_for(base, settings)
     rows.record_image = image

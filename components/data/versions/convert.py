@@ -1,8 +1,10 @@
 """Reads and converts source images on all cores, into staged chunks."""
 
+import base64
 import contextlib
 import errno
 import functools
+import hashlib
 import itertools
 import threading
 import time
@@ -45,6 +47,7 @@ class Source(NamedTuple):
     data: bytes | None = None  # of an image inside another file, which cannot be read by its location
     row: int = -1  # of the listing
     fault: str = ""  # why there is no data
+    path: str = ""  # of a loose file, as it went into the key
 
 
 def conversion_key(settings: Settings, restart_markers: bool = False) -> str:
@@ -66,7 +69,7 @@ def convert(listing: Listing, wanted: np.ndarray, catalogue: Catalogue, settings
         listing, wanted, settings, processes, catalogue.pixels["image_id"], catalogue.restart_markers
     )
     run = functools.partial(converter.run, functools.partial(stage, catalogue.datasets, catalogue.conversion))
-    sources = _sources(listing, wanted)
+    sources = sources_of(listing, wanted)
     with progress.bar("Converting images", len(wanted)) as advance:
         if processes == 1:
             catalogue.add(run(sources, advance))
@@ -81,10 +84,11 @@ def converted(
     """Every row of the listing with what became of it, in no set order. Nothing is stored."""
     every = np.arange(len(listing.rows))
     converter = _Converter(listing, every, settings, 1, np.empty(0, np.uint64), restart_markers, render)
-    return converter.outcomes(_sources(listing, every))
+    return converter.outcomes(sources_of(listing, every))
 
 
-def _sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
+def sources_of(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
+    """These rows of the listing, in no set order. Loose files are not read yet: `loaded` does that."""
     if listing.header.record_image:
         yield from _record_sources(listing, wanted)
         return
@@ -93,7 +97,39 @@ def _sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
         wanted = yield from _packed_sources(listing, wanted)
     # In the order of a hash, so that each chunk, and so each shard, mixes the classes.
     for row in wanted[np.argsort(listing.rows["name"][wanted])]:
-        yield Source(int(keys[row]), int(sizes[row]), listing.location(row), row=int(row))
+        yield Source(
+            int(keys[row]), int(sizes[row]), listing.location(row), row=int(row), path=listing.paths[row]
+        )
+
+
+def loaded(source: Source) -> Source:
+    """With the very bytes that were listed as its `data`, or else with a `fault`."""
+    if source.fault or source.data is not None:
+        return source
+    try:
+        data = storage.read_bytes(source.location)
+        return source._replace(data=data) if _is_as_listed(source, data) else source._replace(fault=CHANGED)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return source._replace(fault="missing")
+    except PermissionError:
+        return source._replace(fault="no permission to read it")
+    except OSError as error:
+        if error.errno != errno.ELOOP:
+            raise
+        return source._replace(fault=SELF_LINK)
+
+
+def _is_as_listed(source: Source, data: bytes) -> bool:
+    def fits(stamp: str) -> bool:
+        return file_key(source.path, len(data), stamp) == source.key
+
+    # Most objects are stamped with their MD5, which saves a second request.
+    if storage.is_bucket(source.location) and fits(
+        base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+    ):
+        return True
+    file = storage.stat(source.location)
+    return file is not None and fits(file.stamp)
 
 
 def _packed_sources(listing: Listing, wanted: np.ndarray) -> Generator[Source, None, np.ndarray]:
@@ -133,7 +169,7 @@ def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
                         row = rows.pop(place)
                         yield Source(key, len(data), listing.location(row), data, row)
         for row in rows.values():
-            yield Source(int(listing.rows["key"][row]), int(listing.rows["size"][row]), file, b"", row)
+            yield Source(int(listing.rows["key"][row]), 0, listing.location(row), b"", row, CHANGED)
 
 
 def _in_tasks(sources: Iterator[Source]) -> Iterator[list[Source]]:
@@ -235,20 +271,9 @@ class _Converter:
             ) from None
 
     def _convert(self, decoders: threading.Semaphore, source: Source) -> Outcome:
-        if source.fault:
+        source = loaded(source)
+        if source.fault or (data := source.data) is None:
             return Outcome(source.key, fault=source.fault, passing=True)
-        try:
-            data = storage.read_bytes(source.location) if source.data is None else source.data
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            return Outcome(source.key, fault="missing", passing=True)
-        except PermissionError:
-            return Outcome(source.key, fault="no permission to read it", passing=True)
-        except OSError as error:
-            if error.errno != errno.ELOOP:
-                raise
-            return Outcome(source.key, fault=SELF_LINK, passing=True)
-        if len(data) != source.size:
-            return Outcome(source.key, fault=CHANGED, passing=True)
         image_id = hash64(data)
         place = self._converted.searchsorted(np.uint64(image_id))
         if self._converted[place : place + 1].tolist() == [image_id]:

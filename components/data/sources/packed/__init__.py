@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from components.data.sources import formats
 from components.data.sources.beside import class_names
+from components.data.sources.changes import ChangedError, Stamped, refuse_changed, unchanged
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives, webdataset
 from components.data.sources.packed.members import Archive
@@ -20,6 +21,8 @@ from trainer.errors import InputError
 from trainer.host.parallel import bounded_map
 from trainer.settings import Settings
 from trainer.storage import Entry
+
+CHECKED_BYTES = 8 << 20
 
 ReadFolder = Callable[[str, list[Entry], Settings], Rows]
 
@@ -50,8 +53,12 @@ def read_anywhere(
     `data` may also lie inside an archive, as set.zip/train does, or be a table of the archives beside it.
     """
     token = _scan.set(scan := _Scan(indexes))
+    itself: list[Stamped] = []
+    with contextlib.suppress(OSError):  # reading it gives the better message
+        itself = [(data, file.stamp)] if (file := storage.stat(data)) else []
     try:
-        return _read_anywhere(data, lambda: read_source(data, settings)), scan.opened
+        with unchanged(lambda: {*itself, *(container[:2] for container in scan.opened)}):
+            return _read_anywhere(data, lambda: read_source(data, settings)), scan.opened
     finally:
         _scan.reset(token)
 
@@ -114,16 +121,37 @@ def container_of(location: str, containers: dict[str, Container]) -> tuple[Conta
 def read_images(
     container: Container, names: Collection[str], indexes: str
 ) -> Iterator[tuple[str, bytes | None]]:
-    """None stands for a damaged image. Nothing comes from a container that is no longer as it was listed."""
+    """None stands for a damaged image. The images end early if the container is no longer as it was listed."""
     file = storage.stat(container.location)
     if not file or file.stamp != container.stamp:
         return
-    if container.column:
-        from components.data.sources.packed import parquet
+    try:
+        with unchanged(lambda: [container[:2]]):
+            if container.column:
+                yield from _read_parquet_images(container, names)
+                return
+            archive = archives.open_archive(container.location, file, indexes)
+            for name, data in archives.read_members(archive, names):
+                if data is None:  # it may only look damaged
+                    refuse_changed([container[:2]])
+                yield name, data
+    except ChangedError:
+        archives.forget_list(container.location, indexes)
 
-        yield from parquet.read(container.location, container.column, names)
-    else:
-        yield from archives.read_members(archives.open_archive(container.location, file, indexes), names)
+
+def _read_parquet_images(container: Container, names: Collection[str]) -> Iterator[tuple[str, bytes]]:
+    """A row has no checksum, so its image is held back until the file's stamp has been checked again."""
+    from components.data.sources.packed import parquet
+
+    unchecked, size = [], 0
+    for name, data in parquet.read(container.location, container.column, names):
+        unchecked.append((name, data))
+        if (size := size + len(data)) >= CHECKED_BYTES:
+            refuse_changed([container[:2]])
+            yield from unchecked
+            unchecked, size = [], 0
+    refuse_changed([container[:2]])
+    yield from unchecked
 
 
 def _warn_of_numbered_parts(rows: Rows, packed: list[Entry]) -> None:
@@ -187,7 +215,9 @@ def _open(base: str, files: list[Entry]) -> list[Archive]:
 def _read_parquet(base: str, files: list[Entry], settings: Settings) -> Rows | None:
     from components.data.sources.packed import parquet  # pyarrow is slow to import
 
-    found = bounded_map(lambda file: parquet.image_column(storage.join(base, file.path), settings), files, 8)
+    stamps = {storage.join(base, file.path): file.stamp for file in files}
+    with unchanged(stamps.items):
+        found = list(bounded_map(lambda location: parquet.image_column(location, settings), stamps, 8))
     columns = {file: column for file, column in zip(files, found, strict=True) if column}
     if not columns:
         return None

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 import numpy as np
 
 from components.data import columns
+from components.data.sources.changes import unchanged
 from components.data.sources.packed import tars, zips
 from components.data.sources.packed.members import UNPACK, Archive, Member
 from trainer import storage
@@ -54,23 +55,30 @@ def is_zip(location: str) -> bool:
 
 def open_archive(location: str, file: Entry, indexes: str) -> Archive:
     """`indexes` is a folder for the lists of tars, or empty."""
-    kept = storage.join(indexes, f"{columns.hash64(location):016x}.npz")
+    kept = _kept_list(location, indexes)
     header = TarIndex(size=file.size, stamp=file.stamp)
     if indexes and (archive := _load(kept, header, location)):
         return archive
-    if is_zip(location):
-        return zips.index(location, file.size)
-    archive = tars.index(location, file.size)
+    with unchanged(lambda: [(location, file.stamp)]):
+        if is_zip(location):
+            return zips.index(location, file.size)
+        archive = tars.index(location, file.size)
     if indexes:
         with contextlib.suppress(OSError, InputError):  # someone who may only read can still plan
             _save(kept, header, archive)
     return archive
 
 
+def forget_list(location: str, indexes: str) -> None:
+    if indexes:
+        with contextlib.suppress(OSError, InputError):
+            storage.delete(_kept_list(location, indexes))
+
+
 def read_members(archive: Archive, names: Collection[str]) -> Iterator[tuple[str, bytes | None]]:
     """In no set order. None stands for a damaged file."""
     yield from ((name, archive.held[name]) for name in names if name in archive.held)
-    wanted = {name: archive.members[name] for name in names if name not in archive.held}
+    wanted = {name: archive.member(name) for name in names if name not in archive.held}
     if wanted and is_zip(archive.location):
         yield from zips.read(archive.location, wanted)
     elif wanted:
@@ -78,13 +86,26 @@ def read_members(archive: Archive, names: Collection[str]) -> Iterator[tuple[str
         yield from tars.read(archive.location, file.size if file else 0, wanted)
 
 
+def _kept_list(location: str, indexes: str) -> str:
+    return storage.join(indexes, f"{columns.hash64(location):016x}.npz")
+
+
+def _spans(members: dict[str, Member]) -> np.ndarray:
+    return np.array([(size, int(stamp, 16), at) for size, stamp, at in members.values()], np.uint64)
+
+
+def _members(names: np.ndarray, spans: np.ndarray) -> dict[str, Member]:
+    pairs = zip(columns.texts_of(names), spans.tolist(), strict=True)
+    return {name: Member(size, f"{checksum:x}", offset) for name, (size, checksum, offset) in pairs}
+
+
 def _save(kept: str, header: TarIndex, archive: Archive) -> None:
     packed = columns.pack(
         header,
         names=columns.text_column(archive.members),
-        spans=np.array(
-            [(size, int(stamp, 16), at) for size, stamp, at in archive.members.values()], np.uint64
-        ),
+        spans=_spans(archive.members),
+        earlier_names=columns.text_column(archive.earlier),
+        earlier_spans=_spans(archive.earlier),
         held_names=columns.text_column(archive.held),
         held_ends=np.cumsum([len(data) for data in archive.held.values()], dtype=np.int64),
         held=np.frombuffer(b"".join(archive.held.values()), np.uint8),
@@ -98,14 +119,14 @@ def _load(kept: str, wanted: TarIndex, location: str) -> Archive | None:
         header, stored = columns.unpack(TarIndex, storage.read_bytes(kept), kept)
     except (FileNotFoundError, NotADirectoryError, InputError):  # it can be made again
         return None
-    if header != wanted:
+    if header != wanted or "earlier_names" not in stored:  # without them, a repeated name would go unseen
         return None
-    spans = zip(columns.texts_of(stored["names"]), stored["spans"].tolist(), strict=True)
     held, ends = stored["held"].tobytes(), stored["held_ends"].tolist()
     pieces = zip(columns.texts_of(stored["held_names"]), [0, *ends], ends, strict=False)
     return Archive(
         location,
-        {name: Member(size, f"{checksum:x}", offset) for name, (size, checksum, offset) in spans},
+        _members(stored["names"], stored["spans"]),
         {name: held[start:end] for name, start, end in pieces},
         columns.texts_of(stored["warnings"]),
+        _members(stored["earlier_names"], stored["earlier_spans"]),
     )

@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
 
@@ -25,6 +26,30 @@ class Archive:
     members: dict[str, Member] = field(default_factory=dict)  # by name, which is only ever a key
     held: dict[str, bytes] = field(default_factory=dict)  # small files that would be slow to reach again
     warnings: list[str] = field(default_factory=list)
+    # Files that a later one of the same name would replace on unpacking, as 1.jpg#1, 1.jpg#2 and so on.
+    earlier: dict[str, Member] = field(default_factory=dict)
+    _repeats: Counter[str] = field(default_factory=Counter, compare=False)
+
+    def add(self, name: str, member: Member, content: bytes | None = None) -> None:
+        if name in self.members:
+            self._repeats[name] += 1
+            alias = f"{name}#{self._repeats[name]}"
+            self.earlier[alias] = self.members[name]
+            if name in self.held:
+                self.held[alias] = self.held.pop(name)
+        self.members[name] = member
+        if content is not None:
+            self.held[name] = content
+
+    def member(self, name: str) -> Member:
+        return self.members.get(name) or self.earlier[name]
+
+    def repeated(self) -> dict[str, list[str]]:
+        """For each name that several files have, the aliases of all but the last, in the archive's order."""
+        aliases: dict[str, list[str]] = {}
+        for alias in self.earlier:
+            aliases.setdefault(alias.rpartition("#")[0], []).append(alias)
+        return aliases
 
     def left_out_links(self, names: list[str]) -> None:
         if names:

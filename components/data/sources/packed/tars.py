@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 
+from components.data.sources.changes import ChangedError
 from components.data.sources.packed import members
 from components.data.sources.packed.members import UNPACK, Archive, DamagedError, Member, member_name
 from components.data.sources.rows import is_companion
@@ -105,9 +106,8 @@ def index(location: str, size: int) -> Archive:
             name = member_name(info.name)
             if not name or info.isdir() or is_litter(name):
                 continue
-            archive.held.pop(name, None)  # of two with one name the later counts, as when unpacking
             if info.islnk() and (target := archive.members.get(member_name(info.linkname))):
-                archive.members[name] = target
+                archive.add(name, target)
                 continue
             if not info.isreg() or info.issparse():
                 links.append(name)
@@ -115,24 +115,27 @@ def index(location: str, size: int) -> Archive:
             is_class = name.lower().endswith(".cls") and info.size <= CLASS_BYTES
             is_table = is_companion(name) and name.count("/") < 3 and info.size <= room
             pieces: Iterable[bytes] = stream.pieces(info.offset_data, info.size)
+            content = None
             if is_class or (is_table and stream.compressed):
-                archive.held[name] = b"".join(pieces)
-                pieces = [archive.held[name]]
+                content = b"".join(pieces)
+                pieces = [content]
                 # The cost for each file keeps out most annotations of single images.
                 room -= 0 if is_class else info.size + HELD_BYTES // 64
             checksum = functools.reduce(lambda so_far, piece: zlib.crc32(piece, so_far), pieces, 0)
-            archive.members[name] = Member(info.size, f"{checksum:x}", info.offset_data)
+            archive.add(name, Member(info.size, f"{checksum:x}", info.offset_data), content)
     archive.left_out_links(links)
     return archive
 
 
 def read(location: str, size: int, wanted: Mapping[str, Member]) -> Iterator[tuple[str, bytes]]:
-    """In the archive's order."""
+    """In the archive's order. Raises ChangedError at the first file that is not the listed one."""
     with _opened(location, size) as stream:
         offset, data = -1, b""
         for name, member in sorted(wanted.items(), key=lambda item: item[1].offset):
             if member.offset != offset:  # hard links share one
                 offset, data = member.offset, b"".join(stream.pieces(member.offset, member.size))
+                if f"{zlib.crc32(data):x}" != member.stamp:
+                    raise ChangedError(location)
             yield name, data
 
 

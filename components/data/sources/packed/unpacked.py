@@ -8,12 +8,14 @@ from typing import BinaryIO
 from components.data.sources.finder import looks_like_image
 from components.data.sources.packed import archives
 from components.data.sources.packed.members import UNPACK, Archive, DamagedError
-from components.data.sources.rows import NO_SPLIT, Rows, located, split_within
+from components.data.sources.rows import NO_SPLIT, Reject, Rows, located, split_within
 from trainer import storage
 from trainer.data.dataset import SPLITS
 from trainer.data.images import MAX_BYTES
 from trainer.errors import InputError
 from trainer.storage import Entry
+
+REPLACED = "repeated name: a later file in the archive replaces it"
 
 
 class Unpacked:
@@ -24,11 +26,13 @@ class Unpacked:
         self._inside = base.rstrip("/") + "/"
         self._files = {file.path: file for file in loose}
         self._origins: dict[str, tuple[Archive, str]] = {}
+        self._displaced: dict[str, str] = {}  # the path that a file was given, and the one that was taken
         for archive, folder in zip(packed, self._folders(), strict=True):
             for name, member in archive.members.items():
                 path = posixpath.join(folder, name)
                 if path in self._files:  # the parts of a set often number their files alike
-                    path = self._beside(path, archive)
+                    taken, path = path, self._beside(path, archive)
+                    self._displaced[path] = taken
                 self._files[path] = Entry(path, member.size, member.stamp, 0)
                 self._origins[path] = archive, name
 
@@ -41,6 +45,12 @@ class Unpacked:
         inside = rows.base.rstrip("/") + "/"
         rows.paths = [self._true(located(rows.base, path)).removeprefix(inside) for path in rows.paths]
         rows.rejects = [reject._replace(path=self._true(reject.path)) for reject in rows.rejects]
+        if repeats := self._repeats(rows):
+            rows.rejects += repeats
+            rows.warnings.append(
+                f"Left out {len(repeats):,} file(s) whose name another file has too, such as {repeats[0].path}. "
+                "To use them, give each file a name of its own."
+            )
         rows.warnings += [warning for archive in self._packed for warning in archive.warnings]
         return rows
 
@@ -70,13 +80,35 @@ class Unpacked:
             raise DamagedError(archive.location, f"{name} cannot be unpacked")
         return io.BytesIO(data)
 
+    def _repeats(self, rows: Rows) -> list[Reject]:
+        """The files that the reading missed because a namesake stood in their place."""
+        if not self._displaced and not any(archive.earlier for archive in self._packed):
+            return []
+        seen = {located(rows.base, path) for path in rows.paths} | {reject.path for reject in rows.rejects}
+        seen |= set(map(self._true, rows.accounted_for))
+        repeats = [
+            Reject(storage.join(archive.location, alias), REPLACED, unreadable=False)
+            for archive in self._packed
+            for name, aliases in archive.repeated().items()
+            if storage.join(archive.location, name) in seen
+            for alias in aliases
+        ]
+        for paths in self._displaced.items():
+            own, namesake = (self._true(storage.join(self.base, path)) for path in paths)
+            if namesake in seen and own not in seen:
+                repeats.append(Reject(own, f"repeated name: {namesake} has it too", unreadable=False))
+        return repeats
+
     def _true(self, location: str) -> str:
         origin = self._origins.get(location.removeprefix(self._inside))
         return storage.join(origin[0].location, origin[1]) if origin else location
 
     def _beside(self, path: str, archive: Archive) -> str:
         folder, name = posixpath.split(path)
-        return posixpath.join(folder, archive.location.removeprefix(self._inside).replace("/", "-"), name)
+        while path in self._files:
+            folder = posixpath.join(folder, archive.location.removeprefix(self._inside).replace("/", "-"))
+            path = posixpath.join(folder, name)
+        return path
 
     def _folders(self) -> list[str]:
         """Where each archive unpacks: where it lies, or in a folder when its name gives a split or a class."""

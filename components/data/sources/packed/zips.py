@@ -5,8 +5,9 @@ import stat
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 
+from components.data.sources.changes import ChangedError
 from components.data.sources.packed import members
 from components.data.sources.packed.members import UNPACK, Archive, DamagedError, Member, member_name
 from trainer import storage
@@ -39,7 +40,7 @@ def index(location: str, size: int) -> Archive:
         _refuse_unreadable(location, info)
         if not (name.isascii() or info.flag_bits & _UTF8_NAME or info.create_system in _UNIX_SYSTEMS):
             guessed.append(name)
-        archive.members[name] = Member(info.file_size, f"{info.CRC:x}", info.header_offset)
+        archive.add(name, _member(info))
     archive.left_out_links(links)
     if guessed:
         archive.warnings.append(
@@ -49,11 +50,14 @@ def index(location: str, size: int) -> Archive:
     return archive
 
 
-def read(location: str, names: Collection[str]) -> Iterator[tuple[str, bytes | None]]:
-    """In the archive's order. None stands for a damaged file."""
+def read(location: str, wanted: Mapping[str, Member]) -> Iterator[tuple[str, bytes | None]]:
+    """In the archive's order. None stands for a damaged file. Raises ChangedError if one has been replaced."""
     with _opened(location) as packed:
-        wanted = {name: info for info in packed.infolist() if (name := _name(info)) in names}
-        for name, info in sorted(wanted.items(), key=lambda item: item[1].header_offset):
+        offsets = {member.offset for member in wanted.values()}
+        present = {_member(info): info for info in packed.infolist() if info.header_offset in offsets}
+        for name, member in sorted(wanted.items(), key=lambda item: item[1].offset):
+            if (info := present.get(member)) is None:
+                raise ChangedError(location)
             try:
                 with packed.open(info) as file:
                     data = file.read(info.file_size)  # with no size, a false header could fill the memory
@@ -61,6 +65,10 @@ def read(location: str, names: Collection[str]) -> Iterator[tuple[str, bytes | N
                 yield name, None
             else:
                 yield name, data if len(data) == info.file_size else None
+
+
+def _member(info: zipfile.ZipInfo) -> Member:
+    return Member(info.file_size, f"{info.CRC:x}", info.header_offset)
 
 
 def _name(info: zipfile.ZipInfo) -> str:
