@@ -332,11 +332,13 @@ def test_staged_pixels_are_not_converted_again(moved):
     assert (done.converted, len(contents(done.dataset))) == (0, 6)
 
 
-def test_a_tars_list_is_reused_unless_it_is_newer(moved, monkeypatch):
+def test_a_tars_list_is_made_again_if_it_lacks_repeated_names_or_is_newer(moved, monkeypatch):
     location, [index] = f"{moved}/colours.tar.gz", moved.rglob("indexes/*.npz")
     # A list goes by its tar's place and stamp, and a copy has neither.
-    header, index = header_of(index), index.rename(index.with_stem(f"{columns.hash64(location):016x}"))
-    file = storage.Entry("", header["size"], header["stamp"], 0)
+    file, index = storage.stat(location), index.rename(index.with_stem(f"{columns.hash64(location):016x}"))
+    header = archives.TarIndex(size=file.size, stamp=file.stamp)
+    index.write_bytes(columns.pack(header, **columns.unpack(archives.TarIndex, index.read_bytes(), "")[1]))
+    archives.open_archive(location, file, str(index.parent))
     with monkeypatch.context() as patch:
         patch.setattr(archives.tars, "index", done_again)
         listed = archives.open_archive(location, file, str(index.parent))
