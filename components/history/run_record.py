@@ -16,6 +16,7 @@ from trainer.host.parallel import bounded_map
 from trainer.storage.documents import Document
 from trainer.workspace import EVALUATION as EVALUATION
 from trainer.workspace import LAST_FINISHED, RECORD, Workspace
+from trainer.workspace.last_finished import LastFinished
 from trainer.workspace.model_folder import TrainingSummary
 
 AnyMetrics = MultiLabelMetrics | Metrics
@@ -152,13 +153,6 @@ class RunRecord(_Findings):
         left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs"}}
         result = self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
         return result | {"candidates": result["training"]["candidates"]}
-
-
-class LastFinished(Document):
-    FORMAT = "shardline.last_finished"
-
-    run_id: str
-    finished: str
 
 
 def now() -> str:
