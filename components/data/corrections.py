@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator
+from decimal import Decimal
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -23,10 +24,12 @@ from trainer.settings import Settings
 from trainer.storage.documents import Document
 
 COLUMNS = ("image_id", "path", "label", "action", "new_label")
-ACTIONS = ("keep", "relabel", "drop")
+WITHDRAW = "withdraw"
+ACTIONS = ("keep", "relabel", "drop", WITHDRAW)
 DROPPED = "dropped by corrections"
 # A spreadsheet would run a cell that begins so. The review page's script has the same rule.
 _FORMULA = re.compile(r"[=+\-@\t\r']")
+_SHORTEST_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]*[1-9])?")
 
 
 class Decision(BaseModel):
@@ -49,7 +52,7 @@ class Corrected(NamedTuple):
 
 
 class Corrections(Document):
-    """The plan step stores them, so that a run is not changed by an edit made while it lasts."""
+    """A workspace keeps those in force. A run has its own copy, so that no edit changes it while it lasts."""
 
     FORMAT = "shardline.corrections"
 
@@ -73,31 +76,36 @@ class Corrections(Document):
         for row in rows:
             # The page showed the labels of all of an image's files together, where the task merges them.
             decision, label = decisions[places[row]], task.merged(of_copies[places[row]]) or given[row]
-            if decision.action == "drop":
+            # A drop with no label holds whatever the source says. One with a label holds for all copies.
+            if decision.action == "drop" and decision.label in ("", label, *of_copies[places[row]]):
                 kept[row] = 0
                 dropped.append(Reject(listing.location(row), DROPPED, unreadable=False))
+            elif decision.action == "drop":
+                overtaken.append((listing.location(row), decision))
             elif decision.action == "relabel" and not known.issuperset(task.labels_in(decision.new_label)):
                 homeless.append(decision)
             elif decision.action == "relabel" and label == decision.label:
                 relabelled[row] = decision.new_label
             elif decision.action == "relabel" and label != decision.new_label:
-                overtaken.append(listing.location(row))
+                overtaken.append((listing.location(row), decision))
         warnings = []
         if overtaken:
             warnings.append(
                 f"{len(overtaken):,} correction(s) were not applied, because the source now gives the image another "
-                f"label than their row does, as with {overtaken[0]}. Update the row's label, or remove the row."
+                f"label than their row does, as with {overtaken[0][0]}. Update the row's label. "
+                + _how_to_withdraw(overtaken[0][1])
             )
         if homeless:
             warnings.append(
                 f"{len(homeless):,} correction(s) were not applied, because their new_label is no class of this data, "
                 f"such as {homeless[0].new_label!r} for {homeless[0].path or homeless[0].image_id}. "
-                "Correct or remove those rows."
+                f"Correct those rows. {_how_to_withdraw(homeless[0])}"
             )
         if absent := sorted(set(range(len(decisions))) - set(places.tolist())):
             warnings.append(
                 f"{len(absent):,} correction(s) are of images that have been edited or removed, such as "
-                f"{decisions[absent[0]].path or decisions[absent[0]].image_id}. Remove those rows."
+                f"{decisions[absent[0]].path or decisions[absent[0]].image_id}. "
+                + _how_to_withdraw(decisions[absent[0]])
             )
         return Corrected(listing.relabelled(relabelled), kept, dropped, warnings)
 
@@ -106,6 +114,25 @@ class Corrections(Document):
         decided = {id_number(decision.image_id): decision.final_label for decision in self.decisions}
         pairs = zip(image_ids.tolist(), labels.tolist(), strict=True)
         return np.array([decided.get(image_id) == names[label] for image_id, label in pairs], bool)
+
+
+class Edits(NamedTuple):
+    """What the `corrections` setting asks for."""
+
+    rows: dict[str, Decision | None]  # by image id; None withdraws the image's decision
+    withdraws_all: bool = False
+
+    def applied_to(self, earlier: Corrections) -> Corrections:
+        """An image that the file does not mention keeps its decision."""
+        kept = {} if self.withdraws_all else {decision.image_id: decision for decision in earlier.decisions}
+        merged = {**kept, **self.rows}
+        return Corrections(decisions=[decision for key in sorted(merged) if (decision := merged[key])])
+
+
+def _how_to_withdraw(decision: Decision) -> str:
+    return (
+        f"To forget that one, give corrections a file in which {decision.image_id} has the action withdraw."
+    )
 
 
 def id_text(image_id: int) -> str:
@@ -122,18 +149,24 @@ def as_text_cell(text: str) -> str:
 
 
 def corrections_for(settings: Settings, listing: Listing) -> Corrections:
+    """Only the decisions in the file that the settings name, for work that has no workspace."""
+    return edits_for(settings, listing).applied_to(Corrections())
+
+
+def edits_for(settings: Settings, listing: Listing) -> Edits:
     """Refuses a file that cannot be applied to these classes. Of two rows for one image, the later counts."""
     if settings.corrections == "none":
-        return Corrections()
+        return Edits({}, withdraws_all="corrections" in settings.model_fields_set)
     location = storage.absolute(settings.corrections)
     if not storage.exists(location):
         raise InputError(f"corrections={location} is not a file. Name the CSV that the review page gave you.")
     reader = (_SetCells if listing.task.lists_labels else _ClassCells)(listing.class_names)
-    decisions = {}
-    for line, cells in _records(location, TextFile(location).rows()):
-        decision = _decision(cells, reader, f"{location}, line {line:,},")
-        decisions[decision.image_id] = decision
-    return Corrections(decisions=[decisions[image_id] for image_id in sorted(decisions)])
+    return Edits(
+        {
+            cells["image_id"].lower(): _decision(cells, reader, f"{location}, line {line:,},")
+            for line, cells in _records(location, TextFile(location).rows())
+        }
+    )
 
 
 def _records(location: str, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str, str]]]:
@@ -159,11 +192,34 @@ class _ClassCells:
         self.spellings = {_plain(name): name for name in classes}
         alike = Counter(map(_folded, classes))
         self._retyped = {_folded(name): name for name in classes if alike[_folded(name)] == 1}
+        self._numbered: dict[Decimal, list[str]] = {}
+        for name in classes:
+            if (number := _number(name)) is not None:
+                self._numbered.setdefault(number, []).append(name)
 
     def name_in(self, cell: str) -> str:
         text = _plain(cell)
         exact = self.spellings.get(from_text_cell(text)) or self.spellings.get(text)
-        return exact or self._retyped.get(_folded(from_text_cell(text))) or from_text_cell(text)
+        bare = from_text_cell(text)
+        if text.startswith("'") and _number(text[1:]) is not None:  # marked as text, so taken as written
+            return exact or text[1:]
+        alike = self._same_number(bare)
+        return exact or self._retyped.get(_folded(bare)) or (alike[0] if len(alike) == 1 else bare)
+
+    def doubt_in(self, cell: str) -> str:
+        """Why the cell could mean several classes, or nothing. A spreadsheet saves 002 as 2, and 1.10 as 1.1."""
+        text = _plain(cell)
+        alike = self._same_number(text)
+        if len(alike) < 2 or (text in alike and not _SHORTEST_NUMBER.fullmatch(text)):
+            return ""
+        return (
+            f"{text!r}, which may be the class {' or '.join(alike)}, because spreadsheets drop zeros. "
+            f"Write the class after an apostrophe, as in '{alike[0]}"
+        )
+
+    def _same_number(self, text: str) -> list[str]:
+        number = _number(text)
+        return [] if number is None else self._numbered.get(number, [])
 
     def slip_in(self, cell: str) -> str:
         """What is wrong with a new label, or nothing."""
@@ -180,6 +236,9 @@ class _SetCells:
 
     def name_in(self, cell: str) -> str:
         return MultiLabel().name_of(map(self.one.name_in, self._parts(cell)))
+
+    def doubt_in(self, cell: str) -> str:
+        return next(filter(None, map(self.one.doubt_in, self._parts(cell))), "")
 
     def slip_in(self, cell: str) -> str:
         known = self.one.spellings.values()
@@ -200,7 +259,8 @@ class _SetCells:
         )
 
 
-def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str) -> Decision:
+def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str) -> Decision | None:
+    """None for a row that withdraws a decision. Its other cells may stay as they were."""
     image_id, action = cells["image_id"].lower(), cells["action"].lower()
     if not re.fullmatch(r"id-[0-9a-f]{16}", image_id):
         raise InputError(
@@ -208,7 +268,12 @@ def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str
             "page's file or predictions.csv, or remove the row."
         )
     if action not in ACTIONS:
-        raise InputError(f"{place} has the action {cells['action']!r}. Use keep, relabel or drop.")
+        raise InputError(f"{place} has the action {cells['action']!r}. Use keep, relabel, drop or withdraw.")
+    if action == WITHDRAW:
+        return None
+    for column in ("label", "new_label"):
+        if doubt := reader.doubt_in(cells[column]):
+            raise InputError(f"{place} has the {column} {doubt}")
     # Only a slip is refused. A class that has left the data must not stop a schedule.
     if action == "relabel" and (slip := reader.slip_in(cells["new_label"])):
         raise InputError(f"{place} has the new_label {slip} Correct it, or remove the row.")
@@ -217,7 +282,7 @@ def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str
     return Decision(
         image_id=image_id,
         path=from_text_cell(cells["path"]),
-        label=reader.name_in(cells["label"]),
+        label=reader.name_in(cells["label"]) if cells["label"] or action != "drop" else "",
         action=action,
         new_label=reader.name_in(cells["new_label"]) if action == "relabel" else "",
     )
@@ -227,6 +292,11 @@ def _is_slip(name: str, classes: Collection[str]) -> bool:
     """Numbered classes differ from each other by as little."""
     letters = {re.sub(r"\d", "", other) for other in classes}
     return re.sub(r"\d", "", name) not in letters and bool(did_you_mean(name, classes))
+
+
+def _number(text: str) -> Decimal | None:
+    """A comma is not taken for a decimal point, since it may as well separate thousands or labels."""
+    return Decimal(text) if re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", text) else None
 
 
 def _plain(name: str) -> str:

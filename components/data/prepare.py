@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from components.data import columns, data_report
-from components.data.corrections import Corrections, corrections_for
+from components.data.corrections import Corrections
 from components.data.data_report.browsing import write_sources
+from components.data.decisions import Decisions
 from components.data.listing import Listing
 from components.data.sources.rows import Reject, is_companion, refuse_few_classes, refuse_many_rejects
 from components.data.versions import shards
@@ -31,22 +32,33 @@ class Prepared:
     rejected: list[Reject]
     report: str
     warnings: list[str]
+    corrections: Corrections  # those that were in force
 
 
 def prepare(
     listing: Listing, settings: Settings, workspace: Workspace, corrections: Corrections | None = None
 ) -> Prepared:
-    """Without `corrections`, they are read from the file that the settings name."""
-    corrections = corrections or corrections_for(settings, listing)
-    preparation = _Preparation(listing, settings, workspace.datasets, corrections)
+    """`corrections` are a run's frozen ones. Without them, the workspace's are used, as the settings change them."""
+    if corrections is not None:
+        return _committed(_Preparation(listing, settings, workspace.datasets, corrections))
+    decisions = Decisions(workspace, settings, listing)
+    prepared = _committed(_Preparation(listing, settings, workspace.datasets, decisions.corrections))
+    # Only now, so that a file which leaves nothing to train on does not stop later commands too.
+    warnings = decisions.remember()
+    for warning in warnings:
+        progress.warn(warning)
+    return replace(prepared, warnings=prepared.warnings + warnings)
+
+
+def _committed(preparation: "_Preparation") -> Prepared:
     for _ in range(ATTEMPTS - 1):
-        state, generation = State.read(workspace.datasets)
+        state, generation = State.read(preparation.datasets)
         try:
             return preparation.attempt(state, generation)
         except (storage.Conflict, FileNotFoundError):
             # Another run committed first, and may have cleared staged chunks that both were using.
             continue
-    return preparation.attempt(*State.read(workspace.datasets))
+    return preparation.attempt(*State.read(preparation.datasets))
 
 
 class _Preparation:
@@ -111,7 +123,7 @@ class _Preparation:
         write_sources(dataset, listing, selection)
         for warning in warnings:
             progress.warn(warning)
-        return Prepared(dataset, self.converted, rejects, page, warnings)
+        return Prepared(dataset, self.converted, rejects, page, warnings, self.corrections)
 
     def _checked_rejects(self, catalogue: Catalogue, image_ids: np.ndarray) -> list[Reject]:
         listing, faults = self.listing, catalogue.faults | catalogue.passing

@@ -113,7 +113,6 @@ def prepare(
 def audit(data: Location, out: Location, *, config: Location | None = None, **settings: Any) -> results.Audit:
     """Finds wrong labels, near copies and strays, and trains nothing. `run` with the same `out` reuses the work."""
     from components.audit import auditing, vectors
-    from components.data.corrections import corrections_for
     from components.data.data_report.browsing import Images
     from components.data.prepare import prepare as prepare_dataset
     from pipelines.local.settings import for_this_machine
@@ -122,11 +121,10 @@ def audit(data: Location, out: Location, *, config: Location | None = None, **se
     project = calls.configuration(config)
     chosen = parse_settings(for_this_machine(calls.typed(project, settings) | {"replicas": 1}))
     listing, workspace = _listed(data, out, chosen, project.root)
-    corrections = corrections_for(chosen, listing)
-    prepared = prepare_dataset(listing, chosen, workspace, corrections)
+    prepared = prepare_dataset(listing, chosen, workspace)
     images, space = Images(prepared.dataset), vectors.space_for(chosen, prepared.dataset, workspace)
     audited = auditing.audit(
-        images, vectors.vectors_of(images, space, workspace, chosen), corrections, workspace.audit
+        images, vectors.vectors_of(images, space, workspace, chosen), prepared.corrections, workspace.audit
     )
     return results.Audit(
         **audited.findings.model_dump(),

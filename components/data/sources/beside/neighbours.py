@@ -48,7 +48,10 @@ class Neighbours:
         paths = [path for path in paths if not _is_submission(path)]
         if len(paths) > MOST_TABLES:  # most are then annotations of single images
             paths = [path for path in paths if bare_name(path.rpartition(".")[0]) not in self._image_names]
-        self.paths = sorted(paths, key=lambda path: (path.count("/"), is_notes(path), path))
+        paths.sort(key=lambda path: (path.count("/"), is_notes(path), path))
+        # A workspace remembers corrections, so their file may lie here without being named.
+        self.paths = [path for path in paths[:MOST_OPENED] if not _holds_corrections(located(base, path))]
+        self.paths += paths[MOST_OPENED:]
 
     def names_images(self, path: str) -> bool:
         if path not in self._named:
@@ -183,6 +186,16 @@ class Neighbours:
     @functools.cached_property
     def _image_names(self) -> set[str]:
         return {bare_name(file.path) for file in self.files if looks_like_image(file.path)}
+
+
+def _holds_corrections(location: str) -> bool:
+    if not location.lower().endswith((".csv", ".tsv")):
+        return False
+    try:
+        start = storage.read_start(location, 1024).replace(b"\0", b"")  # the zeros of UTF-16
+    except (FileNotFoundError, PermissionError, InputError):  # reading it as a table reports that
+        return False
+    return all(word in start for word in (b"image_id", b"action", b"new_label"))
 
 
 def is_notes(path: str) -> bool:
