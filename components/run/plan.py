@@ -9,7 +9,8 @@ from pathlib import Path
 import components
 import trainer
 from components.data import listing as listings
-from components.data.corrections import Corrections, corrections_for
+from components.data.corrections import Corrections
+from components.data.decisions import Decisions
 from components.data.managed import scan_any
 from components.data.versions.convert import conversion_key
 from components.deployment import Deployment
@@ -94,7 +95,8 @@ def plan_run(
     workspace = Workspace.of(root, settings.model_name)
     registry = functools.partial(open_registry, workspace, project, region)
     found = survey(data, settings, deployment, root, workspace.datasets, registry)
-    corrections = Corrections() if isinstance(found, OwnRecords) else corrections_for(settings, found)
+    decisions = None if isinstance(found, OwnRecords) else Decisions(workspace, settings, found)
+    corrections = decisions.corrections if decisions else Corrections()
     decided = [corrections.model_dump()] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     version = training_version(deployment)
@@ -121,13 +123,18 @@ def plan_run(
         data_count=found.count,
         data_bytes=found.total_bytes,
         signature=digest(
-            found.fingerprint, settings.of_groups("data", "training", "gate"), *inputs, *decided
+            found.fingerprint,
+            # The decisions count, and not the file that they came from.
+            settings.of_groups("data", "training", "gate") | {"corrections": "none"},
+            *inputs,
+            *decided,
         ),
         recipe=digest(settings.of_groups("training"), *inputs),
     )
     plan.warnings = platform.announce(settings, run_id)
     if ignored := why_ignored(settings, project):
         plan.warnings.append(ignored)
+    plan.warnings += decisions.remember() if decisions else []
     plan.code = store_code(packed, plan.workspace)
 
     if isinstance(found, OwnRecords):
