@@ -195,23 +195,27 @@ class Settings(BaseModel):
     confidence: float = _setting(
         "gate",
         0.95,
-        "How sure the gate must be that a model beats the champion; 0.5 (any measured gain) to below 1.",
+        "How sure the gate must be that a model beats the champion, and a constant answer; 0.5 (any measured gain) "
+        "to below 1.",
         ge=0.5,
         lt=1,
     )
     max_class_drop: float = _setting(
-        "gate", 0.05, "How far any one class's recall may fall against the champion; 0 to 1.", ge=0, le=1
+        "gate",
+        0.05,
+        "How far any one class's recall may fall against the champion; 0 to 1 (no class checks).",
+        ge=0,
+        le=1,
     )
     retire_classes: str = _setting(
         "gate", "none", "Classes of the champion's that a new model may lack, with commas between them."
     )
-    refresh_margin: float = _setting(
+    refresh_margin: Annotated[float, Field(ge=0, le=0.2)] | Auto = _setting(
         "gate",
-        0.0,
-        "When only the images changed, a model that is not behind passes if it is surely within this much "
-        "accuracy of the champion and of the best version so far; 0 (off) to 0.2.",
-        ge=0,
-        le=0.2,
+        "auto",
+        "When a model on new data passes without being clearly better. auto: when it is not behind the champion, "
+        "and beats the best version so far. Up to 0.2: when it is not behind, and is surely within this much "
+        "accuracy of both. 0: never.",
     )
 
     target_precision: float = _setting(

@@ -1,5 +1,6 @@
 """Gathers what the gate needs: each model's answers, the images that it has seen, and the champion's past."""
 
+import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from components.history import champion as champions
 from components.history.run_plan import RunPlan
 from components.registry import Registry, Version
 from components.verdict import gate
+from components.verdict.comparison import Comparison
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError
@@ -75,8 +77,8 @@ def judge(
     seen = exposure.of(folder) | leaked
     past = gate.Past(
         champions.shrunk_since(champion, dataset.class_counts()),
-        _only_data_changed(plan, champion, dataset),
-        _best(plan, registry, champion, dataset, exposure, seen) if plan.settings.refresh_margin else None,
+        champions.has_new_data(champion, dataset),
+        _best(plan, registry, champion, dataset, exposure, seen),
         champions.tested_counts(champion),
     )
     rival_scores = _score_version(plan, champion, dataset)
@@ -90,17 +92,36 @@ def judge(
     )
     if bar := champions.bar_on_return(registry, folder):
         verdict.checks.insert(0, gate.Check(passed=False, reason=bar))
-    if difference := stored_differently(rival.config(), dataset):
-        verdict.checks.append(gate.Check(passed=True, reason=f"Note that the champion {difference}"))
+    if verdict.comparison and (difference := stored_differently(rival.config(), dataset)):
+        verdict.checks.append(
+            _storage_check(verdict.comparison, _handicap(plan, champion, dataset), difference)
+        )
     best_version = past.best.version if past.best else champion.version
     return Judgement(verdict, None if verdict.is_best else best_version)
 
 
-def _only_data_changed(plan: RunPlan, champion: Version, dataset: Dataset) -> bool:
-    lineage = champion.lineage
-    if lineage is None or lineage.dataset_fingerprint == dataset.manifest.fingerprint:
-        return False
-    return champions.shares_recipe(plan, lineage.run_id)
+def _handicap(plan: RunPlan, champion: Version, dataset: Dataset) -> float:
+    """What the champion loses on today's stored images, against the same files stored in its own way."""
+    today = _score_version(plan, champion, dataset)
+    if own := champions.dataset_of(champion):
+        with contextlib.suppress(InputError, FileNotFoundError):
+            ids, own_ids = dataset.index(SPLIT)["image_id"], own.index(SPLIT)["image_id"]
+            if (shared := np.isin(ids, own_ids)).sum() >= gate.FEWEST_COMPARED:
+                then = _score_version(plan, champion, own).measure_without(~np.isin(own_ids, ids))
+                return then - today.measure_without(~shared)
+    return (champion.lineage.accuracy if champion.lineage else 1.0) - today.standing.value
+
+
+def _storage_check(comparison: Comparison, handicap: float, difference: str) -> gate.Check:
+    """A lead that comes from the champion's handicap is no lead."""
+    note, lead = f"The champion {difference}", comparison.accuracy - comparison.champion_accuracy
+    if handicap <= max(0.0, lead) + 1e-9:
+        return gate.Check(passed=True, reason=f"{note} The gate has allowed for that.")
+    return gate.Check(
+        passed=False,
+        reason=f"{note} It loses {100 * handicap:.2f} points there, which the model does not make up. Set "
+        f"stored_size and background as they were, or promote the model with {gate.BY_HAND}.",
+    )
 
 
 def _best(
@@ -117,7 +138,8 @@ def _best(
     try:
         best = registry.get(number)
         seen = seen | exposure.of(ModelFolder.open(best.model), best)
-        return gate.Best(number, _score_version(plan, best, dataset), seen)
+        promotions = champions.promotions_since(registry, number, champion)
+        return gate.Best(number, _score_version(plan, best, dataset), seen, promotions)
     except InputError as error:
         progress.warn(f"The champion stands in for version {number} as the best so far. {error}")
         return None

@@ -3,13 +3,15 @@
 import contextlib
 from collections.abc import Mapping
 
+import numpy as np
+
 from components.history.run_plan import RunPlan
 from components.history.run_record import find_record, last_finished, records
 from components.registry import Registry, Version
 from components.verdict import gate
 from trainer import storage
 from trainer.data.dataset import Dataset
-from trainer.errors import InputError
+from trainer.errors import CorruptDataError, InputError
 from trainer.settings import Settings
 from trainer.workspace import PLAN, Workspace
 from trainer.workspace.model_folder import ModelFolder, damage
@@ -112,6 +114,33 @@ def tested_counts(champion: Version) -> dict[str, int]:
     )
     per_class = record.metrics.per_class if record and record.metrics else {}
     return {name: of.count for name, of in per_class.items()}
+
+
+def has_new_data(champion: Version, dataset: Dataset) -> bool:
+    """Whether the training images or their labels differ from the champion's, however they are stored."""
+    if own := dataset_of(champion):
+        with contextlib.suppress(CorruptDataError):
+            return not all(
+                map(np.array_equal, _training_data(own, dataset), _training_data(dataset, dataset))
+            )
+    return not np.isin(
+        dataset.index("train")["image_id"], ModelFolder.open(champion.model).trained_on()
+    ).all()
+
+
+def _training_data(dataset: Dataset, today: Dataset) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of the images in order, and their labels as `today` numbers them."""
+    rows = np.sort(dataset.index("train"), order="image_id")
+    numbers = {name: number for number, name in enumerate(today.label_names)}
+    return rows["image_id"], np.array([numbers.get(name, -1) for name in dataset.label_names])[rows["label"]]
+
+
+def promotions_since(registry: Registry, best: int, champion: Version) -> int:
+    return sum(
+        version.lineage is not None and version.lineage.best_version == best
+        for version in registry.versions()
+        if version.version <= champion.version
+    )
 
 
 def shares_recipe(plan: RunPlan, run_id: str) -> bool:

@@ -5,12 +5,11 @@ from statistics import NormalDist
 import numpy as np
 from pydantic import BaseModel
 
+from components.verdict.lost_classes import FALSE_ALARMS, lost_outright
 from components.verdict.metrics import NO_ANSWER, Scores
-from components.verdict.paired import difference_bounds, drop_statistic
+from components.verdict.paired import confidence_ahead, difference_bounds, drop_statistic
 from trainer.settings import Settings
 
-# Not `confidence`: lowering that makes promotion easier, and would make this check stricter.
-FALSE_ALARMS = 0.05
 HEIR_SHARE = 0.25  # of the main heir's; less is taken for the champion's mistakes
 
 
@@ -20,6 +19,7 @@ class ClassChange(BaseModel):
     champion_recall: float
     recall: float
     dropped: bool  # by more than the limit, beyond doubt
+    lost: int = 0  # the champion's right answers, when the class is lost outright
 
 
 class Comparison(BaseModel):
@@ -32,6 +32,7 @@ class Comparison(BaseModel):
     champion_accuracy: float
     lower: float  # each bound on the difference holds, one-sided, at the set confidence
     upper: float
+    confidence_ahead: float | None = None  # the confidence at which `lower` would be zero
     added: list[str]
     removed: list[str]
     per_class: list[ClassChange]
@@ -67,6 +68,7 @@ def compare(
         champion_accuracy=champion_right.sum() / max(1, len(labels)),
         lower=lower,
         upper=upper,
+        confidence_ahead=confidence_ahead(wins, losses, len(labels)),
         added=sorted(added),
         removed=sorted(champion.known - model.known),
         per_class=_class_changes(model.classes, labels, right, champion_right, settings),
@@ -95,13 +97,16 @@ def _class_changes(
     tested = np.flatnonzero(counts).tolist()
     # Bonferroni: the chance of any false alarm stays the same, however many classes there are.
     threshold = -NormalDist().inv_cdf(FALSE_ALARMS / max(1, len(tested)))
+    lost = lost_outright(np.array(hits), np.array(champion_hits), np.array(counts), settings.max_class_drop)
     return [
         ClassChange(
             name=classes[id_],
             count=counts[id_],
             champion_recall=champion_hits[id_] / counts[id_],
             recall=hits[id_] / counts[id_],
-            dropped=threshold
+            lost=lost.get(id_, 0),
+            dropped=id_ in lost
+            or threshold
             < drop_statistic(
                 hits[id_] - both[id_], champion_hits[id_] - both[id_], counts[id_], settings.max_class_drop
             ),

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from components.verdict.comparison import ClassChange as ClassChange  # released from here, as are two below
 from components.verdict.comparison import Comparison, compare
-from components.verdict.metrics import Standing, listed, shortened
+from components.verdict.lost_classes import never_learnt
+from components.verdict.metrics import Baseline, Standing, listed, shortened
 from components.verdict.paired import difference_bounds as difference_bounds
 from components.verdict.paired import drop_statistic as drop_statistic
 from components.verdict.paired import smallest_clear_lead
@@ -18,17 +19,34 @@ from trainer.settings import Settings, format_names
 FEWEST_COMPARED = 10
 FEWEST_MISSED = 10  # images, for a class to count as shrunk
 FEWEST_TESTED = 5  # images, for a class to be missed from the test split
+FEWEST_CLEARED = 20  # images in each class, for the class check to say that none fell
+SMALL_TEST_SPLIT = 100
+# With refresh_margin=auto, each promotion since the best version raises the confidence that the next one needs.
+# Otherwise one of many slightly worse models would always get through by luck.
+CONFIDENCE_STEP = 0.05
+# Weekly tries reach the usual confidence by luck about once a year, and this one hardly ever.
+BEYOND_LUCK = 0.999
 USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
 NOTICEABLE_GAIN = 0.03
 # For each measure: what stands before its figures, and the figure of a single class.
 WORDS = {"accuracy": ("", "recall"), "mean average precision": ("mAP ", "average precision")}
 BY_HAND = "`shardline models promote --run RUN`"
+AFTER_A_FALL = (
+    f"Check those labels and training images. If the fall is acceptable, promote the model with {BY_HAND}."
+)
 
 
 class Check(BaseModel):
     passed: bool
     reason: str
     warning: bool = False  # it holds nothing back, but a person should know
+    inconclusive: bool = False  # it lacked the images to tell; `passed` says whether the model may go on
+
+    @property
+    def text(self) -> str:
+        if self.warning:
+            return f"Warning: {self.reason}"
+        return f"Cannot tell: {self.reason}" if self.inconclusive else self.reason
 
 
 class Verdict(BaseModel):
@@ -42,12 +60,14 @@ class Verdict(BaseModel):
 
     @property
     def ordered(self) -> list[Check]:
-        """What failed comes first, then the warnings."""
-        return sorted(self.checks, key=lambda check: (check.passed, not check.warning))
+        """What failed comes first, then the warnings, then what could not tell."""
+        return sorted(
+            self.checks, key=lambda check: (check.passed, not check.warning, not check.inconclusive)
+        )
 
     @property
     def reasons(self) -> list[str]:
-        return [f"Warning: {check.reason}" if check.warning else check.reason for check in self.ordered]
+        return [check.text for check in self.ordered]
 
     @property
     def warnings(self) -> list[str]:
@@ -63,6 +83,8 @@ class Answers(Protocol):
     @property
     def standing(self) -> Standing: ...
 
+    def baseline(self, confidence: float) -> Baseline: ...
+
 
 Compare = Callable[[Any, Any, np.ndarray, frozenset[str], Settings], Comparison]
 
@@ -73,6 +95,7 @@ class Best(NamedTuple):
     version: int
     scores: Answers
     seen: np.ndarray
+    promotions: int = 1  # since that version, the champion's included
 
 
 @dataclass(frozen=True)
@@ -80,7 +103,7 @@ class Past:
     """What the gate needs to know beyond today's answers."""
 
     shrunk: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # from `shrunk_classes`
-    only_data_changed: bool = False
+    new_data: bool = False  # the model trained on images or labels that the champion did not
     best: Best | None = None
     test_counts: Mapping[str, int] = field(default_factory=dict)  # when the champion was judged
 
@@ -94,9 +117,10 @@ def decide(
     compare: Compare = compare,
 ) -> Verdict:
     """`seen` marks the test images that trained either model, chose its epoch, or have a near copy in train."""
-    verdict = judge_alone(model, settings)
-    if model.standing.unanswered:
+    verdict, standing = judge_alone(model, settings, is_first=champion is None), model.standing
+    if standing.unanswered or not standing.images:
         return verdict
+    verdict.checks.append(_baseline(standing, model.baseline(settings.confidence), is_first=champion is None))
     if champion is None:
         verdict.checks.append(Check(passed=True, reason="There is no champion to beat."))
         return verdict
@@ -105,7 +129,7 @@ def decide(
     lacking = champion.known - model.known
     retired = frozenset(name for name in (*lacking, *past.shrunk) if settings.retires(name))
     verdict.checks += _classes_kept(lacking - retired, (past.shrunk.keys() & model.known) - retired, past)
-    verdict.checks += _classes_tested(model.standing, lacking | past.shrunk.keys(), past)
+    verdict.checks += _classes_tested(standing, lacking | past.shrunk.keys(), past)
     comparison = compare(model, champion, seen, retired, settings)
     if comparison.count < FEWEST_COMPARED:
         verdict.checks.append(_no_evidence(comparison))
@@ -113,15 +137,20 @@ def decide(
     with_best = (
         compare(model, past.best.scores, past.best.seen, retired, settings) if past.best else comparison
     )
-    verdict.checks += [
-        _overall(comparison, with_best, retired, past, settings),
-        _recall(comparison, settings),
-    ]
-    verdict.comparison, verdict.is_best = comparison, with_best.lower > 0 or bool(retired)
+    if comparison.lower > 0:
+        doubt = _against_a_win(comparison, with_best, past.best, settings)
+    else:
+        doubt = _against_refreshing(standing, comparison, with_best, past, settings)
+    classes = _recall(comparison, (champion.known & model.known) - retired, settings)
+    if past.best and classes.passed:
+        classes = _sliding(comparison, with_best, past.best.version, settings) or classes
+    verdict.checks += [_overall(comparison, retired, doubt, settings), classes]
+    verdict.comparison = comparison
+    verdict.is_best = _is_ahead(with_best, BEYOND_LUCK) or bool(retired)
     return verdict
 
 
-def judge_alone(model: Answers, settings: Settings) -> Verdict:
+def judge_alone(model: Answers, settings: Settings, is_first: bool = False) -> Verdict:
     """The checks that need no champion."""
     standing = model.standing
     if unanswered := standing.unanswered:
@@ -130,7 +159,9 @@ def judge_alone(model: Answers, settings: Settings) -> Verdict:
             f"{standing.images:,} test images. Lower learning_rate, or set precision=fp32."
         )
         return Verdict(checks=[Check(passed=False, reason=reason)])
-    return Verdict(checks=[_floor(standing, settings.min_accuracy), *_never_right(standing)])
+    # A later model is held to what the champion gets right, by the class check.
+    stops = is_first and settings.max_class_drop < 1
+    return Verdict(checks=[_floor(standing, settings.min_accuracy), *_never_right(standing, stops)])
 
 
 def shrunk_classes(then: Mapping[str, int], now: Mapping[str, int]) -> dict[str, tuple[int, int]]:
@@ -159,12 +190,19 @@ def describe_shrinking(shrunk: Mapping[str, tuple[int, int]]) -> str:
 
 
 def small_test_split(count: int, settings: Settings) -> str:
-    """A warning, or nothing when this many test images can show a modest gain."""
+    """A warning, or nothing when this many test images are enough for these settings."""
     remedy = "Add images; test_fraction sets the share of new ones that are held out."
     if count < FEWEST_COMPARED:
         return (
             f"The test split is too small to decide: with {count} images, and {FEWEST_COMPARED} needed, no "
             f"model can replace a champion. {remedy}"
+        )
+    if settings.refresh_margin == "auto":
+        if count >= SMALL_TEST_SPLIT:
+            return ""
+        return (
+            f"The test split is too small to decide between close models: on {count} images, one that is a few "
+            f"points better or worse than a champion often scores the same. {remedy}"
         )
     gain = smallest_clear_lead(round(USUAL_LOSSES * count), count, settings.confidence) / count
     if gain <= NOTICEABLE_GAIN:
@@ -179,8 +217,10 @@ def _floor(standing: Standing, min_accuracy: float) -> Check:
     count, accuracy, (low, high) = standing.images, standing.value, standing.interval
     if not count:
         return Check(
-            passed=min_accuracy == 0,
-            reason="There are no test images, so the model's accuracy is unknown. Add images.",
+            passed=False,
+            inconclusive=True,
+            reason="There are no test images, so the model's accuracy is unknown. Add images; test_fraction "
+            f"sets the share of new ones that are held out. Or promote the model untested with {BY_HAND}.",
         )
     passed = accuracy >= min_accuracy
     return Check(
@@ -191,12 +231,47 @@ def _floor(standing: Standing, min_accuracy: float) -> Check:
     )
 
 
-def _never_right(standing: Standing) -> Iterator[Check]:
-    if names := list(standing.never_right):
-        reason = (
-            f"The model never gets {listed(names)} right: 0 of {sum(standing.never_right.values()):,} test images. "
-            "Check those labels, and add training images."
+def _baseline(standing: Standing, baseline: Baseline, is_first: bool) -> Check:
+    figures = (
+        f"{WORDS[standing.measure][0]}{standing.value:.2%} against {baseline.value:.2%} on "
+        f"{standing.images:,} test images."
+    )
+    if baseline.beaten:
+        return Check(passed=True, reason=f"Clearly better than {baseline.answer}: {figures}")
+    # A champion that finds a rare defect may never lead in accuracy, and new data must still reach it.
+    if baseline.finds_rare and not is_first:
+        reason = f"It clearly finds the rarer classes, unlike {baseline.answer}: {figures}"
+        return Check(passed=True, reason=reason)
+    if baseline.finds_rare:
+        finding = (
+            f"The model clearly finds the rarer classes, but its accuracy does not show that it beats "
+            f"{baseline.answer}: {figures} Add test images of the rarer classes. Or, if the report's recall and "
+            f"precision are good enough, promote it with {BY_HAND}; later models are then compared with it."
         )
+    elif standing.value > baseline.value or standing.value == 1:
+        finding = (
+            f"The model is not clearly better than {baseline.answer}: {figures} Add test images, above all of "
+            f"the rarer classes, or promote it with {BY_HAND}."
+        )
+    else:
+        reason = (
+            f"No better than {baseline.answer}: {figures} Check the labels of both the training and the test "
+            "images, then add images or raise epochs."
+        )
+        return Check(passed=False, reason=reason)
+    return Check(passed=False, inconclusive=True, reason=finding)
+
+
+def _never_right(standing: Standing, stops: bool) -> Iterator[Check]:
+    if not (counts := standing.never_right):
+        return
+    reason = (
+        f"The model never gets {listed(list(counts))} right: 0 of {sum(counts.values()):,} test images. "
+        "Check those labels, and add training images."
+    )
+    if stops and never_learnt(max(counts.values()), standing.weak):
+        yield Check(passed=False, reason=f"{reason} If it is of use all the same, promote it with {BY_HAND}.")
+    else:
         yield Check(passed=True, warning=True, reason=reason)
 
 
@@ -236,14 +311,13 @@ def _no_evidence(comparison: Comparison) -> Check:
         f"There is no evidence either way: only {comparison.count} test images can be compared, and it takes "
         f"{FEWEST_COMPARED}.{_left_out(comparison)} Add test images that neither model has seen."
     )
-    return Check(passed=False, reason=reason)
+    return Check(passed=False, inconclusive=True, reason=reason)
 
 
-def _overall(
-    comparison: Comparison, with_best: Comparison, retired: frozenset[str], past: Past, settings: Settings
-) -> Check:
+def _overall(comparison: Comparison, retired: frozenset[str], doubt: str, settings: Settings) -> Check:
+    """`doubt` says why a model that is not behind may not pass, if there is a reason."""
     figures = _figures(comparison, settings.confidence)
-    if comparison.lower > 0:
+    if comparison.lower > 0 and not doubt:
         return Check(passed=True, reason=f"Better than the champion: {figures}")
     if comparison.accuracy < comparison.champion_accuracy:
         finding = "Worse than" if comparison.upper < 0 else "Behind"
@@ -252,10 +326,12 @@ def _overall(
         return Check(
             passed=True, reason=f"It retires {listed(sorted(retired))}, and is not behind: {figures}"
         )
-    doubt = _against_refreshing(comparison, with_best, past, settings.refresh_margin)
     if not doubt:
-        reason = f"A refresh on new data, within refresh_margin={settings.refresh_margin:g}: {figures}"
-        return Check(passed=True, reason=reason)
+        return Check(passed=True, reason=f"A refresh on new data, and not behind the champion: {figures}")
+    if comparison.lower > 0:
+        return Check(
+            passed=False, reason=f"Ahead of the champion, but not of an earlier version: {figures} {doubt}"
+        )
     if comparison.accuracy == comparison.champion_accuracy:
         return Check(passed=False, reason=f"Tied with the champion, which stays: {figures} {doubt}")
     return Check(
@@ -263,23 +339,54 @@ def _overall(
     )
 
 
-def _against_refreshing(comparison: Comparison, with_best: Comparison, past: Past, margin: float) -> str:
+def _against_a_win(
+    comparison: Comparison, with_best: Comparison, best: Best | None, settings: Settings
+) -> str:
+    """Why a model that is clearly better than the champion does not pass. Nothing when it does."""
+    if best is None or settings.refresh_margin != "auto" or with_best.count < FEWEST_COMPARED:
+        return ""
+    return "" if _is_ahead(comparison, BEYOND_LUCK) else _against_best(with_best, best, settings)
+
+
+def _against_refreshing(
+    standing: Standing, comparison: Comparison, with_best: Comparison, past: Past, settings: Settings
+) -> str:
     """Why a model that is level, or a little ahead, does not pass. Nothing when it does."""
-    if not past.only_data_changed or comparison.added or comparison.removed:
-        note = (
-            " refresh_margin applies only when images changed, and no class or recipe did." if margin else ""
-        )
-        return f"More test images would tell.{note}"
+    margin = settings.refresh_margin
+    if not past.new_data:
+        return "It trained on no new data, so it must be clearly better. More test images would tell."
     if not margin:
-        return "More test images would tell; refresh_margin=0.02 lets a model on newer data through."
-    if comparison.lower <= -margin:
+        return "More test images would tell; refresh_margin=auto lets a model on new data through."
+    learnt = standing.tested - standing.never_right.keys()
+    if unproven := sorted(set(comparison.added) - learnt):
+        return f"No test image shows that it has learnt {listed(unproven)}. Add images of a new class, or remove it."
+    if margin != "auto" and comparison.lower <= -margin:
         return f"It may be more than refresh_margin={margin:g} behind."
-    if past.best and (with_best.lower <= -margin or with_best.count < FEWEST_COMPARED):
-        return (
-            f"It may be more than refresh_margin={margin:g} behind version {past.best.version}, the best so "
-            f"far: {with_best.accuracy:.2%} against {with_best.champion_accuracy:.2%}."
-        )
-    return ""
+    return _against_best(with_best, past.best, settings) if past.best else ""
+
+
+def _against_best(with_best: Comparison, best: Best, settings: Settings) -> str:
+    margin = settings.refresh_margin
+    if with_best.count < FEWEST_COMPARED:
+        finding = "Too few test images can be compared with"
+    elif margin == "auto":
+        needed = min(0.5 + CONFIDENCE_STEP * best.promotions, settings.confidence)
+        if _is_ahead(with_best, needed):
+            return ""
+        finding = f"So that small losses do not add up, the gate must be {needed:.0%} sure that it beats"
+    elif with_best.lower > -margin:
+        return ""
+    else:
+        finding = f"It may be more than refresh_margin={margin:g} behind"
+    return (
+        f"{finding} version {best.version}, the best so far: {with_best.accuracy:.2%} against "
+        f"{with_best.champion_accuracy:.2%} on {with_best.count:,} images. Add test images, or promote the model "
+        f"with {BY_HAND}."
+    )
+
+
+def _is_ahead(comparison: Comparison, confidence: float) -> bool:
+    return (comparison.confidence_ahead or 0.0) >= confidence
 
 
 def _figures(comparison: Comparison, confidence: float) -> str:
@@ -303,9 +410,18 @@ def _left_out(comparison: Comparison) -> str:
     return f" Test images left out because a model has seen them or a near copy: {comparison.left_out:,}."
 
 
-def _recall(comparison: Comparison, settings: Settings) -> Check:
+def _recall(comparison: Comparison, kept: frozenset[str], settings: Settings) -> Check:
+    """`kept` are the classes that both models know and that are meant to stay."""
     limit = f"max_class_drop={settings.max_class_drop:g}"
     kind = WORDS[comparison.measure][1]
+    if lost := sorted(
+        (change for change in comparison.per_class if change.lost), key=lambda change: -change.lost
+    ):
+        return Check(
+            passed=False,
+            reason=f"The model has lost {listed([change.name for change in lost])} outright. "
+            f"'{shortened(lost[0].name)}' went from {lost[0].lost:,} of {lost[0].count:,} right to none. {AFTER_A_FALL}",
+        )
     dropped = sorted(
         (change for change in comparison.per_class if change.dropped),
         key=lambda change: change.recall - change.champion_recall,
@@ -316,9 +432,42 @@ def _recall(comparison: Comparison, settings: Settings) -> Check:
     elif comparison.old_classes and comparison.old_classes.dropped:
         worst, what = comparison.old_classes, "the champion's classes together. It"
     else:
-        return Check(passed=True, reason=f"No tested class's {kind} clearly fell by more than {limit}.")
+        return _no_clear_fall(comparison, kept, settings.max_class_drop)
     return Check(
         passed=False,
         reason=f"{kind.capitalize()} fell by more than {limit} for {what} went from {worst.champion_recall:.1%} to "
-        f"{worst.recall:.1%} on {worst.count:,} images.",
+        f"{worst.recall:.1%} on {worst.count:,} images. {AFTER_A_FALL}",
     )
+
+
+def _sliding(comparison: Comparison, with_best: Comparison, best: int, settings: Settings) -> Check | None:
+    """A class may not fall further once it is clearly below the best version's, or small falls would add up."""
+    falling = {change.name for change in comparison.per_class if change.recall < change.champion_recall}
+    for change in with_best.per_class:
+        if change.dropped and change.name in falling:
+            return Check(
+                passed=False,
+                reason=f"{WORDS[comparison.measure][1].capitalize()} of '{shortened(change.name)}' has fallen by more "
+                f"than max_class_drop={settings.max_class_drop:g} since version {best}, the best so far: from "
+                f"{change.champion_recall:.1%} to {change.recall:.1%} on {change.count:,} images. {AFTER_A_FALL}",
+            )
+    return None
+
+
+def _no_clear_fall(comparison: Comparison, kept: frozenset[str], limit: float) -> Check:
+    """The lack of an alarm is good news only where every class had the images to raise one."""
+    if limit == 1:
+        return Check(passed=True, reason="Any class may fall, since max_class_drop=1.")
+    fell = f"{WORDS[comparison.measure][1]} fell by more than max_class_drop={limit:g}"
+    falls = {change.name: round(change.champion_recall - change.recall, 9) for change in comparison.per_class}
+    doubts = []
+    if fallen := sorted((name for name in falls if falls[name] > limit), key=lambda name: -falls[name]):
+        doubts.append(f"For {listed(fallen)} it did on the test images, but chance could explain that.")
+    if few := sorted(
+        kept - {change.name for change in comparison.per_class if change.count >= FEWEST_CLEARED}
+    ):
+        doubts.append(f"Fewer than {FEWEST_CLEARED} images can be compared for {listed(few)}.")
+    if not doubts:
+        return Check(passed=True, reason=f"No class's {fell} on the test images.")
+    reason = f"It is unknown whether a class's {fell}. {' '.join(doubts)} Add test images of those classes."
+    return Check(passed=True, inconclusive=True, reason=reason)

@@ -7,6 +7,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from pydantic import BaseModel, computed_field
 
+from components.verdict.exact import binomial_tail, hypergeometric_tail
+from components.verdict.lost_classes import weak_classes
+
 NO_ANSWER = -1  # the prediction of a model whose output was not a number
 TOP = 5
 SMALLEST_PROBABILITY = 1e-15  # keeps the log loss finite
@@ -26,6 +29,16 @@ class Standing(NamedTuple):
     interval: tuple[float, float]
     tested: set[str]  # the classes that have images
     never_right: dict[str, int]  # with their numbers of images, the most first
+    weak: int  # from `weak_classes`
+
+
+class Baseline(NamedTuple):
+    """A model beside the best answer that ignores the image."""
+
+    answer: str  # that answer, in words
+    value: float
+    beaten: bool  # clearly, at the set confidence
+    finds_rare: bool = False  # it clearly tells the other classes from the commonest
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,7 @@ class Scores:
     def standing(self) -> Standing:
         counts, accuracy = np.bincount(self.labels, minlength=len(self.classes)), _mean(self.correct)
         tested = {self.classes[id_] for id_ in np.flatnonzero(counts)}
-        counts[self.labels[self.correct]] = 0
+        hits = np.bincount(self.labels[self.correct], minlength=len(self.classes))
         return Standing(
             Metrics.MEASURE,
             len(self.labels),
@@ -57,7 +70,20 @@ class Scores:
             accuracy,
             accuracy_interval(accuracy, len(self.labels)),
             tested,
-            most_first(self.classes, counts),
+            most_first(self.classes, np.where(hits, 0, counts)),
+            weak_classes(hits, counts),
+        )
+
+    def baseline(self, confidence: float) -> Baseline:
+        """The binomial test against the commonest class's share, which is exact on few images."""
+        count, commonest = len(self.labels), int(np.bincount(self.labels).argmax())
+        rare, claimed = self.labels != commonest, self.predicted != commonest
+        share, found = _mean(~rare), int(self.correct[rare].sum())
+        return Baseline(
+            f"always answering '{shortened(self.classes[commonest])}'",
+            share,
+            binomial_tail(int(self.correct.sum()), count, share) < 1 - confidence,
+            hypergeometric_tail(found, int(rare.sum()), int(claimed.sum()), count) < 1 - confidence,
         )
 
     def measure_without(self, left_out: np.ndarray) -> float:

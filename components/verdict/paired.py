@@ -6,12 +6,22 @@ from statistics import NormalDist
 
 
 def difference_bounds(wins: int, losses: int, count: int, confidence: float) -> tuple[float, float]:
-    """Bonett and Price's interval for paired proportions: Wald's, after adding one win and one loss."""
-    total = count + 2
-    centre = (wins - losses) / total
-    error = math.sqrt(((wins + losses + 2) / total - centre**2) / total)
+    centre, error = _difference(wins, losses, count)
     margin = NormalDist().inv_cdf(confidence) * error
     return max(-1.0, centre - margin), min(1.0, centre + margin)
+
+
+def confidence_ahead(wins: int, losses: int, count: int) -> float:
+    """The confidence at which the lower bound of the difference is zero."""
+    centre, error = _difference(wins, losses, count)
+    return NormalDist().cdf(centre / error)
+
+
+def _difference(wins: int, losses: int, count: int) -> tuple[float, float]:
+    """Bonett and Price's estimate and its standard error: Wald's, after adding one win and one loss."""
+    total = count + 2
+    centre = (wins - losses) / total
+    return centre, math.sqrt(((wins + losses + 2) / total - centre**2) / total)
 
 
 def drop_statistic(wins: int, losses: int, count: int, limit: float) -> float:

@@ -1,5 +1,6 @@
 """What the plan and prepare steps, and the gate, make of a workspace's past."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -8,13 +9,14 @@ import pytest
 from PIL import Image
 
 from components.deployment import Deployment
+from components.history.champion import promotions_since
 from components.history.run_record import EVALUATION, Evaluation
 from components.registry.folder import Catalogue
 from components.run.plan import plan_run
 from components.run.prepare_step import prepare_run
 from components.run.register import promote, promote_run, register_run
 from tests.support import CHECKOUT, refusal, shardline
-from tests.support.colours import FOUR, Runs, draw, write_model
+from tests.support.colours import COLOURS, FOUR, Runs, draw, write_model
 from tests.support.image_sets import contents
 from trainer.errors import InputError
 from trainer.settings import parse_settings
@@ -28,7 +30,10 @@ OWN = {
 
 @pytest.fixture
 def runs(tmp_path):
-    return Runs(tmp_path / "out", draw(tmp_path / "images"))
+    """The class checks are off, since these models are made worse by being blind to a class."""
+    runs = Runs(tmp_path / "out", draw(tmp_path / "images"))
+    runs.evaluated = functools.partial(runs.evaluated, max_class_drop=1)
+    return runs
 
 
 def planned(runs, run_id="next", **typed):
@@ -113,17 +118,76 @@ def test_refreshes_are_held_to_the_best_version(runs, tmp_path):
     def week(seed, blind=("red",), **settings):
         draw(tmp_path / "images", per_class=5, seed=seed)
         runs.prepare()
-        model = {"preprocessing": {"mean": (seed / 100, 0.4, 0.4)}}  # other weights, the same answers
-        record = runs.run(blind, model, refresh_margin=0.1, **settings)
+        record = runs.run(blind, other_weights(seed), refresh_margin=0.1, **settings)
         return record.outcome, runs.registry.champion().lineage.best_version
 
     assert [week(1), week(2), week(3)] == [("promoted", None), ("promoted", 1), ("promoted", 1)]
-    assert week(4, epochs=2) == ("rejected", 1)
+    assert promotions_since(runs.registry, 1, runs.registry.champion()) == 2
     best = runs.registry.get(1).model  # as if the newer images had shown it to be the better one
     shutil.rmtree(best)
     write_model(best, FOUR)
     assert week(5) == ("rejected", 1)
     assert week(6, blind=()) == ("promoted", 1)
+
+
+def other_weights(seed):
+    """For a model that gives the same answers."""
+    return {"preprocessing": {"mean": (seed / 100, 0.4, 0.4)}}
+
+
+def test_new_data_passes_after_a_change_of_recipe_and_no_new_data_does_not(runs, tmp_path):
+    runs.run()
+    runs.prepare(stored_size=128)
+    assert runs.run(model=other_weights(1)).outcome == "rejected"
+    draw(tmp_path / "images", per_class=5, seed=1)
+    runs.prepare()
+    assert runs.run(model=other_weights(2), epochs=2).outcome == "promoted"
+
+
+def test_a_corrected_label_is_new_data(runs, tmp_path):
+    name = next(name for name, image in contents(runs.dataset).items() if image.split == "train")
+    right, wrong = tmp_path / "images" / name, tmp_path / "images/yellow/stray.png"
+    right.rename(wrong)
+    runs.prepare()
+    runs.run()
+    wrong.rename(right)
+    runs.prepare()
+    assert runs.run(model=other_weights(1)).outcome == "promoted"
+
+
+def test_a_champion_of_the_first_release_can_be_refreshed(runs, tmp_path):
+    """Its run has no recipe, and its lineage has no best version. Here its dataset is gone too."""
+    first = runs.run(model={"trained_on": runs.dataset.index("train")["image_id"]})
+    Path(runs.workspace.run(first.run_id), "plan.json").unlink()
+    draw(tmp_path / "images", per_class=5, seed=1)
+    runs.prepare()
+    shutil.rmtree(first.dataset)
+    assert runs.run().outcome == "promoted"
+    assert runs.registry.champion().lineage.best_version == 1
+
+
+def test_a_champion_that_todays_background_harms_is_not_replaced_by_a_worse_model(
+    runs, tmp_path, monkeypatch
+):
+    for file in (
+        tmp_path / "images/yellow"
+    ).iterdir():  # nearly transparent, so they take the background's colour
+        Image.fromarray(np.dstack([Image.open(file), np.full((24, 30), 20, np.uint8)])).save(file)
+    for file in sorted((tmp_path / "images/green").iterdir())[5:]:
+        file.unlink()
+    runs.prepare(background="#ffff00")
+    assert runs.run(model={"preprocessing": {"background": "#ffff00"}}).metrics.accuracy == 1
+    runs.prepare(background="#00ffff")
+    monkeypatch.setitem(COLOURS, "yellow", COLOURS["cyan"])
+    worse = runs.run(["green"])
+    assert worse.outcome == "rejected" and "on #ffff00" in worse.reasons[0]
+    assert runs.run().outcome == "promoted"
+
+
+def test_the_report_shows_no_tick_for_a_check_that_cannot_tell(runs):
+    runs.run(["red"])
+    page = Path(runs.run(max_class_drop=0.05).report).read_text()
+    assert '<b class="warn">?</b>Cannot tell: ' in page and "No class" not in page
 
 
 @pytest.mark.parametrize("ending", [".png", ".bmp"])

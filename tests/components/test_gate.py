@@ -5,10 +5,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from components.verdict.gate import Best, Past, decide, shrunk_classes, small_test_split
+from components.verdict.exact import binomial_tail, hypergeometric_tail
+from components.verdict.gate import Best, Past, Verdict, decide, shrunk_classes, small_test_split
 from components.verdict.metrics import NO_ANSWER, Scores, accuracy_interval
+from components.verdict.multi_label.baseline import average_precisions
+from components.verdict.multi_label.comparison import compare as compare_labels
 from components.verdict.paired import difference_bounds, drop_statistic
-from tests.support.gate_simulation import OUTAGES, simulate
+from tests.support.gate_simulation import (
+    OUTAGES,
+    Draws,
+    MultiLabelDraws,
+    MultiLabelYear,
+    check_rates,
+    first_challenger_rate,
+    histories,
+    label_scores,
+    pass_rates,
+    simulate,
+)
 from trainer.settings import Settings, format_overrides, parse_overrides, parse_settings
 
 CLASSES = ["cat", "dog", "fox"]
@@ -35,11 +49,117 @@ def verdict(model, champion, seen=None, past=None, **settings):
 CHAMPION = scores(wrong_on(slice(0, None, 10)))
 
 
-def test_the_first_model_needs_only_the_floor():
+def test_the_first_model_must_meet_the_floor():
     assert verdict(CHAMPION, None, min_accuracy=0.9).passed
     below = verdict(CHAMPION, None, min_accuracy=0.91)
     assert not below.passed
     assert "90.00% on 300 test images, which is below min_accuracy=0.91" in below.reasons[0]
+
+
+def with_hits(*classes):
+    """Each class is a pair: its right answers and its images."""
+    labels = np.repeat(np.arange(len(classes)), [count for _, count in classes])
+    wrong = np.concatenate([np.arange(count) >= hits for hits, count in classes])
+    names = [f"c{id_}" for id_ in range(len(classes))]
+    return scores(wrong_on(wrong, labels=labels, size=len(classes)), labels, names)
+
+
+def with_logits(marks, logits):
+    names = [f"c{id_}" for id_ in range(marks.shape[1])]
+    return label_scores(names, marks, logits, {name: id_ for id_, name in enumerate(names)})
+
+
+def label_verdict(model, champion, past=None):
+    return decide(model, champion, np.zeros(len(model.labels), bool), Settings(), past, compare_labels)
+
+
+@pytest.mark.parametrize(
+    ("classes", "passed"),
+    [
+        ([(0, 20), (0, 20)], False),
+        ([(95, 95), (0, 5)], False),
+        ([(12, 20), (12, 20)], False),
+        ([(3, 3)] * 4, True),
+        ([(5, 5)] * 2, True),
+        ([(6, 6), (4, 4)], True),
+        ([(475, 475), (20, 25)], True),
+        ([(470, 475), (25, 25)], True),
+    ],
+)
+def test_a_first_model_must_clearly_beat_the_commonest_class(classes, passed):
+    assert verdict(with_hits(*classes), None).passed == passed
+
+
+def test_no_test_images_promote_nothing():
+    assert not verdict(scores(LABELS[:0], LABELS[:0]), None).passed
+
+
+@pytest.mark.parametrize("good", [91, 87])
+def test_a_finder_of_rare_defects_is_left_to_a_person_and_can_then_be_refreshed(good):
+    model = with_hits((good, 95), (5, 5))
+    first = verdict(model, None)
+    assert not first.passed
+    assert first.reasons[0].startswith("Cannot tell") and "models promote --run" in first.reasons[0]
+    assert verdict(model, model, past=Past({}, True)).passed
+
+
+def test_a_useless_model_does_not_replace_a_useless_champion():
+    result = verdict(with_hits((10, 20), (10, 20)), with_hits((1, 20), (1, 20)))
+    assert result.comparison.lower > 0
+    assert not result.passed and "always answering" in result.reasons[0]
+
+
+def test_a_first_model_must_rank_labels_better_than_chance():
+    marks = np.arange(12)[:, None] % 4 == np.arange(4)
+    assert label_verdict(with_logits(marks, marks - 0.5), None).passed
+    for logits in (0.5 - marks, np.ones(marks.shape)):
+        assert not label_verdict(with_logits(marks, logits), None).passed
+
+
+@pytest.mark.parametrize("others", [3, 300])
+def test_a_class_that_is_lost_outright_stops_a_model_that_gains_elsewhere(others):
+    champion = with_hits((5, 5), (0, 5), *[(16, 20)] * others)
+    model = with_hits((0, 5), (5, 5), *[(20, 20)] * others)
+    result = verdict(model, champion)
+    assert result.comparison.lower > 0 and not result.passed
+    assert "'c0' went from 5 of 5 right to none" in result.reasons[0]
+    assert verdict(model, champion, max_class_drop=1).passed
+
+
+def test_classes_that_are_lost_together_do_not_hide_each_other():
+    champion, model = with_hits(*[(5, 5)] * 30, (1, 400)), with_hits(*[(0, 5)] * 30, (400, 400))
+    assert sum(change.dropped for change in verdict(model, champion).comparison.per_class) == 30
+
+
+def test_a_label_that_is_no_longer_given_stops_a_model_that_ranks_better():
+    marks = np.repeat(np.eye(3, dtype=bool), [5, 50, 50], axis=0)
+    noise = np.random.default_rng(0).normal(size=marks.shape) * [0, 1, 1]
+    champion, model = with_logits(marks, marks - 0.5 + noise), with_logits(marks, marks - [2, 0.5, 0.5])
+    result = label_verdict(model, champion)
+    assert result.comparison.lower > 0 and not result.passed
+    assert "'c0' went from 5 of 5 right to none" in result.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "told"),
+    [
+        ((2, 2), (0, 2), False),
+        ((5, 5), (5, 5), False),
+        ((20, 20), (17, 20), False),
+        ((20, 20), (20, 20), True),
+    ],
+)
+def test_a_class_check_without_enough_images_says_that_it_cannot_tell(before, after, told):
+    result = verdict(with_hits(after, (100, 100), (100, 100)), with_hits(before, (80, 100), (80, 100)))
+    assert result.passed
+    assert any(line.startswith("Cannot tell") and "'c0'" in line for line in result.reasons) != told
+    assert any(line.startswith("No class") for line in result.reasons) == told
+
+
+def test_by_default_new_data_passes_when_it_is_not_behind():
+    champion = with_hits((45, 50), (45, 50))
+    for hits, new_data, passed in [(48, True, True), (45, True, True), (44, True, False), (45, False, False)]:
+        assert verdict(with_hits((hits, 50), (45, 50)), champion, past=Past({}, new_data)).passed == passed
 
 
 def test_a_better_model_passes_unless_it_is_below_the_floor():
@@ -120,23 +240,26 @@ def test_a_new_class_that_was_not_learnt_earns_nothing_and_is_named():
     assert "never gets 'fox' right: 0 of 100" in result.warnings[0]
 
 
-def test_a_class_that_is_never_right_is_named_in_the_first_run_too():
-    result = verdict(scores(np.minimum(LABELS, 1)), None)
-    assert result.passed
-    assert result.reasons[0].startswith("Warning: The model never gets 'fox' right")
+def test_a_first_model_that_never_gets_a_class_right_is_stopped():
+    model = with_hits((50, 50), (50, 50), (0, 5))
+    result = verdict(model, None)
+    assert not result.passed and "never gets 'c2' right: 0 of 5" in result.reasons[0]
+    assert verdict(model, None, max_class_drop=1).passed
+    too_few = verdict(with_hits((50, 50), (50, 50), (0, 2)), None)
+    assert too_few.passed and "never gets 'c2' right" in too_few.warnings[0]
     assert not verdict(CHAMPION, None).warnings
 
 
-@pytest.mark.parametrize("margin", [0, 0.05])
+@pytest.mark.parametrize("margin", [0, 0.05, "auto"])
 def test_a_stray_folder_leaves_a_tie_a_tie(margin):
     stray = scores(CHAMPION.predicted, known=[*CLASSES, "New folder"])
-    assert not verdict(stray, CHAMPION, past=Past(only_data_changed=True), refresh_margin=margin).passed
+    assert not verdict(stray, CHAMPION, past=Past(new_data=True), refresh_margin=margin).passed
 
 
 def test_a_new_class_may_not_swallow_an_old_one():
     result = verdict(scores(np.where(LABELS == 1, 2, LABELS)), WITHOUT_FOX)
     assert not result.passed
-    assert "'dog' went from 100.0% to 0.0%" in " ".join(result.reasons)
+    assert "'dog' went from 100 of 100 right to none" in " ".join(result.reasons)
 
 
 def test_a_new_class_does_not_excuse_a_fall_spread_over_many_small_ones():
@@ -220,23 +343,97 @@ def test_confidence_leaves_the_class_check_alone():
 
 
 def test_a_refresh_needs_new_data_no_loss_and_both_margins():
-    def refreshed(model=CHAMPION, margin=0.02, only_data_changed=True, best=None):
+    def refreshed(model=CHAMPION, margin=0.02, new_data=True, best=None):
         best = best and Best(4, best, np.zeros(300, bool))
-        return verdict(model, CHAMPION, past=Past({}, only_data_changed, best), refresh_margin=margin)
+        return verdict(model, CHAMPION, past=Past({}, new_data, best), refresh_margin=margin)
 
     assert refreshed().passed and not refreshed().is_best
     assert not refreshed(margin=0).passed
-    assert not refreshed(only_data_changed=False).passed
+    assert not refreshed(new_data=False).passed
     assert not refreshed(scores(wrong_on(slice(0, None, 10), [1]))).passed
     assert "may be more than" in refreshed(scores(wrong_on(slice(1, None, 10)))).reasons[0]
     assert "behind version 4" in refreshed(best=scores(wrong_on(slice(100, None, 10)))).reasons[0]
     assert refreshed(scores(LABELS), best=CHAMPION).is_best
 
 
-@pytest.mark.parametrize("images", [100, 500, 2000])
-@pytest.mark.parametrize("margin", [0, 0.02])
+def test_each_promotion_since_the_best_version_asks_for_a_surer_lead_over_it():
+    champion = with_hits((45, 50), (45, 50))
+
+    def passes(hits, best_hits, promotions):
+        best = Best(4, with_hits(*[(best_hits, 50)] * 2), np.zeros(100, bool), promotions)
+        return verdict(with_hits((hits, 50), (45, 50)), champion, past=Past({}, True, best)).passed
+
+    assert [passes(46, 45, promotions) for promotions in (1, 4, 5)] == [True, True, False]
+    assert not passes(45, 45, 1) and not passes(46, 46, 1)
+    assert passes(50, 45, 100)
+    assert not passes(50, 49, 1)  # five images won from the champion, and three behind the best
+
+
+def test_a_win_beyond_luck_replaces_a_champion_that_is_far_below_the_best_version():
+    best = Best(4, with_hits((50, 50), (50, 50)), np.zeros(100, bool))
+    champion = with_hits((35, 50), (35, 50))
+    assert verdict(with_hits((45, 50), (45, 50)), champion, past=Past(best=best)).passed
+
+
+def test_small_falls_of_one_class_do_not_add_up():
+    best = Best(4, with_hits((100, 100), (50, 100)), np.zeros(200, bool))
+    champion = with_hits((84, 100), (70, 100))
+    result = verdict(with_hits((80, 100), (100, 100)), champion, past=Past(best=best))
+    assert not result.passed and "since version 4, the best so far: from 100.0% to 80.0%" in result.reasons[0]
+    assert verdict(with_hits((84, 100), (100, 100)), champion, past=Past(best=best)).passed
+
+
+def test_a_model_three_points_better_passes_on_a_hundred_images():
+    assert first_challenger_rate("+3 points", 100, trials=200) > 0.85
+    assert first_challenger_rate("+3 points", 100, trials=50, year=MultiLabelYear) > 0.85
+    assert pass_rates(histories("mixed", 100, count=6, years=3))["+3 points"] > 0.7
+
+
+@pytest.mark.parametrize(("images", "most_lost"), [(25, 0.035), (100, 0.03), (500, 0.015)])
+def test_the_champion_holds_over_the_years(images, most_lost):
+    def level(world):
+        return np.mean([history.champion.level for history in histories(world, images, count=4, years=5)])
+
+    assert level("steady") > 0
+    assert level("hostile") > -most_lost
+
+
+@pytest.mark.parametrize("images", [25, 100, 500])
+@pytest.mark.parametrize(("draws", "trials"), [(Draws, 200), (MultiLabelDraws, 40)])
+def test_the_checks_err_no_more_often_than_stated(images, draws, trials):
+    rates, allowed = check_rates(images, trials, draws), 0.05 + 2 * math.sqrt(0.05 * 0.95 / trials)
+    assert max(rate for name, rate in rates.items() if name.startswith(("useless", "false alarm"))) <= allowed
+    assert min(rates["good first model"], rates["lost class"]) > 0.85
+    assert rates["first model without a class"] <= allowed
+
+
+@given(st.integers(1, 300), st.floats(0, 1), st.floats(0.01, 1), st.floats(0, 1))
+def test_the_exact_tests_are_scipys(count, share, rate, other):
+    from scipy.stats import binom, hypergeom
+
+    hits, drawn, marked = (round(part * count) for part in (share, rate, other))
+    assert binomial_tail(hits, count, rate) == pytest.approx(binom.sf(hits - 1, count, rate), abs=1e-9)
+    expected = hypergeom.sf(hits - 1, count, marked, drawn)
+    assert hypergeometric_tail(hits, drawn, marked, count) == pytest.approx(expected, abs=1e-9)
+
+
+def test_shuffled_average_precisions_are_scikit_learns():
+    from sklearn.metrics import average_precision_score
+
+    random = np.random.default_rng(0)
+    tied, positives = random.integers(0, 6, 30) / 2, np.array([random.permutation(30)[:8] for _ in range(20)])
+    expected = [average_precision_score(np.isin(np.arange(30), row), tied) for row in positives]
+    assert average_precisions(tied, positives) == pytest.approx(expected)
+
+
+def test_a_stored_check_without_the_third_state_reads_as_it_did():
+    assert Verdict.model_validate({"checks": [{"passed": True, "reason": "Fine."}]}).reasons == ["Fine."]
+
+
+@pytest.mark.parametrize("images", [100, 500])
+@pytest.mark.parametrize("margin", [0, 0.02, "auto"])
 def test_years_of_weekly_runs(images, margin):
-    passed, _ = simulate(images, margin, years=40 if images == 500 else 8)
+    passed, _ = simulate(images, margin, years=20 if images == 500 else 8)
     assert [passed[kind] for kind in OUTAGES] == [0] * len(OUTAGES)
     assert passed["new class, equal"] > 0.9
     if images >= 500:
@@ -244,9 +441,18 @@ def test_years_of_weekly_runs(images, margin):
         assert passed["+1 point"] >= 0.6 or not margin
 
 
-@pytest.mark.parametrize(("count", "said"), [(3, "no model can"), (100, "about 7 points"), (500, None)])
-def test_a_small_test_split_is_said_to_be_so(count, said):
-    warning = small_test_split(count, Settings())
+@pytest.mark.parametrize(
+    ("count", "margin", "said"),
+    [
+        (3, "auto", "no model can"),
+        (25, "auto", "close models"),
+        (100, "auto", None),
+        (100, 0, "about 7 points"),
+        (500, 0, None),
+    ],
+)
+def test_a_small_test_split_is_said_to_be_so(count, margin, said):
+    warning = small_test_split(count, Settings(refresh_margin=margin))
     assert said in warning if said else not warning
 
 

@@ -1,5 +1,6 @@
 """Each test with `runs` runs twice: on a folder, and on the loopback Vertex Model Registry."""
 
+import functools
 import os
 import shutil
 import threading
@@ -25,14 +26,20 @@ KEY = "projects/acme-vision/locations/europe-west4/keyRings/ring/cryptoKeys/key"
 DEPLOYMENT = Deployment(cpu_image="images.invalid/cpu:1", labels={"team": "vision"}, encryption_key=KEY)
 
 
+def without_class_checks(runs):
+    """These models are made worse by being blind to a class."""
+    runs.evaluated = functools.partial(runs.evaluated, max_class_drop=1)
+    return runs
+
+
 @pytest.fixture
 def on_folder(tmp_path):
-    return Runs(tmp_path / "out", draw(tmp_path / "images"))
+    return without_class_checks(Runs(tmp_path / "out", draw(tmp_path / "images")))
 
 
 @pytest.fixture
 def on_vertex(tmp_path, model_registry):
-    return Runs(tmp_path / "out", draw(tmp_path / "images"), "acme-vision", DEPLOYMENT)
+    return without_class_checks(Runs(tmp_path / "out", draw(tmp_path / "images"), "acme-vision", DEPLOYMENT))
 
 
 @pytest.fixture(params=["on_folder", "on_vertex"])
@@ -104,7 +111,7 @@ def test_a_late_retry_does_not_turn_back_the_last_run(on_folder):
     assert last_finished(on_folder.workspace) == later
 
 
-@pytest.mark.parametrize("first_runs", [[], [WORSE]])
+@pytest.mark.parametrize("first_runs", [[], [GOOD]])
 def test_of_two_racing_runs_one_wins_and_the_other_is_tried_again(runs, first_runs):
     for blind in first_runs:
         runs.run(blind)
@@ -158,7 +165,7 @@ def test_classes_come_and_go(on_folder, tmp_path):
 
 
 def test_a_champion_that_saw_the_test_images_cannot_be_judged(on_folder):
-    on_folder.run(WORSE, {"trained_on": on_folder.dataset.index("test")["image_id"]})
+    on_folder.run(GOOD, {"trained_on": on_folder.dataset.index("test")["image_id"]})
     record = on_folder.run(BEST)
     assert ending(record) == ("rejected", 1)
     assert "no evidence" in record.reasons[0]
@@ -191,7 +198,7 @@ def test_the_models_commands(on_folder):
 
 
 def test_a_rollback_in_the_cloud(model_registry, bucket, tmp_path):
-    runs = Runs(f"{bucket}/team", draw(tmp_path / "images"), "acme-vision", DEPLOYMENT)
+    runs = without_class_checks(Runs(f"{bucket}/team", draw(tmp_path / "images"), "acme-vision", DEPLOYMENT))
     runs.run(GOOD)
     runs.run(BETTER)
     Path("shardline.toml").write_text(

@@ -1,4 +1,4 @@
-"""A year of weekly runs through the real gate, with models whose true accuracy is known.
+"""Weekly runs through the real gate, with models whose true accuracy is known.
 
 Each image has a difficulty and each model its own luck on it, so that two models at 90% each lose 3% of the
 images to the other. The test split lasts, with a twentieth replaced each week, so a lucky champion stays lucky.
@@ -33,6 +33,14 @@ CLASS_CHANGES = (
     "renamed class, -3 points",
 )
 WEEKS = (*GAINS, *GAINS, *OUTAGES, *CLASS_CHANGES)
+AROUND_THE_START, SPREAD = "around the first champion", 0.015
+# The kinds of week in each world. Gains are over the champion of the day.
+WORLDS = {
+    "mixed": tuple(GAINS),
+    "steady": (AROUND_THE_START,),
+    "equal": ("equal",),
+    "hostile": ("equal", "-1 point"),
+}
 
 
 @dataclass
@@ -51,15 +59,16 @@ class Year:
         self.difficulty = self.random.normal(size=(images, *self.shape))
         self.lacks_e = self.labels != 4
         self.champion = self.best = self._model(0)
-        self.tried, self.passed, self.lowest = Counter(), Counter(), 0.0
+        self.tried, self.passed, self.lowest, self.highest = Counter(), Counter(), 0.0, 0.0
+        self.promotions = 0  # since the best version
 
-    def run(self):
-        highest = 0.0
-        for kind in self.random.choice(WEEKS, 52).tolist():
+    def run(self, kinds=WEEKS, weeks=52):
+        """Each call goes on from where the last one ended."""
+        for kind in self.random.choice(kinds, weeks).tolist():
             self.tried[kind] += 1
             self.passed[kind] += self._week(kind)
-            highest = max(highest, self.champion.level)
-            self.lowest = min(self.lowest, self.champion.level - highest)
+            self.highest = max(self.highest, self.champion.level)
+            self.lowest = min(self.lowest, self.champion.level - self.highest)
         return self
 
     def _model(self, level):
@@ -69,9 +78,11 @@ class Year:
         replaced = self.random.random(len(self.labels)) < TURNOVER
         for draws in (self.difficulty, self.champion.luck, self.best.luck):
             draws[replaced] = self.random.normal(size=draws[replaced].shape)
-        # The hardest case for an outage is a model that is truly better on what is left.
-        gain = 0.03 if kind in OUTAGES else GAINS[kind.rpartition(", ")[2]]
-        model = self._model(self.champion.level + gain)
+        if kind == AROUND_THE_START:
+            model = self._model(self.random.normal(0, SPREAD))
+        else:  # the hardest case for an outage is a model that is truly better on what is left
+            gain = 0.03 if kind in OUTAGES else GAINS[kind.rpartition(", ")[2]]
+            model = self._model(self.champion.level + gain)
 
         today, known, old = list(CLASSES), set(CLASSES), set(CLASSES)
         rows, retire = np.ones(len(self.labels), bool), "none"
@@ -97,8 +108,8 @@ class Year:
 
         seen = np.zeros(rows.sum(), bool)
         best = None
-        if self.margin and self.best is not self.champion:
-            best = gate.Best(1, self._scores(self.best, today, old, rows), seen)
+        if self.best is not self.champion:
+            best = gate.Best(1, self._scores(self.best, today, old, rows), seen, self.promotions)
         verdict = gate.decide(
             self._scores(model, today, known, rows),
             self._scores(self.champion, today, old, rows),
@@ -109,6 +120,7 @@ class Year:
         )
         if verdict.passed:
             self.champion, self.best = model, model if verdict.is_best else self.best
+            self.promotions = 0 if verdict.is_best else self.promotions + 1
         return verdict.passed
 
     def _scores(self, model, today, known, rows):
@@ -167,8 +179,90 @@ def _precision_by_signal():
     return (density * hits / (hits + misses)).sum(axis=1) / density.sum(axis=1), signals
 
 
+def pass_rates(done):
+    tried, passed = (sum((getattr(year, name) for year in done), Counter()) for name in ("tried", "passed"))
+    return {kind: passed[kind] / tried[kind] for kind in tried}
+
+
 def simulate(images, margin, years, year=Year):
     """The share of each kind of week in which the champion changed, and each year's worst true fall from its peak."""
     done = [year(images, margin, seed).run() for seed in range(years)]
-    tried, passed = (sum((getattr(year, name) for year in done), Counter()) for name in ("tried", "passed"))
-    return {kind: passed[kind] / tried[kind] for kind in WEEKS}, [year.lowest for year in done]
+    return pass_rates(done), [year.lowest for year in done]
+
+
+def histories(world, images, count, years, year=Year, margin="auto"):
+    return [year(images, margin, seed).run(WORLDS[world], 52 * years) for seed in range(count)]
+
+
+def first_challenger_rate(kind, images, trials, year=Year, margin="auto"):
+    """Against a champion that was not chosen for its luck on the test images."""
+    return pass_rates([year(images, margin, seed).run([kind], 1) for seed in range(trials)])[kind]
+
+
+class Draws:
+    """Models that err independently of each other, on one label for each image."""
+
+    compare = staticmethod(gate.compare)
+
+    def __init__(self, labels, seed):
+        self.labels, self.random = labels, np.random.default_rng(seed)
+        self.classes = [str(id_) for id_ in range(labels.max() + 1)]
+
+    def model(self, recall):
+        """`recall` is one figure, or one for each class."""
+        right = self.random.random(len(self.labels)) < np.broadcast_to(recall, len(self.classes))[self.labels]
+        predicted, ones = (
+            np.where(right, self.labels, (self.labels + 1) % len(self.classes)),
+            np.ones(len(right)),
+        )
+        return Scores(self.classes, self.labels, predicted, ones, ones, ones > 0, frozenset(self.classes))
+
+    def useless(self):
+        """It is right as often as the commonest class is, whatever the image."""
+        return self.model(np.bincount(self.labels).max() / len(self.labels))
+
+    def decide(self, model, champion=None):
+        return gate.decide(model, champion, np.zeros(len(self.labels), bool), Settings(), None, self.compare)
+
+
+class MultiLabelDraws(Draws):
+    compare = staticmethod(multi_label.compare)
+
+    def model(self, recall):
+        """An image that has a label scores above zero at the rate `recall`, and any other at 2%."""
+        marks = np.eye(len(self.classes), dtype=bool)[self.labels]
+        shifts = np.where(marks, norm.ppf(np.clip(recall, 1e-6, 1 - 1e-6)), norm.ppf(0.02))
+        columns = {name: id_ for id_, name in enumerate(self.classes)}
+        return label_scores(self.classes, marks, shifts + self.random.normal(size=marks.shape), columns)
+
+    def useless(self):
+        return self.model(0.02)
+
+
+def check_rates(images, trials, draws=Draws):
+    """How often the checks on first models and on classes come out each way."""
+    even = draws(np.arange(images) % 5, 0)
+    skewed = draws((np.arange(images) % 5 == 0).astype(int), 1)
+    tiny = draws(np.arange(images) // 5, 2)
+    one_lost, one_fallen = [0, 0.9, 0.9, 0.9, 0.9], [0.7, 0.9, 0.9, 0.9, 0.9]
+
+    def beats_baseline(model):
+        return model.baseline(Settings().confidence).beaten
+
+    def class_check(of, recall, champion_recall):
+        return of.decide(of.model(recall), of.model(champion_recall)).checks[-1]
+
+    def is_green(check):
+        return check.passed and not check.inconclusive
+
+    events = {
+        "useless first model": lambda: beats_baseline(even.useless()),
+        "useless first model, skewed": lambda: beats_baseline(skewed.useless()),
+        "good first model": lambda: even.decide(even.model(0.9)).passed,
+        "first model without a class": lambda: even.decide(even.model(one_lost)).passed,
+        "false alarm": lambda: not class_check(even, 0.9, 0.9).passed,
+        "false alarm, tiny classes": lambda: not class_check(tiny, 0.6, 0.6).passed,
+        "lost class": lambda: not class_check(even, one_lost, 0.9).passed,
+        "green despite a fall": lambda: is_green(class_check(even, one_fallen, 0.9)),
+    }
+    return {name: np.mean([event() for _ in range(trials)]) for name, event in events.items()}

@@ -4,7 +4,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from components.verdict.comparison import FALSE_ALARMS, ClassChange, Comparison
+from components.verdict.comparison import ClassChange, Comparison
+from components.verdict.lost_classes import FALSE_ALARMS, lost_outright
 from components.verdict.multi_label.ranking import MeanOverLabels, ranked, standard_error
 from components.verdict.multi_label.scores import LabelScores, MultiLabelMetrics
 from trainer.settings import Settings
@@ -22,7 +23,7 @@ def compare(
     ours, theirs, old_ours, old_theirs = (MeanOverLabels(len(rows)) for _ in range(4))
 
     def change(
-        name: str, count: int, now: float, then: float, without: np.ndarray, tests: int
+        name: str, count: int, now: float, then: float, without: np.ndarray, tests: int, lost: int = 0
     ) -> ClassChange:
         doubt = -NormalDist().inv_cdf(FALSE_ALARMS / tests) * standard_error(without, count)
         return ClassChange(
@@ -30,10 +31,11 @@ def compare(
             count=count,
             champion_recall=then,
             recall=now,
-            dropped=then - now - doubt > settings.max_class_drop,
+            dropped=lost > 0 or then - now - doubt > settings.max_class_drop,
+            lost=lost,
         )
 
-    per_class = []
+    per_class, lost = [], _labels_lost(model, champion, rows, settings.max_class_drop)
     for name, found in tested:
         now = ranked(model.logits(name)[rows], found)
         # Otherwise a new name for an old label would count as a gain.
@@ -52,13 +54,13 @@ def compare(
                 then.average_precision,
                 now.without - then.without,
                 len(tested),
+                lost.get(name, 0),
             )
         )
 
     gain = ours.value - theirs.value
-    margin = NormalDist().inv_cdf(settings.confidence) * standard_error(
-        ours.without - theirs.without, len(rows)
-    )
+    error = standard_error(ours.without - theirs.without, len(rows))
+    margin = NormalDist().inv_cdf(settings.confidence) * error
     right, champion_right = model.correct[rows], champion.correct[rows]
     old = change("old", len(rows), old_ours.value, old_theirs.value, old_ours.without - old_theirs.without, 1)
     return Comparison(
@@ -71,8 +73,19 @@ def compare(
         champion_accuracy=theirs.value,
         lower=max(-1.0, gain - margin),
         upper=min(1.0, gain + margin),
+        confidence_ahead=NormalDist().cdf(gain / error),
         added=sorted(added),
         removed=sorted(champion.known - model.known),
         per_class=per_class,
         old_classes=old if added and old_ours.labels else None,
     )
+
+
+def _labels_lost(model: LabelScores, champion: LabelScores, rows: np.ndarray, limit: float) -> dict[str, int]:
+    """By the labels that are given, since a label can rank well and still never reach its threshold."""
+    hits, champion_hits, counts = (
+        sets.take(rows).counts(len(model.classes)) for sets in (model.found, champion.found, model.labels)
+    )
+    return {
+        model.classes[id_]: lost for id_, lost in lost_outright(hits, champion_hits, counts, limit).items()
+    }

@@ -8,7 +8,9 @@ from typing import ClassVar
 import numpy as np
 from pydantic import BaseModel, computed_field
 
-from components.verdict.metrics import Z_95, ClassMetrics, Metrics, Standing, most_first
+from components.verdict.lost_classes import weak_classes
+from components.verdict.metrics import Z_95, Baseline, ClassMetrics, Metrics, Standing, most_first
+from components.verdict.multi_label.baseline import beats_shuffling, sampled_rows
 from components.verdict.multi_label.ranking import MeanOverLabels, ranked, standard_error
 from components.verdict.multi_label.table import LogitTable
 from trainer.labels.multi import MultiLabel
@@ -40,6 +42,11 @@ class LabelScores:
     def correct(self) -> np.ndarray:
         return self.predicted.equals(self.labels)
 
+    @cached_property
+    def found(self) -> LabelSets:
+        """The labels that each image has and was given."""
+        return self.predicted.shared_with(self.labels)
+
     def logits(self, name: str) -> np.ndarray:
         """A label that the model lacks is equally unlikely everywhere."""
         if name in self.columns:
@@ -64,7 +71,7 @@ class LabelScores:
     def standing(self) -> Standing:
         (each, mean), counts = self.precisions, self.labels.counts(len(self.classes))
         margin = Z_95 * standard_error(mean.without, len(self.labels))
-        counts[self.predicted.shared_with(self.labels).ids] = 0
+        hits = self.found.counts(len(self.classes))
         interval = max(0.0, mean.value - margin), min(1.0, mean.value + margin)
         return Standing(
             MultiLabel.measure,
@@ -73,8 +80,16 @@ class LabelScores:
             mean.value,
             interval,
             set(each),
-            most_first(self.classes, counts),
+            most_first(self.classes, np.where(hits, 0, counts)),
+            weak_classes(hits, counts),
         )
+
+    def baseline(self, confidence: float) -> Baseline:
+        images, rows = len(self.labels), sampled_rows(len(self.labels))
+        share = len(self.labels.ids) / images / max(1, len(self.standing.tested))
+        labels = ((self.logits(name)[rows], positives) for name, positives in self.tested(rows))
+        beaten = self.standing.value > share and beats_shuffling(labels, len(rows), confidence)
+        return Baseline("giving every image the same scores", share, beaten)
 
     def measure_without(self, left_out: np.ndarray) -> float:
         if not left_out.any():
@@ -122,7 +137,7 @@ class MultiLabelMetrics(Metrics):
 def measure(scores: LabelScores) -> MultiLabelMetrics:
     size, standing = len(scores.classes), scores.standing
     actual, claimed = scores.labels.counts(size), scores.predicted.counts(size)
-    right = scores.predicted.shared_with(scores.labels).counts(size)
+    right = scores.found.counts(size)
     f1, present = 2 * right / np.maximum(actual + claimed, 1), actual + claimed > 0
     loss, curve = _over_all_labels(scores)
     return MultiLabelMetrics(
