@@ -8,17 +8,18 @@ from typing import NamedTuple
 from components.data.versions.deletion import delete_datasets
 from components.evaluation.answers import answers_folder
 from components.history.run_record import RunRecord, last_finished
-from components.registry import Registry, Version
+from components.registry import Registry, Version, workspace_lock
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
-from trainer.storage import space
 from trainer.workspace import JOB, RECORD, Workspace, model_folder, run_lock
 from trainer.workspace.embeddings import Space
 from trainer.workspace.failure import find_failure
 from trainer.workspace.job import Job
 
 DAY = 86_400
+# A run on another machine may be between two steps for this long, so it is never called abandoned sooner.
+QUIET_SECONDS = 3600
 PARALLEL_READS = 16
 
 
@@ -39,7 +40,6 @@ class _Run(NamedTuple):
     awaited: bool = False  # a trial so recent that a real run may yet take its model
     version: int | None = None  # the default version once it had ended
     custom_loop: bool = False
-    stopped: float = 0.0  # when it ended, if that was before it had a dataset
 
 
 def clean_workspace(
@@ -50,8 +50,38 @@ def clean_workspace(
     versions_deleted: bool = False,
 ) -> list[Removal]:
     """Datasets stay for the default version and the `keep` newest; with None, for every version."""
+    cutoff = time.time() - abandoned_after_days * DAY
+    if dry_run:
+        return _clean(registry, keep, cutoff, versions_deleted, dry_run, lambda: None)
+    try:
+        with workspace_lock.exclusive(registry.workspace) as confirm:
+            return _clean(registry, keep, cutoff, versions_deleted, dry_run, confirm)
+    except workspace_lock.InUse as user:
+        progress.warn(
+            f"{user} is using {registry.workspace.location}, so nothing was removed. Clean again when it has ended."
+        )
+        return []
+
+
+def _clean(
+    registry: Registry,
+    keep: int | None,
+    cutoff: float,
+    versions_deleted: bool,
+    dry_run: bool,
+    confirm: workspace_lock.Confirm,
+) -> list[Removal]:
     workspace, started = registry.workspace, time.time()
-    cutoff = started - abandoned_after_days * DAY
+
+    def remove(kind: str, folder: str, marker: str = "") -> Removal:
+        size = sum(entry.size for entry in storage.list_files(folder))
+        if not dry_run:
+            confirm()
+            if marker:  # first, so that a half-removed folder is not taken for a finished one
+                storage.delete(storage.join(folder, marker))
+            storage.delete_folder(folder)
+        return Removal(kind, folder, size)
+
     # Runs before versions: one that ends in between is then seen as open, or by its version.
     with ThreadPoolExecutor(PARALLEL_READS) as pool:
         run_ids = storage.list_folders(storage.join(workspace.location, "runs"))
@@ -62,7 +92,7 @@ def clean_workspace(
     open_keys = {run.key for run in runs if run.open}
 
     removals = [
-        _remove("checkpoints", workspace.checkpoints(key), dry_run)
+        remove("checkpoints", workspace.checkpoints(key))
         for key in storage.list_folders(storage.join(workspace.location, "checkpoints"))
         if key not in open_keys | {run.key for run in runs if run.custom_loop}
         and (model_folder.is_complete(workspace.model(key)) or _written(workspace.checkpoints(key)) < cutoff)
@@ -70,7 +100,7 @@ def clean_workspace(
     if undecided := [run.id for run in runs if run.open and not run.key]:
         progress.warn(
             f"run {undecided[0]} has not chosen its dataset yet, so datasets and models stay. "
-            "If it is no longer running, add --abandoned-after 0."
+            "Clean again when it has, or an hour after it was stopped."
         )
         return [removal for removal in removals if removal.bytes]
 
@@ -79,7 +109,7 @@ def clean_workspace(
     unregistered = {run.key: run.outcome for run in runs if run.outcome in ("rejected", "trial")}
     for key in sorted(unregistered.keys() - needed_keys):
         kind = f"{unregistered[key]} model"
-        removals.append(_remove(kind, workspace.model(key), dry_run, model_folder.MARKER))
+        removals.append(remove(kind, workspace.model(key), model_folder.MARKER))
 
     first_kept = 0 if keep is None else len(versions) - keep
     kept = [version for place, version in enumerate(versions) if version.default or place >= first_kept]
@@ -89,22 +119,16 @@ def clean_workspace(
         storage.name(item.dataset) for item in (*(version.lineage for version in kept), last) if item
     }
     locations = {storage.join(workspace.datasets, name) for name in datasets if name}
-    preparing = _may_be_preparing(workspace, runs, cutoff)
-    if preparing:
-        progress.warn(
-            "a `shardline prepare` may be under way, so recent datasets stay. "
-            "If it is no longer running, add --abandoned-after 0."
-        )
     answered = set(storage.list_folders(answers_folder(workspace)))
-    for location, size in delete_datasets(workspace, locations, dry_run, cutoff if preparing else started):
+    for location, size in delete_datasets(workspace, locations, dry_run, started, confirm):
         removals.append(Removal("dataset", location, size))
         answers = storage.join(answers_folder(workspace), storage.name(location))
         if storage.name(location) in answered:
-            removals.append(_remove("answers", answers, dry_run))
+            removals.append(remove("answers", answers))
     current_keys = kept_keys | open_keys | {run.key for run in runs if run.awaited}
     current_keys |= {storage.name(last.model)} if last else set()
     for folder in _idle_embeddings(workspace, current_keys, cutoff):
-        removals.append(_remove("embeddings", folder, dry_run))
+        removals.append(remove("embeddings", folder))
     return [removal for removal in removals if removal.bytes]
 
 
@@ -117,15 +141,6 @@ def _idle_embeddings(workspace: Workspace, keys: set[str], cutoff: float) -> lis
     used = {found.folder(workspace.embeddings) for found in spaces if found}
     stored = (storage.join(workspace.embeddings, name) for name in storage.list_folders(workspace.embeddings))
     return [folder for folder in stored if folder not in used and _written(folder) < cutoff]
-
-
-def _may_be_preparing(workspace: Workspace, runs: list[_Run], cutoff: float) -> bool:
-    """`shardline prepare` on its own has no run folder, and shows only by staging files that no run left."""
-    staged = _written(storage.join(workspace.datasets, "staging"))
-    if staged < cutoff:
-        return False
-    written = max(staged, _written(storage.join(workspace.datasets, "shards")))
-    return all(written > run.stopped for run in runs) and not space.is_full(workspace.location)
 
 
 def _refuse_missing_versions(workspace: Workspace, runs: list[_Run], versions: list[Version]) -> None:
@@ -159,25 +174,18 @@ def _inspect(workspace: Workspace, run_id: str, cutoff: float) -> _Run:
             awaited=recent and record.is_trial,
             version=record.version,
         )
+    running, lately = run_lock.is_running(folder), time.time() - QUIET_SECONDS
+    ended = run_lock.has_ended(folder) or find_failure(folder) is not None
     try:
         job = Job.load(storage.join(folder, JOB))
     except FileNotFoundError:
-        if run_lock.has_ended(folder) or find_failure(folder):
-            return _Run(run_id, stopped=_written(folder))
-        return _Run(run_id, open=_written(folder) >= cutoff)
+        # Its prepare step takes the lock and makes again whatever is missing, so it is not waited for long.
+        return _Run(run_id, open=not ended and (running or _written(folder) >= lately))
     written = max(map(_written, (folder, workspace.checkpoints(job.key), workspace.model(job.key))))
+    is_open = running or written >= (cutoff if ended else min(cutoff, lately))
     custom_loop = job.settings.entry_point != "none"
-    return _Run(run_id, job.key, storage.name(job.data), open=written >= cutoff, custom_loop=custom_loop)
+    return _Run(run_id, job.key, storage.name(job.data), open=is_open, custom_loop=custom_loop)
 
 
 def _written(folder: str) -> float:
     return max((entry.modified for entry in storage.list_files(folder)), default=0.0)
-
-
-def _remove(kind: str, folder: str, dry_run: bool, marker: str = "") -> Removal:
-    size = sum(entry.size for entry in storage.list_files(folder))
-    if not dry_run:
-        if marker:  # first, so that a half-removed folder is not taken for a finished one
-            storage.delete(storage.join(folder, marker))
-        storage.delete_folder(folder)
-    return Removal(kind, folder, size)

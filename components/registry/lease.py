@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 
 from trainer import storage
+from trainer.errors import InputError
 from trainer.host import progress
 from trainer.storage.documents import Document
 from trainer.workspace import Workspace
@@ -31,15 +32,26 @@ class _Taken(Exception):
     pass
 
 
-@contextlib.contextmanager
+def location_of(workspace: Workspace, guarding: str) -> str:
+    return storage.join(workspace.location, guarding, "lease.json")
+
+
 def held(
     workspace: Workspace, holder: str, seconds: float = LEASE_SECONDS, guarding: str = "registry"
+) -> contextlib.AbstractContextManager[Callable[[], None]]:
+    """The lease on one of the workspace's folders."""
+    return held_at(location_of(workspace, guarding), holder, guarding, seconds)
+
+
+@contextlib.contextmanager
+def held_at(
+    location: str, holder: str, guarding: str, seconds: float = LEASE_SECONDS, single_use: bool = False
 ) -> Iterator[Callable[[], None]]:
     """Waits for the lease and keeps it alive. Yields `confirm()`, which raises LeaseLost if it has gone.
 
     A holder that dies loses the lease after `seconds`, or at once to its own next attempt.
+    With `single_use`, nobody else will want this location, so its file is deleted afterwards.
     """
-    location = storage.join(workspace.location, guarding, "lease.json")
     token = uuid.uuid4().hex
 
     def take(current: Lease | None) -> Lease:
@@ -70,7 +82,30 @@ def held(
         done.set()
         renewer.join()
         with contextlib.suppress(OSError):  # it expires anyway
-            extend(-seconds)
+            if single_use:
+                storage.delete(location)
+            else:
+                extend(-seconds)
+
+
+def live_holder(location: str) -> str:
+    """Blank if nobody holds the lease. One that has run out is revoked, so a holder that wakes cannot renew it."""
+    while True:
+        try:
+            data, generation = storage.read_versioned(location)
+        except FileNotFoundError:
+            return ""
+        current = Lease.from_bytes(data, location)
+        if current.expires > time.time():
+            return current.holder
+        try:
+            if current.token:
+                current.model_copy(update={"token": ""}).save(location, generation)
+        except storage.Conflict:
+            continue
+        except InputError:  # an account that may only read
+            pass
+        return ""
 
 
 def _acquire(location: str, take: Callable[[Lease | None], Lease], guarding: str) -> None:

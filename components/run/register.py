@@ -15,7 +15,7 @@ from components.history.run_record import (
     mark_finished,
     now,
 )
-from components.registry import Lineage, Registry, Version, lease, open_registry
+from components.registry import Lineage, Registry, Version, lease, open_registry, workspace_lock
 from trainer import storage
 from trainer.errors import InputError
 from trainer.workspace import EVALUATION, RECORD, model_folder
@@ -23,14 +23,19 @@ from trainer.workspace import EVALUATION, RECORD, model_folder
 
 def register_run(plan: RunPlan, objection: str = "") -> RunRecord:
     """Safe to repeat after a failure at any point. An objection, from a user's own check, rejects the model."""
-    if plan.settings.trial:
-        return trials.record_trial(plan, objection.strip())
+    with workspace_lock.shared(plan.workspace, f"run {plan.run_id}"):
+        if plan.settings.trial:
+            return trials.record_trial(plan, objection.strip())
+        return _register(plan, objection.strip())
+
+
+def _register(plan: RunPlan, objection: str) -> RunRecord:
     record = RunRecord.find(plan.file(RECORD))
     if record is None:
         evaluation = Evaluation.load(plan.file(EVALUATION))
         registry = open_registry(plan.workspace, plan.project, plan.region)
         with lease.held(plan.workspace, f"run {plan.run_id}") as confirm_lease:
-            record = _settle(plan, evaluation, registry, confirm_lease, objection.strip())
+            record = _settle(plan, evaluation, registry, confirm_lease, objection)
             record = record.save_once(plan.file(RECORD))
     if record.settled:
         mark_finished(plan.workspace, record)
@@ -49,6 +54,11 @@ def promote(registry: Registry, number: int) -> Version | None:
 
 def promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | None]:
     """Makes a run's model the default, whatever the gate said. Returns it, and the default that it replaces."""
+    with workspace_lock.shared(registry.workspace, "`shardline models promote`"):
+        return _promote_run(registry, run_id)
+
+
+def _promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | None]:
     workspace = registry.workspace
     record = find_record(workspace, run_id)
     if record is None:

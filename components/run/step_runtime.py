@@ -9,6 +9,7 @@ from typing import Any
 from components.deployment import Deployment
 from components.history.run_plan import RunPlan
 from components.platforms import platform_of
+from components.registry import workspace_lock
 from components.run.file_uri import from_parameter
 from trainer import storage
 from trainer.errors import InputError, PermanentError
@@ -22,6 +23,13 @@ from trainer.workspace.failure import recording_crashes, stopping_retries
 def running(run: str) -> Iterator[RunPlan]:
     with one_message(), stopping_retries(run), recording_crashes(run):
         yield RunPlan.of_run(run)
+
+
+@contextlib.contextmanager
+def using_workspace(run: str) -> Iterator[RunPlan]:
+    """`running`, for a step that takes up datasets, models or embeddings which `clean` might remove."""
+    with running(run) as plan, workspace_lock.shared(plan.workspace, f"run {plan.run_id}"):
+        yield plan
 
 
 def start_run(

@@ -1,8 +1,9 @@
 """What needs no cloud: demo, run, plan, prepare, audit, train, job and compile."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pipelines.api import calls, results
@@ -87,13 +88,15 @@ def prepare(
 ) -> results.Prepared:
     """Converts `data` to TFRecord shards. `run` with the same `out` reuses them."""
     from components.data.prepare import prepare as prepare_dataset
+    from components.registry import workspace_lock
     from trainer.data.dataset import SPLITS
     from trainer.settings import parse_settings
 
     project = calls.configuration(config)
     chosen = parse_settings(calls.typed(project, settings))
     listing, workspace = _listed(data, out, chosen, project.root)
-    prepared = prepare_dataset(listing, chosen, workspace)
+    with workspace_lock.shared(workspace, "`shardline prepare`"):
+        prepared = prepare_dataset(listing, chosen, workspace)
     dataset = prepared.dataset
     return results.Prepared(
         source=listing.source,
@@ -115,17 +118,18 @@ def audit(data: Location, out: Location, *, config: Location | None = None, **se
     from components.audit import auditing, vectors
     from components.data.data_report.browsing import Images
     from components.data.prepare import prepare as prepare_dataset
+    from components.registry import workspace_lock
     from pipelines.local.settings import for_this_machine
     from trainer.settings import parse_settings
 
     project = calls.configuration(config)
     chosen = parse_settings(for_this_machine(calls.typed(project, settings) | {"replicas": 1}))
     listing, workspace = _listed(data, out, chosen, project.root)
-    prepared = prepare_dataset(listing, chosen, workspace)
-    images, space = Images(prepared.dataset), vectors.space_for(chosen, prepared.dataset, workspace)
-    audited = auditing.audit(
-        images, vectors.vectors_of(images, space, workspace, chosen), prepared.corrections, workspace.audit
-    )
+    with workspace_lock.shared(workspace, "`shardline audit`"):
+        prepared = prepare_dataset(listing, chosen, workspace)
+        images, space = Images(prepared.dataset), vectors.space_for(chosen, prepared.dataset, workspace)
+        embedded = vectors.vectors_of(images, space, workspace, chosen)
+        audited = auditing.audit(images, embedded, prepared.corrections, workspace.audit)
     return results.Audit(
         **audited.findings.model_dump(),
         summary=audited.findings.summary,
@@ -167,7 +171,8 @@ def train(
     from trainer.settings import parse_settings
 
     chosen = parse_settings(for_this_machine(calls.typed(calls.configuration(config), settings)))
-    return results.Trained(**training.train(calls.text(dataset), calls.text(out), chosen, in_process))
+    with _training_lock(dataset, out):
+        return results.Trained(**training.train(calls.text(dataset), calls.text(out), chosen, in_process))
 
 
 @public()
@@ -179,7 +184,27 @@ def job(
     from trainer.settings import parse_settings
 
     chosen = parse_settings(calls.typed(calls.configuration(config), settings))
-    return results.WrittenJob(**training.write_job(calls.text(dataset), calls.text(out), chosen))
+    with _training_lock(dataset, out):
+        return results.WrittenJob(**training.write_job(calls.text(dataset), calls.text(out), chosen))
+
+
+@contextlib.contextmanager
+def _training_lock(dataset: Location, out: Location) -> Iterator[None]:
+    """Keeps `clean` from the workspace that holds the dataset, and from `out` if that is a workspace."""
+    from components.registry import workspace_lock
+    from trainer import storage
+    from trainer.data.dataset import MANIFEST
+    from trainer.workspace import Workspace
+
+    version = storage.absolute(calls.text(dataset)).removesuffix(f"/{MANIFEST}")
+    owner, output = Workspace(storage.parent(storage.parent(version))), storage.absolute(calls.text(out))
+    used = {output} if storage.list_folders(output) else set()
+    if owner.datasets == storage.parent(version) and storage.exists(storage.join(version, MANIFEST)):
+        used.add(owner.location)
+    with contextlib.ExitStack() as stack:
+        for location in sorted(used):
+            stack.enter_context(workspace_lock.shared(Workspace(location), "`shardline train`"))
+        yield
 
 
 @public()

@@ -181,11 +181,19 @@ def test_a_run_that_ended_without_a_word_holds_nothing_back(runs):
     assert {rejected.model, rejected.dataset, staged} <= clean(runs)
 
 
-def test_a_preparation_that_began_after_a_run_ended_keeps_its_files(runs, capsys):
-    with run_lock.holding(runs.planned().folder):
-        pass
+def test_a_run_that_was_killed_before_it_had_a_dataset_is_waited_for_only_an_hour(runs):
+    rejected = four_weeks(runs)[1]
+    runs.planned()
+    age(runs, 0.05)
+    assert rejected.dataset in clean(runs)
+
+
+def test_a_run_that_is_alive_is_not_abandoned_however_few_days_are_allowed(runs):
+    plan = runs.training("slow")
+    new_images(runs, 1)
+    assert clean(runs, days=0) == set()
     age(runs, 1)
-    storage.write_bytes(staged := f"{runs.workspace.datasets}/staging/half.pixels", b"converted")
-    assert staged not in clean(runs)
-    assert "--abandoned-after 0" in capsys.readouterr().err
-    assert staged in clean(runs, days=0)
+    with run_lock.holding(plan.folder):
+        age(runs, 1)
+        assert clean(runs, days=0) == set()
+    assert {plan.job().checkpoints, plan.job().data} <= clean(runs, days=0)

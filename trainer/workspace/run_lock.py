@@ -28,6 +28,16 @@ def holding(run: str) -> Iterator[None]:
                 os.utime(path)  # when the run ended
 
 
+def is_running(run: str) -> bool:
+    """False when that cannot be shown, as in a bucket."""
+    try:
+        with open(os.path.join(run, LOCK), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def has_ended(run: str) -> bool:
     """False when that cannot be shown, as in a bucket."""
     try:

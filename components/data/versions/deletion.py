@@ -1,5 +1,7 @@
 """Frees the space of dataset versions that nothing needs."""
 
+from collections.abc import Callable
+
 from components.data.versions.state import State, versions
 from trainer import storage
 from trainer.data.dataset import MANIFEST
@@ -8,11 +10,16 @@ from trainer.workspace import Workspace
 
 
 def delete_datasets(
-    workspace: Workspace, keep: set[str], dry_run: bool, older_than: float
+    workspace: Workspace,
+    keep: set[str],
+    dry_run: bool,
+    older_than: float,
+    confirm: Callable[[], None] = lambda: None,
 ) -> list[tuple[str, int]]:
     """Removes other versions, the shards that only they use and abandoned staging, with their sizes.
 
     The latest version and the split history always stay, and so does all that was written after `older_than`.
+    `confirm` is called before each deletion, and raises if deleting is no longer safe.
     """
     datasets = workspace.datasets
     found = versions(datasets)
@@ -36,9 +43,14 @@ def delete_datasets(
         for file in storage.list_files(storage.join(datasets, folder))
         if file.path not in needed and file.modified < older_than
     ]
+
+    def delete(location: str) -> None:
+        confirm()
+        storage.delete(location)
+
     if not dry_run:
         for location, _ in folders:
-            storage.delete(storage.join(location, MANIFEST))  # first, so that no half version looks whole
+            delete(storage.join(location, MANIFEST))  # first, so that no half version looks whole
             storage.delete_folder(location)
-        list(bounded_map(storage.delete, [location for location, _ in files], threads=16))
+        list(bounded_map(delete, [location for location, _ in files], threads=16))
     return folders + files
