@@ -9,7 +9,7 @@ from typing import Any
 from kfp.dsl import HTML, ClassificationMetrics, Dataset, Metrics, Model
 
 from components.history.run_plan import RunPlan
-from components.run.step_runtime import one_message, running, start_run
+from components.run.step_runtime import one_message, running, start_run, using_workspace
 from components.serving.record import DEPLOYED, deploys
 from trainer import storage
 from trainer.data import dataset as datasets
@@ -30,7 +30,7 @@ def plan(steps_version: int, **arguments: Any) -> Any:
 def prepare(run: str, data_report: HTML, dataset: Dataset) -> Any:
     from components.run.prepare_step import prepare_run
 
-    with running(run) as run_plan:
+    with using_workspace(run) as run_plan:
         job_inputs, report = prepare_run(run_plan)
         run_plan.platform.give_page(data_report, report)
         job = run_plan.job()
@@ -71,7 +71,7 @@ def evaluate(
 ) -> None:
     from components.evaluation.evaluate import evaluate_run
 
-    with running(run) as run_plan:
+    with using_workspace(run) as run_plan:
         job = run_plan.job()
         _refuse_another(dataset, "fingerprint", storage.name(job.data), "prepare")
         run_plan.platform.give_page(report, storage.read_bytes(evaluate_run(run_plan, metrics, confusion)))
