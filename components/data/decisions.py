@@ -3,7 +3,7 @@
 import csv
 import io
 
-from components.data.corrections import COLUMNS, Corrections, as_text_cell, edits_for
+from components.data.corrections import COLUMNS, Corrections, Decision, as_text_cell, edits_for
 from components.data.listing import Listing
 from trainer import storage
 from trainer.host import progress
@@ -30,25 +30,32 @@ class Decisions:
         is_stored = self._stored is not None or not self._before.decisions
         if self._is_trial or (is_stored and self.corrections == self._before):
             return []
-        warnings = []
+        warnings: list[str] = []
 
         def change(current: Corrections | None) -> Corrections:
             before = current or self._before  # another command may have added some meanwhile
-            if self._edits.withdraws_all and before.decisions:
-                warnings.append(self._back_up(before))
-            return self._edits.applied_to(before)
+            after = self._edits.applied_to(before)
+            labels = {item.image_id: (item.action, item.final_label) for item in after.decisions}
+            undone = [
+                item
+                for item in before.decisions
+                if labels.get(item.image_id) != (item.action, item.final_label)
+            ]
+            warnings[:] = [self._back_up(undone)] if undone else []
+            return after
 
         Corrections.update(self._location, change)
-        return warnings[-1:]
+        return warnings
 
-    def _back_up(self, corrections: Corrections) -> str:
+    def _back_up(self, undone: list[Decision]) -> str:
+        """Saves the decisions as a corrections file, and returns a warning that names it."""
         text = io.StringIO()
-        rows = ([as_text_cell(getattr(item, name)) for name in COLUMNS] for item in corrections.decisions)
+        rows = ([as_text_cell(getattr(item, name)) for name in COLUMNS] for item in undone)
         csv.writer(text).writerows([COLUMNS, *rows])
         file = storage.join(self._workspace.location, f"withdrawn-{digest(text.getvalue())}.csv")
         storage.write_bytes(file, text.getvalue().encode("utf-8-sig", "backslashreplace"))
         return (
-            f"corrections=none withdrew {len(corrections.decisions):,} correction(s). "
+            f"The corrections setting withdrew or replaced {len(undone):,} earlier decision(s). "
             f"To bring them back, set corrections={file}"
         )
 

@@ -93,8 +93,17 @@ def test_a_shorter_file_changes_only_the_images_that_it_names(images, before):
 def test_none_withdraws_all_and_names_a_file_that_brings_them_back(images, before):
     prepared(images, corrections=written(table(*decisions(before))))
     said = prepared(images, corrections="none").warnings[-1]
-    assert "withdrew 4" in said and contents(prepared(images).dataset) == before
+    assert "withdrew or replaced 4" in said and contents(prepared(images).dataset) == before
     assert contents(prepared(images, corrections=said.rpartition("=")[2]).dataset) == corrected(before)
+
+
+def test_a_decision_that_another_file_replaces_is_named_and_can_be_brought_back(images, before):
+    rows = decisions(before)
+    prepared(images, corrections=written(table(*rows)))
+    result = prepared(images, corrections=written(table((*rows[0][:4], "café"), *rows[1:])))
+    assert contents(result.dataset)["cat/0.jpg"].label == "café" and "replaced 1 " in result.warnings[-1]
+    saved = result.warnings[-1].rpartition("=")[2]
+    assert contents(prepared(images, corrections=saved).dataset) == corrected(before)
 
 
 def test_a_trial_uses_the_decisions_and_changes_none(images, before):
