@@ -147,3 +147,17 @@ def test_a_model_folder_of_a_newer_format_is_refused(dataset):
     marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format_version": 2}))
     with pytest.raises(InputError, match="Upgrade Shardline"):
         ModelFolder.open(marker.parent)
+
+
+def test_training_stops_when_three_saves_in_a_row_fail(tmp_path):
+    folder = tmp_path / "saved"
+    checkpoints = Checkpoints(str(folder), "key")
+    folder.touch()  # a file in the folder's place
+    save(checkpoints, 1, 2)
+    folder.unlink()
+    save(checkpoints, 3)
+    shutil.rmtree(folder)
+    folder.touch()
+    save(checkpoints, 4, 5, 6)
+    with pytest.raises(OSError, match=f"3 checkpoints in a row.*{folder}"):
+        save(checkpoints, 7)

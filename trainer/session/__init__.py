@@ -26,6 +26,7 @@ from trainer.session import gradients
 from trainer.session.checkpoint_file import Snapshot
 from trainer.session.checkpoints import Checkpoints
 from trainer.session.devices import open_device
+from trainer.session.replication import ReplicationCheck
 from trainer.watch.watchdog import Stage
 from trainer.workspace import model_folder, usage
 from trainer.workspace.job import Job
@@ -70,6 +71,9 @@ class Session(contextlib.ExitStack):
         # Agreements go over the CPU, so that they never wait for an accelerator's queue.
         self._control: Any = dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
         on_stage("preparing")
+        # The built-in loop's state is replicated by design, so it is spared the cost of the check.
+        is_checked = self.world_size > 1 and job.settings.entry_point != "none"
+        self._replication = ReplicationCheck(self._control) if is_checked else None
 
         # A larger group ends with its processes, since tearing down a broken one can hang.
         if self.world_size == 1:
@@ -122,6 +126,8 @@ class Session(contextlib.ExitStack):
         if not self.shares_gradients:
             return module
         wrapped = gradients.wrap(module, options, self.accelerator.half_type if self.spans_machines else None)
+        if self._replication:
+            self._replication.add_wrapper(wrapped)
         with unchanged(module):
             rehearse(wrapped).backward()
         self.accelerator.end_step()
@@ -131,6 +137,10 @@ class Session(contextlib.ExitStack):
     def restore(self, **state: Stateful) -> int:
         """Names all that checkpoints hold, loads the newest one into it, and returns the step to go on from."""
         self._state = state
+        if self._replication:
+            for item in state.values():
+                self._replication.add_wrapper(item)
+            self._replication.check_state(state, self._step)
         data = self._share_bytes(self._checkpoints.read_newest() if self.rank == 0 else None)
         if data:
             snapshot = Snapshot.parse(data, self.job.checkpoints)
@@ -150,7 +160,7 @@ class Session(contextlib.ExitStack):
         """
         every = self.settings.checkpoint_every_steps
         last_save = time.monotonic()
-        stop_agreed = self._vote_to_stop()
+        votes = self._vote(save=False)
         first = self._step
         with self._deferring_sigterm():
             for step in range(first, total):
@@ -164,13 +174,21 @@ class Session(contextlib.ExitStack):
                 if self.heartbeat():
                     self._terminating = True
                 self._step = step + 1
-                stopping, stop_agreed = stop_agreed(), self._vote_to_stop()
-                overdue = time.monotonic() - last_save >= self.settings.checkpoint_every_seconds
+                stopping, save_agreed = votes()
+                overdue = (
+                    self.rank == 0
+                    and time.monotonic() - last_save >= self.settings.checkpoint_every_seconds
+                    and not self._checkpoints.is_writing
+                )
+                # The check needs every rank, so there rank 0's clock counts only once all have heard of it.
                 due = (
                     stopping
                     or (every and self._step % every == 0)
-                    or (overdue and not self._checkpoints.is_writing)
+                    or (save_agreed if self._replication else overdue)
                 )
+                votes = self._vote(save=overdue and not due)
+                if self._replication and self._state and (due or step == first):
+                    self._replication.check_state(self._state, self._step)
                 if due and self.rank == 0 and self._state:
                     self._checkpoints.save(
                         self._step, {name: item.state_dict() for name, item in self._state.items()}
@@ -180,7 +198,7 @@ class Session(contextlib.ExitStack):
                     self._checkpoints.wait()
                     self.barrier()
                     raise Terminated
-        stop_agreed()
+        votes()
 
     def export(
         self,
@@ -189,6 +207,8 @@ class Session(contextlib.ExitStack):
         **summary: Any,
     ) -> None:
         """Every rank calls this last; rank 0 writes the model folder."""
+        if self._replication:
+            self._replication.check_weights(weights)
         if self.rank == 0:
             self._checkpoints.wait()
             self.heartbeat()
@@ -258,15 +278,15 @@ class Session(contextlib.ExitStack):
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self._control)
         return data or bytes(buffer)
 
-    def _vote_to_stop(self) -> Callable[[], bool]:
-        """The count is read a step later, so nobody waits for it."""
-        votes = torch.tensor([int(self._terminating)])
+    def _vote(self, save: bool) -> Callable[[], tuple[bool, bool]]:
+        """Whether any rank wants to stop, and to save. The count is read a step later, so nobody waits for it."""
+        votes = torch.tensor([int(self._terminating), int(save)])
         counting = dist.all_reduce(votes, group=self._control, async_op=True) if self._control else None
 
-        def result() -> bool:
+        def result() -> tuple[bool, bool]:
             if counting:
                 counting.wait()
-            return bool(votes)
+            return bool(votes[0]), bool(votes[1])
 
         return result
 

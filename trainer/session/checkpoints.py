@@ -16,6 +16,7 @@ from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
 from trainer.storage.disk import PARTIAL_SUFFIX
 
 ABANDONED_AFTER_SECONDS = 3600
+MOST_FAILED_SAVES = 3  # in a row; training on would risk ever more work
 
 
 class Checkpoints:
@@ -26,6 +27,7 @@ class Checkpoints:
         self._write: Future[None] | None = None
         self._snapshot: Snapshot | None = None
         self._last_good_step = 0
+        self._failures: list[Exception] = []  # since the last checkpoint that was stored
 
     def read_newest(self) -> bytes | None:
         """The newest checkpoint that is whole. None only when there has never been one."""
@@ -61,6 +63,11 @@ class Checkpoints:
     def save(self, step: int, state: Any) -> None:
         """Returns once the state is copied to memory. One write is in flight at most."""
         self.wait()
+        if len(self._failures) >= MOST_FAILED_SAVES:
+            raise OSError(
+                f"{len(self._failures)} checkpoints in a row could not be saved in {self._folder}: "
+                f"{self._failures[-1]}. Mend that, and the same command continues from the last one."
+            ) from self._failures[-1]
         self._snapshot = Snapshot.take(self._key, step, state, reuse=self._snapshot)
         self._write = self._writer.submit(self._store, self._snapshot)
 
@@ -78,13 +85,15 @@ class Checkpoints:
                 file = os.path.join(scratch, "checkpoint")
                 snapshot.write(file)
                 storage.upload(file, _location(self._folder, snapshot.step))
+            self._failures.clear()
             print(f"Saved the checkpoint of step {snapshot.step}", flush=True)
             self._prune(before=self._last_good_step)
             self._last_good_step = snapshot.step
         except (OSError, SafetensorError) as error:
+            self._failures.append(error)
             progress.warn(
                 f"Could not save the checkpoint of step {snapshot.step} in {self._folder}: {error}. "
-                "Earlier ones are kept, and training goes on."
+                "Earlier ones are kept."
             )
 
     def _prune(self, before: int) -> None:
