@@ -29,6 +29,7 @@ class Start(NamedTuple):
     model_name: str
     root: str
     fields: dict[str, Any]  # those that a run and a recurring run share
+    template: Template
 
 
 def reachable_files(config: Config, typed: Mapping[str, Any]) -> dict[str, Any]:
@@ -73,7 +74,7 @@ def start_for(
         )
     else:
         fields["pipeline_spec"] = {"pipeline_spec": template.spec, "platform_spec": template.platform_spec}
-    return Start(model_name, root, fields)
+    return Start(model_name, root, fields, template)
 
 
 def start_run(server: Server, start: Start) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import re
 from typing import Any
 
+from pipelines.cloud.scheduling.conflicts import Scheduled, refuse_other_data
 from pipelines.kubeflow import versions
 from pipelines.kubeflow.runs import ENDED, Start
 from pipelines.kubeflow.server import Server
+from pipelines.template import Template
 from trainer.errors import InputError
 from trainer.settings import digest
 
@@ -31,10 +33,15 @@ class Schedules:
     def __init__(self, server: Server) -> None:
         self._server, self._service = server, server.client.recurring_runs
 
-    def apply(self, name: str, cron: str, start: Start) -> dict[str, Any]:
+    def apply(self, name: str, cron: str, start: Start, replace_data: bool) -> dict[str, Any]:
         """Leaves one schedule of that name, and never two that are on. After a failure, the same call finishes."""
         request = digest(cron, start.fields)
-        existing = self._ours(name)
+        ours = self._ours()
+        existing = [each for each in ours if each.display_name == name]
+        new = Scheduled.of(name, start.template, start.fields["runtime_config"]["parameters"])
+        refuse_other_data(
+            new, (self._scheduled(each) for each in ours if _marks(each)[0] != request), replace_data
+        )
         kept = next((each for each in existing if _marks(each)[0] == request), None)
         others = [each for each in existing if each is not kept]
         if kept is not None and not others:
@@ -80,6 +87,17 @@ class Schedules:
             for each in listed
             if _DESCRIBED.fullmatch(each.description or "") and name in (None, each.display_name)
         ]
+
+    def _scheduled(self, schedule: Any) -> Scheduled:
+        template, reference = None, schedule.pipeline_version_reference
+        if spec := schedule.pipeline_spec:
+            template = Template(spec.get("pipeline_spec", spec))
+        elif reference and (
+            version := versions.fetch(self._server, reference.pipeline_id, reference.pipeline_version_id)
+        ):
+            template = versions.template_of(self._server, version)
+        parameters = (schedule.runtime_config and schedule.runtime_config.parameters) or {}
+        return Scheduled.of(schedule.display_name, template, parameters)
 
     def _named(self, name: str) -> list[Any]:
         if found := self._ours(name):

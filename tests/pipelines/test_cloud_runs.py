@@ -277,6 +277,24 @@ def test_applying_twice_leaves_one_schedule_among_many_pages(pipelines, cli):
     assert "no schedule 'image-classifier'" in cli("schedule", "pause", "image-classifier", status=2)["error"]
 
 
+@pytest.mark.parametrize(
+    "own", [(), ("--pipeline", f"{CHECKOUT}/examples/pipelines/own_check.py:checked_training")]
+)
+def test_a_second_dataset_does_not_take_over_a_schedule_or_its_champion(pipelines, cli, own):
+    def apply(data, *arguments, **settings):
+        return cli("schedule", "apply", data, "--cron", "0 2 * * 1", *own, *arguments, **settings)
+
+    first, other = apply(DATA)["resource"], f"{DATA}-of-birds"
+    for arguments in ((), ("--name", "birds"), ("--name", "birds", "--replace-data")):
+        said = apply(other, *arguments, status=2)["error"]
+        assert f"{DATA} " in said and "--set model_name=" in said
+    assert "--name" in apply(other, "--name", "image-classifier", model_name="birds", status=2)["error"]
+    assert list(pipelines.schedules) == [first]
+    assert apply(other, model_name="birds")["action"] == "created"
+    assert apply(f"{DATA}-2", "--replace-data")["action"] == "replaced"
+    assert apply(f"{DATA}-2/", "--name", "nightly")["action"] == "created"
+
+
 def test_list_shows_a_moved_tag_and_apply_follows_it_still_paused(pipelines, cli):
     def listed():
         return only(dict(enumerate(cli("schedule", "list")["schedules"])))

@@ -95,6 +95,23 @@ def test_a_lost_request_or_reply_makes_nothing_twice(server, status, takes_effec
     assert not server.faults and [len(rows) for rows in server.stored.values()] == [1] * 5
 
 
+@pytest.mark.parametrize("template", ["latest", "file.yaml"])
+def test_a_second_dataset_does_not_take_over_a_schedule_or_its_champion(server, template):
+    shardline.compile(template) if template == "file.yaml" else shardline.publish()
+
+    def apply(data, **given):
+        return shardline.apply_schedule(data, WEEKLY, template=template, **given)
+
+    first = apply(DATA).resource
+    for name in (None, "birds"):
+        with pytest.raises(InputError, match=f"{DATA} .*--set model_name="):
+            apply("/data/birds", name=name)
+    assert [row["recurring_run_id"] for row in server.stored["recurringRuns"]] == [first]
+    assert apply("/data/birds", model_name="birds").action == "created"
+    assert apply("/data/moved", replace_data=True).action == "replaced"
+    assert apply("/data/moved/", name="nightly").action == "created"
+
+
 def test_a_schedule_is_safe_to_apply_twice_among_several_pages(server):
     shardline.publish()
     for name in "abcde":

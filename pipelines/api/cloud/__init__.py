@@ -137,6 +137,7 @@ def apply_schedule(
     *,
     time_zone: str | None = None,
     name: str | None = None,
+    replace_data: bool = False,
     template: Location = "latest",
     pipeline: Pipeline = None,
     parameters: Mapping[str, Any] | None = None,
@@ -145,14 +146,17 @@ def apply_schedule(
     config: Location | None = None,
     **settings: Any,
 ) -> results.AppliedSchedule:
-    """Creates the schedule, or brings it up to date. Its name is the model_name unless one is given."""
+    """Creates the schedule, or brings it up to date. Its name is the model_name unless one is given.
+
+    Moving a schedule to other data takes `replace_data`.
+    """
     from pipelines.cloud.scheduling.cron import zoned_cron
 
     cron = zoned_cron(cron, time_zone)
     with host(config, platform) as there:
         typed, own = calls.typed(there.config, settings), calls.plain(parameters) or None
         wanted = Wanted(calls.text(data), calls.text(template), pipeline, own, custom_loop, typed)
-        applied = there.apply_schedule(wanted, cron, name)
+        applied = there.apply_schedule(wanted, cron, name, replace_data)
     return results.AppliedSchedule(**applied)
 
 

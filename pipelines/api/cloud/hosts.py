@@ -61,7 +61,9 @@ class Host(Protocol):
     ) -> tuple[dict[str, Any], Wait]:
         """The run that has started, and what waits for its result."""
 
-    def apply_schedule(self, wanted: Wanted, zoned_cron: str, name: str | None) -> dict[str, Any]: ...
+    def apply_schedule(
+        self, wanted: Wanted, zoned_cron: str, name: str | None, replace_data: bool
+    ) -> dict[str, Any]: ...
 
     def schedules(self) -> Schedules: ...
 

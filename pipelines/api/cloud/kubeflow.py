@@ -83,9 +83,11 @@ class KubeflowHost:
         started = runs.start_run(self.server, start)
         return started, functools.partial(runs.wait_for_result, self.server, start, started)
 
-    def apply_schedule(self, wanted: Wanted, zoned_cron: str, name: str | None) -> dict[str, Any]:
+    def apply_schedule(
+        self, wanted: Wanted, zoned_cron: str, name: str | None, replace_data: bool
+    ) -> dict[str, Any]:
         cron, start = six_fields(zoned_cron), self._start(wanted)
-        return self.schedules().apply(name or start.model_name, cron, start)
+        return self.schedules().apply(name or start.model_name, cron, start, replace_data)
 
     def schedules(self) -> Schedules:
         return Schedules(self.server)

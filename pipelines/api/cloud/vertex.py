@@ -37,10 +37,12 @@ class VertexHost:
             wait_for_result, self.config, started["run_id"], job.labels[runs.MODEL_LABEL]
         )
 
-    def apply_schedule(self, wanted: Wanted, zoned_cron: str, name: str | None) -> dict[str, Any]:
+    def apply_schedule(
+        self, wanted: Wanted, zoned_cron: str, name: str | None, replace_data: bool
+    ) -> dict[str, Any]:
         template = self._template(wanted)
         job = runs.pipeline_job(self.config, template, wanted.data, wanted.typed, wanted.parameters)
-        return self.schedules().apply(name or job.display_name, zoned_cron, job, template.tag)
+        return self.schedules().apply(name or job.display_name, zoned_cron, job, template.tag, replace_data)
 
     def schedules(self) -> Schedules:
         return Schedules(self.config)

@@ -105,13 +105,15 @@ def init(config_file: str | None, as_json: bool, **given: str | None) -> None:
 def doctor(config_file: str | None, assignments: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Check the project for whatever would stop a run.
 
-    Exits with status 2 when it finds a problem; warnings alone do not count.
+    Exits with status 2 when it finds a problem, or 1 when only an outage kept it from checking. Warnings
+    alone do not count.
     """
     result = api.doctor(**given, **keywords(config_file, assignments))
     lines = [f"{finding.status:<8} {finding.check}: {finding.message}" for finding in result.findings]
     lines.append(f"Problems to mend: {result.problems}." if result.problems else "No problem was found.")
     finish(as_json, result, "\n".join(lines))
-    click.get_current_context().exit(2 if result.problems else 0)
+    if problems := [finding for finding in result.findings if finding.status == "problem"]:
+        click.get_current_context().exit(1 if all(problem.outage for problem in problems) else 2)
 
 
 @click.command()
@@ -178,6 +180,7 @@ def schedule() -> None:
 @click.option("--cron", required=True, metavar="FIELDS", help='When: "0 2 * * 1" is Mondays at 02:00.')
 @click.option("--time-zone", metavar="ZONE", help="Such as Europe/Amsterdam.  [default: UTC]")
 @click.option("--name", metavar="NAME", help="The schedule's name.  [default: the model_name]")
+@click.option("--replace-data", is_flag=True, help="Move the schedule of this name from other data to DATA.")
 @template_options
 @pipeline_option
 @parameter_option

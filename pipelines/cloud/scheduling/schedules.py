@@ -7,13 +7,16 @@ from typing import Any
 
 from google.api_core import exceptions
 from google.cloud.aiplatform_v1 import PipelineJob, Schedule, ScheduleServiceClient
+from google.protobuf.json_format import MessageToDict
 
 from components.platforms.polling import pauses
 from components.platforms.vertex import clients
 from components.platforms.vertex.job_spec import label_value
 from pipelines.cloud.calls import console_link
+from pipelines.cloud.scheduling.conflicts import Scheduled, refuse_other_data
 from pipelines.cloud.templates import published_tags
 from pipelines.config import Config
+from pipelines.template import Template
 from trainer import storage
 from trainer.errors import InputError, PermanentError
 from trainer.settings import digest
@@ -29,14 +32,18 @@ class Schedules:
         self._config = config
         self._client = clients.client(ScheduleServiceClient, config.region)
 
-    def apply(self, name: str, cron: str, job: PipelineJob, tag: str) -> dict[str, Any]:
+    def apply(self, name: str, cron: str, job: PipelineJob, tag: str, replace_data: bool) -> dict[str, Any]:
         """Leaves exactly one schedule of that name. After a failure half-way, the same call finishes."""
         if not re.fullmatch(r"[^\x00-\x1f]{1,128}", name):
             raise InputError("A schedule's name is one line of up to 128 characters.")
         if tag:
             job.labels[TAG_LABEL] = label_value(tag)
         request = job.labels[REQUEST_LABEL] = digest(PipelineJob.to_dict(job))
-        existing = [schedule for schedule in self._ours() if schedule.display_name == name]
+        ours = self._ours()
+        refuse_other_data(
+            _scheduled(name, job), (_scheduled(each.display_name, _job(each)) for each in ours), replace_data
+        )
+        existing = [schedule for schedule in ours if schedule.display_name == name]
         kept = next(
             (schedule for schedule in existing if _job(schedule).labels[REQUEST_LABEL] == request), None
         )
@@ -137,6 +144,12 @@ class Schedules:
             "tag_moved": now_at not in (None, storage.name(job.template_uri)),
             "console": console_link(config, page),
         }
+
+
+def _scheduled(name: str, job: PipelineJob) -> Scheduled:
+    fields = MessageToDict(PipelineJob.pb(job))
+    template = Template(fields["pipelineSpec"]) if fields.get("pipelineSpec") else None
+    return Scheduled.of(name, template, fields.get("runtimeConfig", {}).get("parameterValues", {}))
 
 
 def _job(schedule: Schedule) -> PipelineJob:
