@@ -14,13 +14,54 @@ from PIL import Image, ImageCms, ImageOps
 
 
 def opened(path: str, rules: dict) -> Image.Image:
-    """Upright, in sRGB and opaque."""
-    image = ImageOps.exif_transpose(Image.open(path))
-    profile, rgba = image.info.get("icc_profile") or b"", image.convert("RGBA")
-    if profile[16:20] == b"RGB ":
-        source, target = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        ImageCms.profileToProfile(rgba, source, target, inPlace=True)
-    return Image.alpha_composite(Image.new("RGBA", rgba.size, rules["background"]), rgba).convert("RGB")
+    """Upright, in sRGB, opaque, and at most four times the model's size, as `shardline predict` reads it."""
+    with Image.open(path) as file:
+        if file.mode.startswith(("I", "F")):
+            raise ValueError("over 8 bits of grey; use `shardline predict` or `shardline serve`")
+        side = 4 * int(rules["image_size"] / rules["crop_fraction"])
+        scale = min(1, side / min(file.size), 10 * side / max(file.size))
+        short, long = sorted(max(1, round(length * scale)) for length in file.size)
+        step = next(step for step in (8, 4, 2, 1) if step * scale <= 1)
+        file.draft(None, (max(1, file.width // step), max(1, file.height // step)))  # only a JPEG heeds it
+        image = ImageOps.exif_transpose(file)
+    canvas = Image.new("RGB", image.size, rules["background"])
+    canvas.paste(in_srgb(image), mask=image.convert("RGBA").getchannel("A"))
+    return shrunk(canvas, *((long, short) if image.width > image.height else (short, long)))
+
+
+def in_srgb(image: Image.Image) -> Image.Image:
+    colours = image if image.mode == "CMYK" else image.convert("RGBA").convert("RGB")
+    try:
+        profile, srgb = io.BytesIO(image.info.get("icc_profile") or b""), ImageCms.createProfile("sRGB")
+        return ImageCms.buildTransform(profile, srgb, colours.mode, "RGB").apply(colours)
+    except (ImageCms.PyCMSError, OSError):  # it has no usable profile
+        return colours.convert("RGB")
+
+
+def shrunk(image: Image.Image, width: int, height: int) -> Image.Image:
+    """By OpenCV's filters: the mean over each new pixel's area or, up to a halving, a blur and linear sampling."""
+    ratio = max(image.width / width, image.height / height)
+    pixels: np.ndarray = np.asarray(image, np.float32)
+    for length in (height, width):
+        old = len(pixels)
+        if ratio > 2.1:
+            sums = np.concatenate([np.zeros_like(pixels[:1]), pixels.cumsum(axis=0)])
+            pixels = np.diff(rows_at(sums, np.linspace(0, old, length + 1)), axis=0) * (length / old)
+        else:
+            if ratio > 1.05:
+                weight = min(0.25, (ratio * ratio - 1) / 12)
+                padded = np.pad(pixels, ((1, 1), (0, 0), (0, 0)), "reflect")
+                pixels = weight * (padded[:-2] + padded[2:]) + (1 - 2 * weight) * pixels
+            pixels = rows_at(pixels, (np.arange(length) + 0.5) * old / length - 0.5)
+        pixels = pixels.swapaxes(0, 1)
+    return Image.fromarray(np.rint(pixels).clip(0, 255).astype(np.uint8))
+
+
+def rows_at(pixels: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Interpolates between rows."""
+    above = positions.astype(int)
+    below, share = np.minimum(above + 1, len(pixels) - 1), (positions - above).astype(np.float32)
+    return pixels[above] + (pixels[below] - pixels[above]) * share[:, None, None]
 
 
 def square(image: Image.Image, rules: dict) -> np.ndarray:
@@ -46,10 +87,15 @@ if __name__ == "__main__":
         onnxruntime.InferenceSession(Path(__file__).with_name("model.onnx")),
         about["preprocessing"],
     )
+    status = 0
     for path in sys.argv[1:]:
-        (probabilities,) = session.run(
-            ["probabilities"], {"images": square(opened(path, rules), rules)[None]}
-        )[0]
+        try:
+            pixels = square(opened(path, rules), rules)
+        except (OSError, ValueError) as error:
+            print(json.dumps({"path": path, "error": str(error)}))
+            status = 2
+            continue
+        (probabilities,) = session.run(["probabilities"], {"images": pixels[None]})[0]
         label, score = about["classes"][probabilities.argmax()], float(probabilities.max())
         answer, confidence = {"path": path, "label": label, "score": score}, score
         if about["thresholds"]:  # several labels for one image
@@ -58,3 +104,4 @@ if __name__ == "__main__":
             confidence = float(np.where(has, probabilities, 1 - probabilities).prod())
         answer["unsure"] = None if about["unsure_below"] is None else confidence < about["unsure_below"]
         print(json.dumps(answer))
+    sys.exit(status)
