@@ -64,5 +64,6 @@ def dataset(shapes, tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _outside_the_checkout(tmp_path, monkeypatch):
-    """A developer's own shardline.toml must not reach the tests."""
+    """A developer's own shardline.toml must not reach the tests, nor they the developer's home."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-state")))

@@ -27,6 +27,7 @@ from pipelines.template import Template
 from trainer import storage
 from trainer.errors import PermanentError
 from trainer.host import processes, progress
+from trainer.prediction.model_code import remember_workspace
 from trainer.settings import parse_settings
 from trainer.storage import space
 from trainer.workspace import LOG, Workspace, run_lock
@@ -71,7 +72,9 @@ def run_template(
     loaded = Template(next(yaml.safe_load_all(template)))
     model_name = parse_settings({"model_name": loaded.plan_value("model_name", parameters)}).model_name
     run_id = new_run_id()
-    run = Workspace.of(loaded.plan_value("root", parameters), model_name).run(run_id)
+    workspace = Workspace.of(loaded.plan_value("root", parameters), model_name)
+    remember_workspace(workspace.location)
+    run = workspace.run(run_id)
     request = {
         "template": template,
         "parameters": parameters,

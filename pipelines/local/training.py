@@ -22,6 +22,7 @@ from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.host import processes, progress
 from trainer.networks import user_code
+from trainer.prediction.model_code import remember_workspace
 from trainer.settings import Settings
 from trainer.workspace import JOB, Workspace, model_folder
 from trainer.workspace.failure import find_failure
@@ -35,6 +36,7 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
         settings = settings.model_copy(update={"replicas": 1, "workers": 0})
     run_id = new_run_id()
     job = job_for(data, out, settings, run_id)
+    _record(job)
     finished_before = model_folder.is_complete(job.model)
     if finished_before:
         progress.say("This training has already finished. Set force=true to train again.")
@@ -55,13 +57,20 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
 def write_job(data: str, out: str, settings: Settings) -> dict[str, Any]:
     """For replicas that something else starts, such as a TrainJob."""
     job = job_for(data, out, settings, new_run_id(), rented=True)
-    file = storage.join(job.run, JOB)
-    job.save(file)
+    file = _record(job)
     return {
         "job": file,
         "command": ["python", "-m", job_spec.TRAINER_MODULE, "--job", file],
         "model": job.model,
     }
+
+
+def _record(job: Job) -> str:
+    """The job's file also shows later that this workspace trained the model, whose code may then run."""
+    file = storage.join(job.run, JOB)
+    job.save(file)
+    remember_workspace(job.output)
+    return file
 
 
 def _calibrate(job: Job, folder: model_folder.ModelFolder) -> None:

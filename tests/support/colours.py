@@ -16,6 +16,7 @@ from components.data.prepare import prepare
 from components.deployment import Deployment
 from components.history.run_plan import RunPlan
 from components.history.run_record import now
+from components.jobs.training_job import store_code
 from components.registry import open_registry
 from components.run.register import register_run
 from trainer import storage
@@ -60,6 +61,13 @@ def draw(folder, names=FOUR, per_class=25, seed=0):
     return str(folder)
 
 
+def packed_code():
+    code = io.BytesIO()
+    with zipfile.ZipFile(code, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("colour_model.py"), CODE)
+    return code.getvalue()
+
+
 def write_model(
     location,
     classes,
@@ -81,16 +89,13 @@ def write_model(
     centres = (colours - config.preprocessing.mean) / config.preprocessing.std
     bias = -(centres**2).sum(axis=1) / 2 - [1000 * (name in blind) for name in classes]
     weights = {"2.weight": centres * (np.nan if broken else 1), "2.bias": bias}
-    code = io.BytesIO()
-    with zipfile.ZipFile(code, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("colour_model.py"), CODE)
     files = {
         model_folder.WEIGHTS: safetensors.numpy.save(
             {name: value.astype("f4") for name, value in weights.items()}
         ),
         model_folder.CONFIG: config.to_bytes(),
         model_folder.TRAINED_ON: np.asarray(trained_on, "<u8").tobytes(),
-        model_folder.CODE: code.getvalue(),
+        model_folder.CODE: packed_code(),
     }
     model_folder.write_model_folder(str(location), files, training)
     return str(location)
@@ -138,6 +143,7 @@ class Runs:
             output=self.workspace.location,
             run=plan.folder,
             key=key,
+            code=store_code(packed_code(), self.workspace),
         )
         storage.write_bytes(plan.file("job.json"), job.model_dump_json().encode())
         storage.write_bytes(storage.join(job.checkpoints, "step-30"), b"state")

@@ -12,6 +12,7 @@ import numpy as np
 from trainer.errors import CorruptDataError
 from trainer.host import machine, progress
 from trainer.prediction import export
+from trainer.prediction.trust import temperature_of
 from trainer.workspace.model_folder import ModelFolder
 
 Output = tuple[np.ndarray, np.ndarray]  # probabilities and features
@@ -26,19 +27,13 @@ class Engine(Protocol):
 
 def engine_for(model: ModelFolder, temperature: float) -> Engine:
     """ONNX Runtime where the model has an export of itself as it now is; but PyTorch can use a GPU."""
-    has_torch = importlib.util.find_spec("torch") is not None
-    description = export.description_in(model.location)
-    if description and not (has_torch and machine.visible_gpus()):
-        is_current = (description.weights_sha256, description.temperature) == (
-            model.weights_sha256,
-            temperature,
-        )
-        if is_current and (graph := export.graph_in(model.location, description)):
+    if description := _preferred_export(model):
+        if graph := _current_graph(model, description, temperature):
             from trainer.prediction.export.runtime import Runtime
 
             return Runtime(graph, description.preprocessing.image_size)
         progress.warn(f"{export.folder_in(model.location)} is damaged or out of date, so it is not used.")
-    if not has_torch:
+    if not _has_torch():
         raise CorruptDataError(
             f"{model.location} has no usable export, and PyTorch is not installed. Run `shardline export "
             f"{model.location} --out {export.folder_in(model.location)}`, or serve it from the CPU image."
@@ -46,6 +41,27 @@ def engine_for(model: ModelFolder, temperature: float) -> Engine:
     from trainer.prediction.classifier import Classifier
 
     return Classifier(model.location)
+
+
+def serves_by_export(model: ModelFolder) -> bool:
+    """Whether `engine_for` chooses ONNX Runtime, which runs none of the model's own code."""
+    description = _preferred_export(model)
+    return bool(description and _current_graph(model, description, temperature_of(model.location)))
+
+
+def _preferred_export(model: ModelFolder) -> export.Description | None:
+    description = export.description_in(model.location)
+    return None if description and _has_torch() and machine.visible_gpus() else description
+
+
+def _current_graph(model: ModelFolder, description: export.Description, temperature: float) -> bytes | None:
+    if (description.weights_sha256, description.temperature) != (model.weights_sha256, temperature):
+        return None
+    return export.graph_in(model.location, description)
+
+
+def _has_torch() -> bool:
+    return importlib.util.find_spec("torch") is not None
 
 
 class Batcher:
