@@ -279,6 +279,14 @@ class Template:
         return self.spec["components"][task["componentRef"]["name"]]
 
 
+def is_template(content: bytes) -> bool:
+    """Whether this is a compiled pipeline with Shardline's plan step, with or without images."""
+    try:
+        return Template(next(yaml.safe_load_all(content))).deployment is not None
+    except (yaml.YAMLError, StopIteration, KeyError, TypeError, AttributeError, ValueError, InputError):
+        return False
+
+
 def _inputs(component: Spec) -> Spec:
     return component.get("inputDefinitions", {}).get("parameters", {})
 

@@ -209,15 +209,23 @@ def _reply(status: int, content: dict[str, Any]) -> Response:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m trainer.serve", description="Serves a model folder.")
-    parser.add_argument("model", nargs="?", default=os.environ.get("AIP_STORAGE_URI"))
+    parser.add_argument("model", nargs="?", help="by default $AIP_STORAGE_URI")
+    parser.add_argument("--trust-code", action="store_true", help="run the model's own code, whoever made it")
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 in a container")
     parser.add_argument("--port", type=int, help="by default $AIP_HTTP_PORT, or 8080")
     arguments = parser.parse_args()
     progress.hide_pillow_warnings()
     try:
-        if not arguments.model:
+        model = arguments.model or os.environ.get("AIP_STORAGE_URI")
+        if not model:
             raise InputError("There is no model to serve. Name its folder, or set AIP_STORAGE_URI.")
-        run_server(arguments.model, arguments.host, arguments.port)
+        # Vertex sets the variable to its copy of a registered version, so the registry vouches for that one.
+        if arguments.model and not arguments.trust_code:
+            from trainer.prediction.model_code import has_own_code, refuse_foreign_code
+
+            if has_own_code(model):
+                refuse_foreign_code(model, may_use_export=True)
+        run_server(model, arguments.host, arguments.port)
     except PermanentError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from components.deployment import Deployment
 from components.platforms.vertex import clients
 from components.platforms.vertex.clients import operations
 from components.registry import Version
-from components.serving.batch_table import read_output, write_table
+from components.serving.batch_table import checksum_file_for, read_output, refuse_foreign_table, write_table
 from trainer import storage
 from trainer.data.images import is_litter, size_fault
 from trainer.errors import InputError, PermanentError
@@ -41,6 +42,8 @@ def predict_folder(
     deployment: Deployment,
 ) -> dict[str, Any]:
     """Waits for the job, and writes `table` with a row for each file."""
+    checksum_file = checksum_file_for(table, storage.parent(workspace.location))
+    refuse_foreign_table(table, checksum_file)
     entries = sorted(storage.list_files(folder, skip=is_litter))
     # Without the table itself, or writing it into the folder would make the same request a new one.
     files = {path: entry for entry in entries if (path := storage.join(folder, entry.path)) != table}
@@ -72,17 +75,31 @@ def predict_folder(
         request.encryption_spec = api.EncryptionSpec(kms_key_name=deployment.encryption_key)
 
     job = _ended(parent, request)
-    answers, said = read_output(job.output_info.gcs_output_directory, sent)
-    said = job.error.message or next((status.message for status in job.partial_failures), said)
+    output = job.output_info.gcs_output_directory
+    answers, complaint = read_output(output, sent)
+    said = job.error.message or next((status.message for status in job.partial_failures), complaint)
     if job.state in FAILED and not answers:
         raise PermanentError(_failure(job, said))
     missing = {"error": "Vertex gave no prediction" + (f"; the job's first error: {said}" if said else "")}
-    failed = write_table(
-        table,
-        ((path, {"error": faults[path]} if path in faults else answers.get(path, missing)) for path in files),
-    )
+    rows = {path: {"error": faults[path]} if path in faults else answers.get(path, missing) for path in files}
+    refuse_foreign_table(table, checksum_file)  # again, since the job may have taken hours
+    failed = write_table(table, rows.items(), checksum_file)
     if job.state in FAILED:
         raise PermanentError(f"{_failure(job, said)} What it had answered is in {table}.")
+    # The server answers 400 to a request without a readable image, and Vertex then names none of its files.
+    if (lost := sum(path not in answers for path in sent)) and not re.search(r"\b400\b", complaint or said):
+        if output:
+            storage.delete_folder(output)  # or the same command would find this job again
+        raise PermanentError(
+            f"The job {job.name} gave no answer for {lost:,} of {len(sent):,} files: "
+            f"{said.rstrip('.') or 'no reason given'}. The other answers are in {table}. The same command "
+            "starts a new job."
+        )
+    if failed == len(files):
+        raise InputError(
+            f"None of the {failed:,} files in {folder} got a prediction; the rows of {table} say why. "
+            "Name a folder of images."
+        )
     if failed:
         progress.warn(f"{failed:,} of {len(files):,} inputs have no prediction; their rows say why.")
     return {

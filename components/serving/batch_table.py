@@ -1,16 +1,20 @@
 """From a batch job's output files, whose lines come in any order, to one CSV."""
 
 import base64
+import csv
 import functools
 import hashlib
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from components.reports.prediction_table import PredictionTable
+from components.reports.prediction_table import COLUMNS, PredictionTable
 from trainer import storage
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map
+from trainer.settings import digest
+from trainer.storage.overwriting import refuse_foreign
 
 READ_BYTES = 8 << 20
 
@@ -38,13 +42,46 @@ def read_output(folder: str, paths: Sequence[str]) -> tuple[dict[str, Answer], s
     return answers, complaint
 
 
-def write_table(location: str, answers: Iterable[tuple[str, Answer]]) -> int:
+def checksum_file_for(table: str, root: str) -> str:
+    """A CSV has no room for a checksum, so it is kept in the root. No model's name starts with the underscore."""
+    return storage.join(root, "_tables", f"{digest(table)}.sha256")
+
+
+def refuse_foreign_table(table: str, checksum_file: str) -> None:
+    def is_ours(content: bytes) -> bool:
+        if storage.exists(checksum_file):
+            return storage.read_bytes(checksum_file) == _hash(content).hex().encode()
+        return _has_our_form(content)
+
+    refuse_foreign(table, is_ours, "--out")
+
+
+def _has_our_form(content: bytes) -> bool:
+    """A spreadsheet that saves the file changes its line ends, or how it writes scores and flags."""
+    if not content.startswith(tuple(f"{','.join(COLUMNS)}{end}\n".encode() for end in ("", ",labels"))):
+        return False
+    try:
+        header, *rows = csv.reader(io.StringIO(content.decode(errors="replace"), newline=""))
+    except csv.Error:
+        return False
+    return all(
+        len(row) == len(header)
+        and re.fullmatch(r"(\d\.\d{6})?", row[2])
+        and set(row[4:6]) <= {"true", "false", ""}
+        for row in rows
+    )
+
+
+def write_table(location: str, answers: Iterable[tuple[str, Answer]], checksum_file: str = "") -> int:
     """Returns how many rows hold an error."""
     text, answers = io.StringIO(), list(answers)
     table = PredictionTable(text, lists_labels=any("labels" in answer for _, answer in answers))
     for path, answer in answers:
         table.add(path, answer)
-    storage.write_bytes(location, text.getvalue().encode(errors="backslashreplace"))
+    content = text.getvalue().encode(errors="backslashreplace")
+    storage.write_bytes(location, content)
+    if checksum_file:
+        storage.write_bytes(checksum_file, _hash(content).hex().encode())
     return sum(bool(answer.get("error")) for _, answer in answers)
 
 

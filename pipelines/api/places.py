@@ -74,12 +74,33 @@ def find_version(registry: "Registry", version: int | str) -> "Version":
 
 
 def find_model(
-    model: Location | int, out: Location | None, config: Location | None, settings: Mapping[str, Any]
-) -> str:
-    return find_model_and_version(model, out, config, settings)[0]
+    model: Location | int,
+    out: Location | None,
+    config: Location | None,
+    settings: Mapping[str, Any],
+    *,
+    trust_code: bool,
+    may_use_export: bool,
+) -> tuple[str, int | None]:
+    """A model that the caller may load, and its version if it was named by one.
+
+    A registry vouches for the code of its versions. `may_use_export` says that the caller needs no PyTorch.
+    """
+    from trainer.prediction.model_code import has_own_code, refuse_foreign_code
+
+    folder, version = locate_model(model, out, config, settings)
+    if version is None and not trust_code and has_own_code(folder):
+        project = calls.configuration(config)
+        refuse_foreign_code(
+            folder,
+            may_use_export=may_use_export,
+            out=calls.optional_text(out) or "",
+            project_root=project.kubeflow_root if project.platform() == "kubeflow" else project.root,
+        )
+    return folder, version
 
 
-def find_model_and_version(
+def locate_model(
     model: Location | int, out: Location | None, config: Location | None, settings: Mapping[str, Any]
 ) -> tuple[str, int | None]:
     """A model's folder, and its version if it was named by one.

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pipelines.api import calls
 from pipelines.api.calls import Location, public
-from pipelines.api.places import find_model, model_names_in
+from pipelines.api.places import find_model, locate_model, model_names_in
 from pipelines.api.results import Result, SetAside
 
 
@@ -57,6 +57,7 @@ def export(
     int8: bool = False,
     config: Location | None = None,
     model_name: str | None = None,
+    trust_code: bool = False,
 ) -> Export:
     """Writes a folder that runs without PyTorch. For a version, `runs` is the folder that was given to `run`.
 
@@ -70,9 +71,12 @@ def export(
 
     target = storage.absolute(calls.text(out))
     holds_runs = bool(model_names_in(target))
-    folder = ModelFolder.open(
-        find_model(model, runs or (out if holds_runs else None), config, {"model_name": model_name})
+    location, version = locate_model(
+        model, runs or (out if holds_runs else None), config, {"model_name": model_name}
     )
+    if version is None:  # `out` says where to write, so only `runs` can vouch for a folder's code
+        find_model(location, runs, config, {}, trust_code=trust_code, may_use_export=False)
+    folder = ModelFolder.open(location)
     if holds_runs and folder.location.startswith(f"{target}/"):
         workspace = storage.parent(storage.parent(folder.location))
         target = storage.join(workspace, "exports", storage.name(folder.location))
@@ -97,12 +101,24 @@ def drift(
     out: Location | None = None,
     config: Location | None = None,
     model_name: str | None = None,
+    trust_code: bool = False,
 ) -> Drift:
     """Whether unlabelled images still look like those that the model was trained on."""
     from components.drift.survey import survey
     from trainer import storage
+    from trainer.storage import overwriting
 
-    folder = find_model(model, out, config, {"model_name": model_name})
+    folder, _ = find_model(
+        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=True
+    )
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     page = storage.absolute(calls.text(report))
-    return Drift(**survey(folder, map(calls.text, given), page), model=folder, report=page)
+    overwriting.refuse_foreign(page, lambda found: overwriting.is_unedited(found, _is_drift_page), "--report")
+    result = Drift(**survey(folder, map(calls.text, given), page), model=folder, report=page)
+    storage.write_bytes(page, overwriting.with_checksum(storage.read_bytes(page), "<!-- {} -->"))
+    return result
+
+
+def _is_drift_page(content: bytes) -> bool:
+    marks = (b"default-src 'none'; img-src data:;", b"<title>Drift", b"--accent: #2b62c9;")
+    return all(mark in content for mark in marks)

@@ -1,7 +1,7 @@
 """For a model that has been trained: evaluate, predict, its versions, and clean.
 
 `model` is a model folder, "default" or a version. `out` is the folder given to `run`; without it, the registry
-is the configured project's.
+is the configured project's. `trust_code` lets a folder from elsewhere run the code that it brings.
 """
 
 import os
@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from pipelines.api import calls, results
 from pipelines.api.calls import Location, public
-from pipelines.api.places import find_model, find_model_and_version, find_registry, find_version
-from trainer.errors import InputError
+from pipelines.api.places import find_model, find_registry, find_version
+from trainer.errors import InputError, PermanentError
 
 if TYPE_CHECKING:
     from components.registry import Registry, Version
@@ -26,17 +26,23 @@ def evaluate(
     *,
     out: Location | None = None,
     config: Location | None = None,
+    trust_code: bool = False,
     **settings: Any,
 ) -> results.Evaluation:
     """Scores every labelled image of `data`, or the test split of a prepared dataset."""
     from components.evaluation import on_demand
     from trainer.settings import parse_settings
 
-    folder = find_model(model, out, config, settings)
+    folder, _ = find_model(model, out, config, settings, trust_code=trust_code, may_use_export=False)
     project = calls.configuration(config)
     chosen = parse_settings(calls.typed(project, settings))
     on_demand.warn_of_unused(calls.plain(settings))
     found = on_demand.assess(folder, calls.text(data), chosen, (calls.optional_text(out) or "", project.root))
+    if found.metrics.unanswered == found.metrics.count:
+        raise PermanentError(
+            f"The output of {folder} is not a number for any image, so it has no score. Train it again with "
+            "a lower learning_rate, or with precision=fp32."
+        )
     return results.Evaluation(
         **found.metrics.model_dump(),
         model=folder,
@@ -55,10 +61,13 @@ def predict(
     config: Location | None = None,
     model_name: str | None = None,
     top_k: int | None = None,
+    trust_code: bool = False,
 ) -> results.Predictions:
     """One prediction for each file, in order. A file that cannot be read has an `error` in place of a label."""
-    folder, version = find_model_and_version(model, out, config, {"model_name": model_name})
-    rows = predict_each(folder, paths, config=config, top_k=top_k)
+    folder, version = find_model(
+        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=True
+    )
+    rows = predict_each(folder, paths, config=config, top_k=top_k, trust_code=True)  # checked above
     return results.Predictions(predictions=list(rows), model=folder, version=version)
 
 
@@ -72,13 +81,16 @@ def predict_each(
     model_name: str | None = None,
     show_progress: bool = True,
     top_k: int | None = None,
+    trust_code: bool = False,
 ) -> Iterator[results.Prediction]:
     """As `predict`, but each row comes when it is ready and none is kept."""
     from trainer.prediction.predictor import predict_paths
 
     if top_k is not None and top_k < 1:
         raise InputError(f"top_k cannot be {top_k}. Give a number of classes, 1 or more.")
-    folder = find_model(model, out, config, {"model_name": model_name})
+    folder, _ = find_model(
+        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=True
+    )
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     rows = predict_paths(folder, map(calls.text, given), show_progress, top_k)
 

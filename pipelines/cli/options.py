@@ -42,6 +42,9 @@ parameter_option = click.option(
     metavar="NAME=VALUE",
     help="A parameter of your own pipeline; may repeat.",
 )
+trust_code_option = click.option(
+    "--trust-code", is_flag=True, help="Run the model's own code, although your workspace did not train it."
+)
 trial_option = click.option(
     "--trial", is_flag=True, help="Score on validation only, and leave the test split and the registry alone."
 )

@@ -16,6 +16,7 @@ from pipelines.cli.options import (
     set_option,
     stdout_kept_for,
     table,
+    trust_code_option,
 )
 
 SHOWN = 10
@@ -30,7 +31,8 @@ SHOWN = 10
     help="For a version: the folder given to `run`. Without it: shardline.toml's project.",
 )
 @click.option("--dataset", metavar="DIR", help="A prepared dataset to check on.  [default: the model's own]")
-@click.option("--int8", is_flag=True, help="Quantise, if accuracy holds.")
+@click.option("--int8", is_flag=True, help="Quantise, and fail unless accuracy holds.")
+@trust_code_option
 @config_option
 @set_option
 @json_option
@@ -53,6 +55,7 @@ def export(config_file: str | None, assignments: Sequence[str], as_json: bool, *
 @click.option(
     "--report", default="shardline-drift.html", show_default=True, metavar="FILE", help="The page to write."
 )
+@trust_code_option
 @registry_options
 def drift(config_file: str | None, assignments: Sequence[str], as_json: bool, **given: Any) -> None:
     """Say whether unlabelled images still look like MODEL's training data.

@@ -3,14 +3,15 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
 import click
 
 from components.reports.prediction_table import PredictionTable
 from pipelines.api import trained as api
-from pipelines.api.places import find_model_and_version
+from pipelines.api.calls import worded
+from pipelines.api.places import find_model
 from pipelines.api.results import Prediction
 from pipelines.cli.options import (
     config_option,
@@ -21,7 +22,9 @@ from pipelines.cli.options import (
     set_option,
     stdout_kept_for,
     table,
+    trust_code_option,
 )
+from trainer.errors import InputError, PermanentError
 from trainer.typed_text import FORMULA_STARTS as FORMULA_STARTS  # where the first release had it
 
 CLASSES_SHOWN = 20
@@ -31,9 +34,16 @@ MOST_RANKS = 25_000
 @click.command()
 @click.argument("model")
 @click.argument("data")
+@trust_code_option
 @registry_options
 def evaluate(
-    model: str, data: str, out: str | None, config_file: str | None, assignments: Sequence[str], as_json: bool
+    model: str,
+    data: str,
+    trust_code: bool,
+    out: str | None,
+    config_file: str | None,
+    assignments: Sequence[str],
+    as_json: bool,
 ) -> None:
     """Score MODEL on every labelled image of DATA.
 
@@ -44,7 +54,7 @@ def evaluate(
     if "model" in settings:
         raise click.UsageError("The model is the first argument. Leave out --set model=.")
     with stdout_kept_for(as_json):
-        metrics = api.evaluate(model, data, out=out, **settings)
+        metrics = api.evaluate(model, data, out=out, trust_code=trust_code, **settings)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
     interval = "{:.1%} to {:.1%}".format(*metrics.accuracy_interval)
     lines = [
@@ -69,11 +79,13 @@ def evaluate(
 @click.option(
     "--top-k", type=click.IntRange(1, MOST_RANKS), metavar="K", help="Also the K likeliest classes."
 )
+@trust_code_option
 @registry_options
 def predict(
     model: str,
     paths: tuple[str, ...],
     top_k: int | None,
+    trust_code: bool,
     out: str | None,
     config_file: str | None,
     assignments: Sequence[str],
@@ -81,13 +93,15 @@ def predict(
 ) -> None:
     """Classify files and folders, local or gs://. Prints CSV: path, label, score, error, unsure, unfamiliar.
 
-    MODEL is a model folder, `default` or a version.
+    MODEL is a model folder, `default` or a version. The command fails when no file gets a prediction.
     """
-    folder, version = _model(model, out, config_file, assignments)
+    folder, version = _model(model, out, config_file, assignments, trust_code)
     output = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         # Rows that scroll past on a terminal are progress enough, and would tear a bar.
-        rows = api.predict_each(folder, paths, show_progress=not output.isatty(), top_k=top_k)
+        rows = _failing_if_none_answered(
+            api.predict_each(folder, paths, show_progress=not output.isatty(), top_k=top_k, trust_code=True)
+        )
         click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
         if as_json:
             _write_json(output, rows, folder, version)
@@ -95,12 +109,43 @@ def predict(
             _write_csv(output, rows, folder, top_k or 1)
 
 
+def _failing_if_none_answered(rows: Iterable[Prediction]) -> Iterator[Prediction]:
+    """Passes every row on, and raises after the last."""
+    from trainer.prediction.predictor import is_input_fault
+
+    answered, input_fault, other_fault = False, "", ""
+    for row in rows:
+        if row.error is None:
+            answered = True
+        elif is_input_fault(row.error):
+            input_fault = input_fault or f"{row.path}: {row.error}"
+        else:
+            other_fault = other_fault or f"{row.path}: {row.error}"
+        yield row
+    if answered:
+        return
+    if other_fault:
+        raise PermanentError(f"No file got a prediction ({other_fault}). Each row says why.")
+    raise InputError(f"No file got a prediction ({input_fault}). Name image files, or folders of them.")
+
+
 def _write_json(output: TextIO, rows: Iterable[Prediction], folder: str, version: int | None) -> None:
     """Row by row, so that memory does not grow with the number of files."""
     output.write('{"predictions": [')
-    for position, row in enumerate(rows):
-        output.write((", " if position else "") + json.dumps(row.to_dict()))
-    output.write(f'], "model": {json.dumps(folder)}, "version": {json.dumps(version)}}}\n')
+    ending, status = {"model": folder, "version": version}, 0
+    try:
+        for position, row in enumerate(rows):
+            output.write((", " if position else "") + json.dumps(row.to_dict()))
+    # The object has begun, so an error goes into it and not into a second one.
+    except (PermanentError, OSError) as caught:
+        error = worded(caught) if isinstance(caught, OSError) else caught
+        ending["error"], status = str(error), getattr(error, "exit_status", 1)
+    except KeyboardInterrupt:
+        ending["error"], status = "interrupted", 130
+    output.write(f"], {json.dumps(ending).removeprefix('{')}\n")
+    if status:
+        click.echo(f"Error: {ending['error']}", err=True)
+        click.get_current_context().exit(status)
 
 
 def _write_csv(output: TextIO, rows: Iterable[Prediction], folder: str, top_k: int) -> None:
@@ -121,6 +166,7 @@ def _write_csv(output: TextIO, rows: Iterable[Prediction], folder: str, top_k: i
 @click.option(
     "--port", type=click.IntRange(0, 65535), help="0 picks a free one.  [default: $AIP_HTTP_PORT, or 8080]"
 )
+@trust_code_option
 @registry_out_option
 @config_option
 @set_option
@@ -243,7 +289,9 @@ def clean(config_file: str | None, assignments: Sequence[str], as_json: bool, **
 
 
 def _model(
-    model: str, out: str | None, config_file: str | None, assignments: Sequence[str]
+    model: str, out: str | None, config_file: str | None, assignments: Sequence[str], trust_code: bool
 ) -> tuple[str, int | None]:
     settings = keywords(config_file, assignments)
-    return find_model_and_version(model, out, settings.pop("config"), settings)
+    return find_model(
+        model, out, settings.pop("config"), settings, trust_code=trust_code, may_use_export=True
+    )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from trainer.errors import InputError
+
 SHAPES = ("circle", "cross", "stripes", "triangle")
 SIDE = 64
 IMAGES_PER_CLASS = 200
@@ -20,6 +22,13 @@ SETTINGS = {
     "hardware": "cpu",
     "replicas": 2,
 }
+
+
+def refuse_foreign_images(folder: str) -> None:
+    """The demo would mix its shapes into a person's own images, and train on both."""
+    was_drawn = Path(folder, SHAPES[0], "0-0000.jpg").exists()
+    if not was_drawn and any(file.is_file() for file in Path(folder).glob("**/[!.]*")):
+        raise InputError(f"{folder} holds files that the demo did not draw. Choose another --out.")
 
 
 def draw_images(folder: "str | os.PathLike[str]", per_class: int, seed: int = 0) -> None:

@@ -83,14 +83,13 @@ def test_an_export_that_differs_or_fails_is_refused_and_the_run_goes_on(runs, mo
 
 
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_vit"])
-def test_int8_is_kept_only_while_accuracy_holds(runs, monkeypatch, architecture):
+def test_int8_makes_the_file_smaller(runs, monkeypatch, architecture):
     model = write_timm_model("model", architecture, runs.dataset.classes)
     assert "drawn images" in shardline.export(model, "whole").warnings[0]
     with pytest.raises(shardline.InputError, match="--dataset"):
         shardline.export(model, "small", int8=True)
-    for loss, kept, words in ((1, True, "other CPUs"), (-1, False, "keeps full precision")):
-        monkeypatch.setattr(exporting, "INT8_AGREEMENT", 0.5)
-        monkeypatch.setattr(exporting, "INT8_LOSS", loss)
-        made = shardline.export(model, "small", int8=True, dataset=runs.dataset.location)
-        assert made.int8 == kept and words in made.warnings[0]
-        assert (Path(made.onnx).stat().st_size < 0.8 * Path("whole", export.GRAPH).stat().st_size) == kept
+    monkeypatch.setattr(exporting, "INT8_AGREEMENT", 0.5)
+    monkeypatch.setattr(exporting, "INT8_LOSS", 1)
+    made = shardline.export(model, "small", int8=True, dataset=runs.dataset.location)
+    assert made.int8 and "other CPUs" in made.warnings[0]
+    assert Path(made.onnx).stat().st_size < 0.8 * Path("whole", export.GRAPH).stat().st_size

@@ -223,6 +223,35 @@ def test_a_failed_job_keeps_its_answers_and_is_started_anew(jobs, bucket, cli):
     assert len(jobs.jobs) == 2
 
 
+def test_batch_leaves_a_persons_table_alone(jobs, bucket, cli):
+    put(f"{bucket}/new", {"a.png": image("red")})
+    table = Path("predictions.csv")
+    table.write_text("path,label\na.png,red\n")
+    assert "--out" in cli("batch", "default", f"{bucket}/new", status=2)["error"]
+    assert (table.read_text(), jobs.jobs) == ("path,label\na.png,red\n", {})
+    batch_table.write_table(str(table), [("a.png", {"label": "red", "score": 1})])  # with no checksum kept
+    for _ in range(2):
+        cli("batch", "default", f"{bucket}/new")
+    table.write_text(table.read_text().replace(",red,", ",green,"))
+    assert str(table) in cli("batch", "default", f"{bucket}/new", status=2)["error"]
+    assert rows(str(table))[0]["label"] == "green"
+
+
+def test_a_batch_without_any_prediction_fails(jobs, bucket, cli):
+    put(f"{bucket}/new", {"a.txt": b"text", "b.txt": b"more text"})
+    assert "None of the 2 files" in cli("batch", "default", f"{bucket}/new", status=2)["error"]
+    assert len(rows("predictions.csv")) == 2
+
+
+def test_a_job_that_succeeds_without_some_answers_fails(jobs, bucket, cli):
+    put(f"{bucket}/new", {f"{number}.png": image("red") for number in range(4)})
+    cli("batch", "default", f"{bucket}/new")
+    (job,) = jobs.jobs.values()
+    storage.delete(f"{job.output_info.gcs_output_directory}/prediction.results-00000-of-00002")
+    assert "2 of 4 files" in cli("batch", "default", f"{bucket}/new", status=1)["error"]
+    assert cli("batch", "default", f"{bucket}/new")["failed"] == 0
+
+
 def test_cells_stay_text():
     answers = [
         {"label": "=1+1", "score": 0.5, "unsure": True, "unfamiliar": False},

@@ -23,6 +23,8 @@ from trainer.workspace.model_folder import ModelFolder, Preprocessing
 PARALLEL_READS = 32  # a bucket answers slowly, but many requests at once
 NOT_A_NUMBER = "the model's output is not a number"
 NO_MEMORY = "memory ran out while decoding it; shrink it, or use a machine with more memory"
+OUTAGE = "could not be read this time"
+_WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
 Ranking = list[tuple[str, float]]  # classes and their probabilities, the likeliest first
 
@@ -200,4 +202,11 @@ def _reason(error: Exception) -> str:
         return NO_MEMORY
     if isinstance(error, OSError) and error.errno == errno.ELOOP:
         return "a link that leads back to itself"
-    return getattr(error, "strerror", None) or str(error)
+    reason = getattr(error, "strerror", None) or str(error)
+    is_wrong_path = getattr(error, "errno", None) in _WRONG_PATH
+    return f"{OUTAGE}: {reason}" if isinstance(error, OSError) and not is_wrong_path else reason
+
+
+def is_input_fault(reason: str) -> bool:
+    """Whether a row's error is the file's own, and not that of the model, the machine or the storage."""
+    return not reason.startswith((NOT_A_NUMBER, NO_MEMORY, OUTAGE))

@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from importlib import resources
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from trainer.labels import sets_named
 from trainer.labels.multi import USUAL_THRESHOLD
 from trainer.labels.sets import LabelSets
 from trainer.prediction import export
+from trainer.prediction.export import ownership
 from trainer.prediction.trust import Calibration, Threshold, temperature_of
 from trainer.workspace import Workspace
 from trainer.workspace.model_folder import ModelFolder
@@ -101,6 +101,8 @@ def export_model(
         raise InputError(
             "int8 is kept only if accuracy holds, and the model's dataset is gone. Name one with --dataset."
         )
+    if target != export.folder_in(model.location):  # there a damaged export has to be replaced
+        ownership.refuse_foreign_files(target)
     from trainer.prediction.classifier import Classifier
     from trainer.prediction.export.graph import graph_of
 
@@ -126,11 +128,11 @@ def export_model(
             f"{check.gap:.3f} apart, and needs {LEAST_AGREEMENT:.1%} and {LARGEST_GAP}",
         )
     if smaller and not (smaller[1].agreement >= INT8_AGREEMENT and smaller[1].lost_accuracy <= INT8_LOSS):
-        warnings.append(
+        raise ExportError(
             f"int8 changed {1 - smaller[1].agreement:.1%} of the labels and accuracy by "
-            f"{-100 * smaller[1].lost_accuracy:+.1f} points, so the export keeps full precision."
+            f"{-100 * smaller[1].lost_accuracy:+.1f} points, and may change {1 - INT8_AGREEMENT:.0%} and lose "
+            f"{100 * INT8_LOSS:g}. Nothing was written. Export without --int8 for full precision."
         )
-        smaller = None
     if smaller:
         graph, check = smaller
         warnings.append(INT8_WARNING)
@@ -209,6 +211,7 @@ def _unsure_below(model: str) -> float | None:
 def _store(
     classifier: "Classifier", graph: bytes, check: _Check, int8: bool, target: str
 ) -> export.Description:
+    example = ownership.example_text()
     description = export.Description(
         classes=classifier.config.classes,
         preprocessing=classifier.config.preprocessing,
@@ -217,13 +220,13 @@ def _store(
         unsure_below=_unsure_below(classifier.folder.location),
         weights_sha256=classifier.folder.weights_sha256,
         onnx_sha256=hashlib.sha256(graph).hexdigest(),
+        example_sha256=hashlib.sha256(example).hexdigest(),
         int8=int8,
         agreement=check.agreement,
         checked_images=check.images,
     )
     storage.write_bytes(storage.join(target, export.GRAPH), graph)
-    storage.write_bytes(
-        storage.join(target, export.EXAMPLE), resources.files(export).joinpath(export.EXAMPLE).read_bytes()
-    )
+    if ownership.may_write_example(target):
+        storage.write_bytes(storage.join(target, export.EXAMPLE), example)
     description.save(storage.join(target, export.DESCRIPTION))
     return description

@@ -45,6 +45,7 @@ WIDER_ROLES = {
 class Finding(NamedTuple):
     status: Literal["ok", "warning", "problem"]
     message: str
+    outage: bool = False  # the check could not be made, and nothing need be wrong with the project
 
 
 Findings = Iterator[Finding]
@@ -59,7 +60,7 @@ class Doctor:
     custom_loop: bool
     template: Template | None = None
 
-    def examine(self) -> list[dict[str, str]]:
+    def examine(self) -> list[dict[str, Any]]:
         found = _findings("credentials", self._credentials)
         checks: dict[str, Callable[[], Findings]] = {
             "apis": self._apis,
@@ -303,7 +304,7 @@ class Doctor:
             yield Finding("problem", f"The key is in {key.split('/')[3]}. Use one in {self.config.region}.")
 
 
-def _findings(name: str, check: Callable[[], Findings]) -> list[dict[str, str]]:
+def _findings(name: str, check: Callable[[], Findings]) -> list[dict[str, Any]]:
     """A check that fails is one more finding, and the others still run."""
     found = []
     try:
@@ -311,7 +312,7 @@ def _findings(name: str, check: Callable[[], Findings]) -> list[dict[str, str]]:
             for finding in check():
                 found.append(finding)
     except (InputError, OSError) as error:
-        found.append(Finding("problem", str(error)))
+        found.append(Finding("problem", str(error), outage=isinstance(error, OSError)))
     return [{"check": name, **finding._asdict()} for finding in found]
 
 

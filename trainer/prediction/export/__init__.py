@@ -25,6 +25,7 @@ class Description(Document):
     unsure_below: float | None = None
     weights_sha256: str
     onnx_sha256: str
+    example_sha256: str = ""  # so that an edited example.py is not overwritten
     int8: bool = False
     agreement: float
     checked_images: int
