@@ -28,6 +28,7 @@ def demo(out: Location = "shardline-demo", **settings: Any) -> results.Run:
         raise InputError("The demo needs a local --out. To try a bucket, use `shardline run`.")
     typed = calls.typed(Config(settings=shapes.SETTINGS), settings)
     images = os.path.join(root, "images")
+    shapes.refuse_foreign_images(images)
     shapes.draw_images(images, shapes.IMAGES_PER_CLASS)
     return results.Run(**run_pipeline(images, root, typed))
 
@@ -203,10 +204,13 @@ def compile(
 ) -> results.Compiled:
     """Writes the pipeline as one YAML file. Settings become its defaults."""
     from pipelines.compiler import compile_template
+    from pipelines.template import is_template
     from trainer import storage
     from trainer.host import progress
+    from trainer.storage import overwriting
 
     project, file = calls.configuration(config), storage.absolute(calls.text(out))
+    overwriting.refuse_foreign(file, lambda found: overwriting.is_unedited(found, is_template), "--out")
     deployment = project.deployment(
         calls.several(email),
         project.platform(platform),
@@ -218,7 +222,7 @@ def compile(
         prebuilt_image=prebuilt_image,
     )
     template = compile_template(deployment, calls.typed(project, settings), custom_loop, pipeline=pipeline)
-    storage.write_bytes(file, template.encode())
+    storage.write_bytes(file, overwriting.with_checksum(template.encode(), "# {}"))
     if not deployment.published:
         progress.say(
             "This template names no images, so a cluster cannot run it. Add --cpu-image and --gpu-image."
