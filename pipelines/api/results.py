@@ -320,6 +320,7 @@ class Finding(Result):
     status: str
     check: str
     message: str
+    outage: bool = False
 
 
 class Diagnosis(Result):
