@@ -62,7 +62,10 @@ def test_top_five_and_log_loss_agree_with_scikit_learn(runs, tmp_path):
 
 def test_the_command_scores_every_test_image(runs, tmp_path):
     result = shardline(
-        "evaluate", write_model(tmp_path / "model", FOUR, blind=["blue"]), runs.dataset.location
+        "evaluate",
+        write_model(tmp_path / "model", FOUR, blind=["blue"]),
+        runs.dataset.location,
+        "--trust-code",
     )
     blue = result["per_class"]["blue"]
     assert result["count"] == runs.dataset.count("test")

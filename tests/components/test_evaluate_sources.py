@@ -1,3 +1,4 @@
+import functools
 import shutil
 import tempfile
 from pathlib import Path
@@ -5,10 +6,15 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from shardline import InputError, evaluate, predict
+import shardline
+from shardline import InputError
 from tests.support.colours import FOUR, Runs, draw, write_model
 from trainer import storage
 from trainer.data import records
+
+# The models here are built by hand, in no workspace.
+evaluate = functools.partial(shardline.evaluate, trust_code=True)
+predict = functools.partial(shardline.predict, trust_code=True)
 
 
 @pytest.fixture

@@ -168,7 +168,7 @@ def test_a_failed_calibration_costs_no_verdict(runs, monkeypatch):
 def test_a_damaged_calibration_is_named(tmp_path):
     Path(model := write_model(tmp_path / "model", FOUR), CALIBRATION).write_text("PK")
     with pytest.raises(shardline.CorruptDataError, match=CALIBRATION):
-        shardline.predict(model, "photo.jpg")
+        shardline.predict(model, "photo.jpg", trust_code=True)
 
 
 def test_the_drift_command_and_the_next_runs_report(runs):

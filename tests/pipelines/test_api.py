@@ -96,14 +96,18 @@ def test_two_threads_work_at_once_and_leave_the_process_as_it_was(tmp_path, monk
     images = Path(draw(tmp_path / "images"))
     models = [Path(write_model(tmp_path / name, FOUR, blind=FOUR[:n])) for n, name in enumerate("ab")]
     monkeypatch.setitem(sys.modules, "colour_model", mine := types.ModuleType("colour_model"))
-    shardline.evaluate(models[0], images)  # libraries have side effects of their own as they are imported
+    shardline.evaluate(models[0], images, trust_code=True)  # importing libraries has side effects
     before, together = state(), threading.Barrier(2)
 
     def work(model):
         together.wait()
         prepared = shardline.prepare(images, model.with_suffix(".out"), test_fraction=0.2)
-        labels = {row.label for row in shardline.predict(model, images).predictions}
-        return prepared.counts["test"], shardline.evaluate(model, images).accuracy, len(labels)
+        labels = {row.label for row in shardline.predict(model, images, trust_code=True).predictions}
+        return (
+            prepared.counts["test"],
+            shardline.evaluate(model, images, trust_code=True).accuracy,
+            len(labels),
+        )
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(work, models)) == [(20, 1, 4), (20, 0.75, 3)]
@@ -138,7 +142,7 @@ def test_a_model_goes_by_default_or_its_version(tmp_path, cli):
     with pytest.raises(shardline.InputError, match="--out DIR"):
         shardline.predict("default", images)
     write_model("1", FOUR)
-    assert shardline.evaluate("1", images).accuracy == 1
+    assert shardline.evaluate("1", images, trust_code=True).accuracy == 1
     assert shardline.evaluate("1", images, out="out").accuracy == 0.75
 
 

@@ -45,7 +45,7 @@ def main(python):
         assert second.returncode == 0, second.stdout[-4000:]
         summary = ModelFolder.open(job.model).completion.training
         compilations = second.stdout.count("Compilation Cause")
-        accuracy = shardline("evaluate", job.model, dataset.location)["accuracy"]
+        accuracy = shardline("evaluate", job.model, dataset.location, "--trust-code")["accuracy"]
     steps = summary.steps - summary.resumed_from_step
     print(
         f"{summary.device}: resumed from step {summary.resumed_from_step}; {compilations} compilations in {steps} steps"

@@ -170,6 +170,7 @@ def test_csv_cells_stay_text_and_json_is_exact(tmp_path):
         write_model(tmp_path / "model", ["@black", "blue"], blind=["blue"]),
         name,
         "nothing",
+        "--trust-code",
     )
     output = subprocess.run(command(*arguments), capture_output=True, check=True).stdout.decode()
     header, good, bad = csv.reader(io.StringIO(output, newline=""))

@@ -166,7 +166,9 @@ def test_a_full_server_refuses_stays_healthy_and_recovers(server, images):
 
 def test_what_keeps_it_from_starting_is_one_message(server, tmp_path):
     assert "not a finished model" in refusal("serve", tmp_path, "--port", 0)
-    assert "another --host or --port" in refusal("serve", tmp_path, "--port", urlsplit(server.url).port)
+    assert "another --host or --port" in refusal(
+        "serve", tmp_path, "--trust-code", "--port", urlsplit(server.url).port
+    )
 
 
 def test_a_request_has_a_budget_of_pixels(server, images):
