@@ -25,9 +25,11 @@ import psutil
 import safetensors.torch
 
 from benchmarks.release import CHECKOUT, released_code
+from components.data.originals import Originals
 from components.evaluation.answers.outputs import Outputs
 from components.evaluation.release import calibrating, exporting
 from tests.support.image_sets import prepared, put
+from trainer.data.groups import Sample, with_copy_in_train
 from trainer.host import machine
 from trainer.networks import models
 from trainer.prediction.predictor import Predictor
@@ -64,7 +66,8 @@ def untrained_models(scratch: Path, architecture: str, photos: list[bytes]) -> d
         model_folder.ModelFolder.open(folders["today"]),
     )
     calibration = calibrating.calibrate(
-        Outputs(model, dataset, Workspace(str(scratch)), mixed_precision=True)
+        Outputs(model, Originals(dataset), Workspace(str(scratch))),
+        Sample.of(dataset, "validation", with_copy_in_train(dataset)),
     )
     calibrating.set_threshold(model.location, calibration, 0.95)
     assert not exporting.ensure_export(model, dataset)

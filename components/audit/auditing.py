@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.audit import findings, review
-from components.audit.detection import detect
+from components.audit.detection import copies_alone, detect
 from components.audit.opinions import judge_for
 from components.data.corrections import Corrections
 from components.data.data_report.browsing import Images
@@ -21,11 +21,14 @@ class Audit(NamedTuple):
     leaked: np.ndarray  # for each of `Images`: whether it has a near copy in train
 
 
-def audit(images: Images, vectors: np.ndarray, corrections: Corrections, folder: str) -> Audit:
+def audit(images: Images, vectors: np.ndarray | None, corrections: Corrections, folder: str) -> Audit:
     progress.say("Auditing the labels")
     labels = images.index["label"].astype(np.int64)
     confirmed = corrections.confirmed(images.index["image_id"], labels, images.dataset.label_names)
-    detected = detect(vectors, labels, findings.same_pixels(images), judge_for(images.dataset))
+    if vectors is None:
+        detected = copies_alone(images.dataset.label_sets.take(labels), findings.same_pixels(images))
+    else:
+        detected = detect(vectors, labels, findings.same_pixels(images), judge_for(images.dataset))
     detected = findings.still_open(detected, labels, confirmed)
     found, page = findings.findings_of(images, detected), storage.join(folder, REVIEW)
     found.save(storage.join(folder, FINDINGS))

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from components.audit.opinions import Judge, Opinions, single
+from components.audit.opinions.blind import NoOpinions
 from components.audit.opinions.single import Confusion
 from components.data.versions.copies.groups import Groups
 from trainer.data.neighbours import near_copies, nearest, unit_length
+from trainer.labels.sets import LabelSets
 
 STRAY_FENCE = 2.0  # in spans between the quartiles, above the upper one
 
@@ -31,10 +33,8 @@ def detect(
     unit = unit_length(vectors)
     neighbours = nearest(unit)
     copies = np.concatenate([same_pixels, near_copies(neighbours)])
-    groups, units = Groups(), np.arange(len(labels))
-    for place, (first, second) in enumerate(copies.tolist()):
-        groups.join(first, second, bounded=place >= len(same_pixels))
-    for members in groups.members():
+    groups, units = _grouped(copies, len(same_pixels)), np.arange(len(labels))
+    for members in groups:
         units[members] = members[0]
 
     opinions = judge(unit, labels, units, neighbours.rows)
@@ -45,8 +45,22 @@ def detect(
         opinions,
         opinions.suspects(),
         copies,
-        groups.members(),
+        groups,
         strays[np.argsort(-spread[strays], kind="stable")],
         spread / max(usual, 1e-12),
         opinions.confused(labels),
     )
+
+
+def copies_alone(given: LabelSets, same_pixels: np.ndarray) -> Detected:
+    """All that can be told without embeddings."""
+    none, groups = np.empty(0, np.int64), _grouped(same_pixels, len(same_pixels))
+    return Detected(NoOpinions(given), none, same_pixels, groups, none, np.ones(len(given)), [])
+
+
+def _grouped(copies: np.ndarray, certain: int) -> list[list[int]]:
+    """The first `certain` pairs are joined however large their groups grow."""
+    groups = Groups()
+    for place, (first, second) in enumerate(copies.tolist()):
+        groups.join(first, second, bounded=place >= certain)
+    return groups.members()

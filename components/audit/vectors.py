@@ -5,11 +5,14 @@ import numpy as np
 from components.data.data_report.browsing import Images
 from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset
+from trainer.data.groups import ImageGroups, with_copy_in_train
+from trainer.data.neighbours import near_copies, nearest, unit_length
 from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.settings import Settings
 from trainer.workspace import Workspace, embeddings
 from trainer.workspace.embeddings import Space
+from trainer.workspace.model_folder import ModelFolder
 
 CORES_FOR_EACH_WORKER = 8
 
@@ -35,6 +38,17 @@ def vectors_of(images: Images, space: Space, workspace: Workspace, settings: Set
         return vectors
     _embed(images, np.flatnonzero(np.isin(ids, missing)), space, workspace, settings)
     return embeddings.gather(folder, ids)[0]
+
+
+def known_leaks(model: ModelFolder, dataset: Dataset, workspace: Workspace) -> np.ndarray:
+    """Which images have a copy in train, by their hashes and by the embeddings that the model's workspace has."""
+    if (space := Space.of_model(model)) is None or ImageGroups.of(dataset) is None:
+        return with_copy_in_train(dataset)
+    ids = np.concatenate([dataset.index(split)["image_id"] for split in SPLITS])
+    vectors, missing = embeddings.gather(space.folder(workspace.embeddings), ids)
+    rows = np.flatnonzero(~np.isin(ids, missing))
+    near = rows[near_copies(nearest(unit_length(vectors[rows])))] if len(rows) > 1 else None
+    return with_copy_in_train(dataset, near)
 
 
 def _embed(images: Images, rows: np.ndarray, space: Space, workspace: Workspace, settings: Settings) -> None:

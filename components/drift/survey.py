@@ -46,8 +46,9 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
             f"{model} keeps nothing of what its images looked like: it is from an earlier release, or had no "
             "validation images. Train it again."
         )
-    # Validation images were stored, so these are too: else the encoder's trace alone could pass for drift.
-    predictor, predicted, strangeness, unreadable = Predictor(model, as_stored=True), [], [], []
+    # Files are treated as the validation images were: else the encoder's trace alone could pass for drift.
+    predictor = Predictor(model, as_stored=not calibration.header.on_originals)
+    predicted, strangeness, unreadable = [], [], []
     kept: list[_Seen] = []
     for path, answer in answer_paths(predictor, paths):
         if isinstance(answer, str):

@@ -10,8 +10,9 @@ from components.audit.auditing import Audit, audit
 from components.audit.vectors import vectors_of
 from components.data import data_report
 from components.data.data_report.browsing import Images
+from components.data.originals import Originals
 from components.evaluation import run_report
-from components.evaluation.answers import outputs_of
+from components.evaluation.answers.outputs import Outputs
 from components.evaluation.answers.table import write_predictions
 from components.evaluation.judging import judge
 from components.evaluation.on_demand import evaluate_model as evaluate_model  # where the first release had it
@@ -31,12 +32,11 @@ from components.verdict.gate import Verdict
 from components.verdict.metrics import shortened
 from trainer import storage
 from trainer.data.dataset import Dataset
-from trainer.data.groups import with_copy_in_train
+from trainer.data.groups import Sample, with_copy_in_train
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.prediction import export
 from trainer.prediction.trust import Calibration
-from trainer.settings import Settings
 from trainer.workspace import EVALUATION, PREDICTIONS, REPORT
 from trainer.workspace.embeddings import Space
 from trainer.workspace.model_folder import ModelFolder
@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 
 class _Extras:
-    """Work whose failure must not cost a trained model its verdict."""
+    """Work whose failure must not cost a trained model its verdict. The next run tries it again."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
@@ -66,29 +66,30 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
     # Every model and the thumbnails read the test shards, which are fetched once.
     with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
         dataset = Dataset.open(job.data, downloads)
-        images, split = Images(dataset), trials.SPLIT if plan.settings.trial else SPLIT
+        images, originals = Images(dataset), Originals(dataset)
         extras, assessor = _Extras(), assessor_for(dataset)
-        # Before the audit, which then finds a linear head's embeddings of the test images made.
-        calibration, answers = _calibrate_and_score(plan, folder, dataset, split, extras)
+        split = trials.SPLIT if plan.settings.trial else SPLIT
         audited = extras.attempt("audit", _audit, plan, folder, images)
         leaked = audited.leaked if audited else with_copy_in_train(dataset)
+        calibration, answers = _calibrate_and_score(plan, folder, originals, split, leaked, extras)
         write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
-        scores, leaked = answers[split], leaked[images.rows_of(split)]
+        sample = Sample.of(dataset, split, leaked)
+        scores = answers[split].take(sample.rows, sample.repeats)
         if plan.settings.trial:  # no gate, no champion and no test image
             champion, verdict, best_version = None, Verdict(checks=[]), None
         else:
             registry = open_registry(plan.workspace, plan.project, plan.region)
             champion = standing_champion(registry)
-            verdict, best_version = judge(plan, registry, champion, folder, dataset, scores, leaked)
+            verdict, best_version = judge(plan, registry, champion, folder, originals, scores, sample)
         trust, warnings = _trust(plan, folder, calibration, scores, split)
         if verdict.passed and not plan.settings.trial:
             warnings += extras.attempt("export", ensure_export, folder, dataset) or []
         added = (
-            extras.attempt("look at the new images", new_images, plan, champion, dataset)
+            extras.attempt("look at the new images", new_images, plan, champion, originals)
             if champion
             else None
         )
-        if champion and plan.settings.target_precision != Settings().target_precision:
+        if champion:
             extras.attempt(
                 "new threshold for the champion", _retarget, champion.model, plan.settings.target_precision
             )
@@ -109,6 +110,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             warnings=[
                 *plan.warnings,
                 *plan.preparation().warnings,
+                *originals.warnings,
                 *warnings,
                 *extras.warnings,
                 *verdict.warnings,
@@ -117,7 +119,11 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             predictions=plan.file(PREDICTIONS),
             review=audited.review if audited else "",
             audit=audited.findings.summary if audited else "",
-            leaks=_leaks(scores, leaked),
+            leaks=Leaks(
+                count=dataset.count(split) - len(sample.rows),
+                accuracy_without=scores.standing.value if len(sample.rows) else None,
+            ),
+            incomplete=bool(extras.warnings),
             calibration=trust,
             drift=added.comparison.summary if added else "",
             export=export.folder_in(folder.location) if export.has_export(folder.location) else "",
@@ -127,7 +133,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             evaluation,
             trust=trust_charts(scores),
             added=run_report.with_pictures(added, images),
-            **assessor.mistakes(evaluation, scores, images),
+            **assessor.mistakes(evaluation, scores, images, sample.rows),
         )
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
     evaluation.save(plan.file(EVALUATION))
@@ -136,21 +142,20 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
 
 
 def _calibrate_and_score(
-    plan: RunPlan, model: ModelFolder, dataset: Dataset, split: str, extras: _Extras
+    plan: RunPlan, model: ModelFolder, originals: Originals, split: str, leaked: np.ndarray, extras: _Extras
 ) -> tuple[Calibration | None, dict[str, AnyScores]]:
     """The answers on validation and on `split`. The network is built once, and let go before any other is."""
-    outputs, assessor = outputs_of(plan, model, dataset), assessor_for(dataset)
-    calibration = extras.attempt("calibration", calibrating.calibrate, outputs)
+    outputs, assessor = Outputs(model, originals, plan.workspace), assessor_for(originals.dataset)
+    sample = Sample.of(originals.dataset, trials.SPLIT, leaked)
+    calibration = extras.attempt("calibration", calibrating.calibrate, outputs, sample)
     splits = dict.fromkeys((trials.SPLIT, split))
     return calibration, {name: assessor.scores_in_run(plan, outputs, name, "Evaluating") for name in splits}
 
 
-def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit | None:
-    if (space := Space.of_model(model)) is None:
-        return None
-    return audit(
-        images, vectors_of(images, space, plan.workspace, plan.settings), plan.corrections(), plan.folder
-    )
+def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit:
+    space = Space.of_model(model)
+    vectors = vectors_of(images, space, plan.workspace, plan.settings) if space else None
+    return audit(images, vectors, plan.corrections(), plan.folder)
 
 
 def _trust(
@@ -164,7 +169,7 @@ def _trust(
         model.location, calibration, target, replace=not plan.settings.trial
     )
     trust = calibrating.trust_in(calibration, threshold, scores, split)
-    if threshold.promised or target == Settings().target_precision:
+    if threshold.promised or "target_precision" not in plan.settings.model_fields_set:
         return trust, []
     progress.warn(warning := calibrating.shortfall(calibration, threshold))
     return trust, [warning]
@@ -176,14 +181,9 @@ def _retarget(model: str, target: float) -> None:
         copy_threshold(model)
 
 
-def _leaks(scores: AnyScores, leaked: np.ndarray) -> Leaks:
-    return Leaks(
-        count=int(leaked.sum()), accuracy_without=None if leaked.all() else scores.measure_without(leaked)
-    )
-
-
 def _log(evaluation: Evaluation, assessor: Assessor, metrics: Any, confusion: Any) -> None:
     measured, comparison = evaluation.metrics, evaluation.verdict.comparison
+    measure = measured.MEASURE.replace(" ", "_")
     figures = {
         "accuracy": measured.accuracy,
         "accuracy_low": measured.accuracy_interval[0],
@@ -194,7 +194,7 @@ def _log(evaluation: Evaluation, assessor: Assessor, metrics: Any, confusion: An
         **assessor.log(measured, confusion),
     }
     if comparison:
-        figures["champion_accuracy"] = comparison.champion_accuracy
+        figures[f"champion_{measure}"] = comparison.champion_accuracy
         figures["gain_over_champion"] = comparison.accuracy - comparison.champion_accuracy
     if len(measured.per_class) <= CLASSES_IN_METADATA:
         names = map(shortened, measured.per_class)
@@ -203,7 +203,7 @@ def _log(evaluation: Evaluation, assessor: Assessor, metrics: Any, confusion: An
     if evaluation.is_trial:  # an Experiment compares runs by these names
         figures = {f"validation_{name}": value for name, value in figures.items()}
     else:
-        figures["validation_accuracy"] = evaluation.training.validation_accuracy
+        figures[f"validation_{measure}"] = evaluation.training.validation_accuracy
         figures["passed_gate"] = int(evaluation.verdict.passed)
     figures |= {
         f"{evaluation.split}_images": measured.count,

@@ -6,23 +6,29 @@ import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image
 
+from components.audit.vectors import known_leaks
 from components.data.listing import scan_for_scoring
 from components.data.managed import scan_any
+from components.data.originals import Originals
 from components.data.sources.rows import Reject
 from components.data.whole import is_prepared, write_as_test_split
 from components.evaluation.judging import Exposure
-from components.evaluation.scoring import SPLIT, logits_of, stored_differently
+from components.evaluation.scoring import SPLIT, batches_for, batches_of_files, logits_of, stored_differently
 from components.evaluation.tasks import assessor_for
 from components.platforms.vertex.datasets import data_location, is_managed
 from components.verdict.metrics import Metrics
+from trainer import storage
 from trainer.data.dataset import Dataset
+from trainer.data.groups import Sample
 from trainer.data.images import StoredImage
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.prediction.predictor import square_of
 from trainer.settings import Settings, group_of
+from trainer.workspace import Workspace
 from trainer.workspace.model_folder import ModelConfig, ModelFolder, Preprocessing
 
 # These data settings say how images are split and stored. Here none are split, and the model says the rest.
@@ -86,10 +92,17 @@ def _assess_test_split(
     # Only now, so that whatever can be refused does not wait for torch.
     from trainer.prediction.classifier import Classifier
 
-    classifier = Classifier(model)
-    logits = logits_of(classifier, dataset, SPLIT, "Evaluating", are_squares)
-    scores = assessor.scores(logits, classifier.folder, dataset, SPLIT)
-    metrics, warnings = assessor.measure(scores), list(said)
+    classifier, originals = Classifier(model), Originals(dataset)
+    workspace = Workspace(storage.parent(storage.parent(dataset.location)))
+    sample = Sample.of(dataset, SPLIT, known_leaks(classifier.folder, dataset, workspace))
+    rows = np.arange(dataset.count(SPLIT))
+    if originals.are_listed:
+        batches = batches_of_files(classifier, originals, SPLIT, rows)
+    else:
+        batches = batches_for(classifier, dataset, SPLIT, rows, are_squares)
+    logits = logits_of(classifier, batches, len(rows), "Evaluating")
+    scores = assessor.scores(logits, classifier.folder, dataset, SPLIT).take(sample.rows, sample.repeats)
+    metrics, warnings = assessor.measure(scores), [*said, *originals.warnings]
     if rejected:
         first = rejected[0]
         warnings.append(f"{len(rejected):,} file(s) were not scored, such as {first.path}: {first.reason}.")
@@ -98,13 +111,15 @@ def _assess_test_split(
             f"the model does not know {len(unknown):,} of the dataset's classes, such as '{unknown[0]}'. "
             "Their images count as wrong."
         )
-    if seen := int(Exposure(dataset).of(classifier.folder).sum()):
+    if seen := int(Exposure(dataset, sample).of(classifier.folder).sum()):
         warnings.append(f"the model was trained or validated on {seen:,} of these images, which flatters it.")
     if metrics.unanswered:
         warnings.append(
             f"the model's output is not a number for {metrics.unanswered:,} images, counted as wrong."
         )
-    if difference := stored_differently(classifier.config, dataset):
+    if leaked := len(rows) - len(sample.rows):
+        warnings.append(f"{leaked:,} test image(s) have a copy in train, and do not count.")
+    if not originals.are_listed and (difference := stored_differently(classifier.config, dataset)):
         warnings.append(f"the model {difference}")
     for warning in warnings:
         progress.warn(warning)

@@ -1,14 +1,18 @@
 """Runs a model over one split of a dataset, keeping a few numbers for each image."""
 
+import itertools
+import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from components.data.originals import Originals
 from components.verdict.metrics import NO_ANSWER, TOP, Scores
 from trainer.data.dataset import Dataset
 from trainer.host import machine, progress
 from trainer.labels.single import log_probabilities
+from trainer.prediction.predictor import square_of
 from trainer.workspace.model_folder import ModelConfig
 
 if TYPE_CHECKING:
@@ -45,15 +49,16 @@ def score(
 
     `predicted_among_shared` is the answer among the classes that `rival` knows too.
     """
-    logits = logits_of(classifier, dataset, split, title)
+    rows = np.arange(dataset.count(split))
+    logits = logits_of(classifier, batches_for(classifier, dataset, split, rows), len(rows), title)
     return scores_from_logits(logits, classifier.config, classifier.temperature, dataset, split, rival)
 
 
 def logits_of(
-    classifier: "Classifier", dataset: Dataset, split: str, title: str, are_squares: bool = False
+    classifier: "Classifier", batches: Iterable[np.ndarray], count: int, title: str
 ) -> Iterator[np.ndarray]:
-    with progress.bar(title, dataset.count(split)) as advance:
-        for images in batches_for(classifier, dataset, split, np.arange(dataset.count(split)), are_squares):
+    with progress.bar(title, count) as advance:
+        for images in batches:
             yield classifier.logits_and_features(images)[0]
             advance(len(images))
 
@@ -70,6 +75,21 @@ def batches_for(
     with Loader(dataset, [split], classifier.batch_size, rules.image_size, workers, False, rows) as loader:
         for images, _ in loader.read(loader.shown(rows, rules)):
             yield images.numpy()
+
+
+def batches_of_files(
+    classifier: "Classifier", originals: Originals, split: str, rows: np.ndarray
+) -> Iterator[np.ndarray]:
+    """As `batches_for`, but from the user's own files and by the very steps of `predict`."""
+    rules, decoders = classifier.config.preprocessing, threading.Semaphore(machine.cpu_count())
+
+    def square(data: bytes) -> np.ndarray:
+        with decoders:
+            return square_of(data, rules)
+
+    squares = originals.map(square, split, rows)
+    while batch := list(itertools.islice(squares, classifier.batch_size)):
+        yield np.stack(batch).transpose(0, 3, 1, 2)
 
 
 def scores_from_logits(

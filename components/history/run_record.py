@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from components.history.run_plan import RunPlan
 from components.registry import open_registry
 from components.verdict.gate import Verdict
-from components.verdict.metrics import Metrics
+from components.verdict.metrics import Metrics, under_own_name
 from components.verdict.multi_label.scores import MultiLabelMetrics
 from trainer import storage
 from trainer.host.parallel import bounded_map
@@ -26,7 +26,7 @@ Outcome = Literal["promoted", "rejected", "unchanged", "trial"]
 class Leaks(BaseModel):
     """Of the split that was scored."""
 
-    count: int  # images with a near copy in train
+    count: int  # images with a near copy in train, which count in no figure
     accuracy_without: float | None  # None when no other image is left
 
 
@@ -48,7 +48,7 @@ class Appendix(BaseModel):
 
     data_report: str = ""
     predictions: str = ""
-    review: str = ""  # this and `audit` are blank when the run had no embeddings
+    review: str = ""  # this and `audit` are blank when the audit failed
     audit: str = ""  # the findings, in a line
     leaks: Leaks | None = None
     calibration: Trust | None = None
@@ -153,6 +153,8 @@ class RunRecord(_Findings):
         """What `run --json` prints. With many classes it is far too large for a step's output."""
         left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs", "lineup"}}
         result = self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
+        if metrics := self.metrics or self.validation:
+            result |= {name: under_own_name(result[name], metrics.MEASURE) for name in ("training", "leaks")}
         return result | {"candidates": result["training"]["candidates"]}
 
 

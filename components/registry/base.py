@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from components.deployment import Deployment
 from components.verdict.metrics import Metrics
@@ -28,13 +28,29 @@ class Lineage(Document):
     code_version: str
     libraries: dict[str, str] = {}
     settings: dict[str, Any]
-    accuracy: float
+    accuracy: float | None  # None only for several labels, where it was not recorded
+    mean_average_precision: float | None = None  # only with several labels
     test_images: int
     reasons: list[str]
     report: str
     class_counts: dict[str, int] = {}  # over all splits
     best_version: int | None = None  # the best so far when this one was promoted, unless that is itself
     by_hand: bool = False  # a person registered it, without the gate
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, fields: Any) -> Any:
+        """A lineage without that field holds the mean average precision under `accuracy`, as its reasons say."""
+        if not isinstance(fields, dict) or "mean_average_precision" in fields:
+            return fields
+        if any(reason.startswith("Mean average precision is") for reason in fields.get("reasons", ())):
+            return fields | {"accuracy": None, "mean_average_precision": fields.get("accuracy")}
+        return fields
+
+    @property
+    def value(self) -> float:
+        """Of the measure that the gate tested."""
+        return (self.accuracy or 0.0) if self.mean_average_precision is None else self.mean_average_precision
 
 
 class Version(BaseModel):

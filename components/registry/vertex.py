@@ -132,7 +132,7 @@ class VertexRegistry(Registry):
         }
         model = api.Model(
             display_name=self._model_id,
-            version_description=f"{lineage.settings['model']}, {measure} {lineage.accuracy:.2%} on "
+            version_description=f"{lineage.settings['model']}, {measure} {lineage.value:.2%} on "
             f"{lineage.test_images:,} test images. Lineage: {lineage_file}",
             artifact_uri=lineage.model,
             container_spec=api.ModelContainerSpec(

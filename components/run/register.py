@@ -191,6 +191,7 @@ def _lineage(plan: RunPlan, evaluation: Evaluation) -> Lineage:
         libraries=plan.libraries,
         settings=plan.settings.model_dump(mode="json"),
         accuracy=evaluation.metrics.accuracy,
+        mean_average_precision=getattr(evaluation.metrics, "mean_average_precision", None),
         test_images=evaluation.metrics.count,
         reasons=evaluation.verdict.reasons,
         report=evaluation.report,

@@ -128,8 +128,8 @@ def _from_test_images(version: Version) -> Examination | None:
     questions = [
         Question(jpeg, dataset.classes[index["label"][row]]) for row, jpeg in _jpegs(dataset, index, rows)
     ]
-    expected = version.lineage.accuracy * len(rows)
-    needed = math.floor(expected - 1 - 3 * math.sqrt(expected * (1 - version.lineage.accuracy)))
+    expected = version.lineage.value * len(rows)
+    needed = math.floor(expected - 1 - 3 * math.sqrt(expected * (1 - version.lineage.value)))
     return Examination(questions, needed, "test images got their own label", [])
 
 

@@ -1,8 +1,8 @@
 """How well a model did on a split, from one small row for each image."""
 
 import math
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, computed_field
@@ -53,6 +53,9 @@ class Scores:
     label_in_top: np.ndarray
     known: frozenset[str]  # the classes that the model can predict
     predicted_among_shared: np.ndarray | None = None  # see `score`; the gate does not read it
+    repeats: np.ndarray | None = (
+        None  # images that are an earlier one saved again, and so no further evidence
+    )
 
     @property
     def correct(self) -> np.ndarray:
@@ -68,7 +71,7 @@ class Scores:
             len(self.labels),
             int((self.predicted == NO_ANSWER).sum()),
             accuracy,
-            accuracy_interval(accuracy, len(self.labels)),
+            accuracy_interval(accuracy, distinct_among(len(self.labels), self.repeats)),
             tested,
             most_first(self.classes, np.where(hits, 0, counts)),
             weak_classes(hits, counts),
@@ -76,6 +79,8 @@ class Scores:
 
     def baseline(self, confidence: float) -> Baseline:
         """The binomial test against the commonest class's share, which is exact on few images."""
+        if self.repeats is not None and self.repeats.any():
+            return self.take(np.flatnonzero(~self.repeats)).baseline(confidence)
         count, commonest = len(self.labels), int(np.bincount(self.labels).argmax())
         rare, claimed = self.labels != commonest, self.predicted != commonest
         share, found = _mean(~rare), int(self.correct[rare].sum())
@@ -86,13 +91,19 @@ class Scores:
             hypergeometric_tail(found, int(rare.sum()), int(claimed.sum()), count) < 1 - confidence,
         )
 
-    def measure_without(self, left_out: np.ndarray) -> float:
-        return _mean(self.correct[~left_out])
+    def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> "Scores":
+        columns = ("labels", "predicted", "confidence", "label_probability", "label_in_top")
+        taken = {name: getattr(self, name)[rows] for name in columns}
+        return replace(self, **taken, predicted_among_shared=None, repeats=repeats)
 
     def named(self, image: int) -> tuple[str, str]:
         """Its label, and the answer."""
         answer = self.predicted[image]
         return self.classes[self.labels[image]], "" if answer == NO_ANSWER else self.classes[answer]
+
+
+def distinct_among(count: int, repeats: np.ndarray | None) -> int:
+    return count if repeats is None else count - int(repeats.sum())
 
 
 def most_first(classes: list[str], counts: np.ndarray) -> dict[str, int]:
@@ -113,6 +124,7 @@ class Metrics(BaseModel):
 
     accuracy: float
     count: int
+    distinct: int | None = None  # pictures among those images, which the intervals go by
     top5_accuracy: float | None  # None with five classes or fewer, where it is always 1
     macro_f1: float
     log_loss: float
@@ -123,7 +135,29 @@ class Metrics(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def accuracy_interval(self) -> tuple[float, float]:
-        return accuracy_interval(self.accuracy, self.count)
+        return accuracy_interval(self.accuracy, self.distinct or self.count)
+
+    @property
+    def value(self) -> float:
+        """Of MEASURE, which chooses the epoch and which the gate tests."""
+        return self.accuracy
+
+    @property
+    def value_interval(self) -> tuple[float, float]:
+        return self.accuracy_interval
+
+
+def under_own_name(figures: Any, measure: str) -> Any:
+    """For results. Training keeps the task's measure in fields named for accuracy, whichever measure it is."""
+    if isinstance(figures, list):
+        return [under_own_name(item, measure) for item in figures]
+    if measure == Metrics.MEASURE or not isinstance(figures, dict):
+        return figures
+    named: dict[str, Any] = {}
+    for key, value in figures.items():
+        named[key] = None
+        named[key.replace(Metrics.MEASURE, measure.replace(" ", "_"))] = under_own_name(value, measure)
+    return named
 
 
 def accuracy_interval(accuracy: float, count: int) -> tuple[float, float]:
@@ -152,6 +186,7 @@ def measure(scores: Scores) -> Metrics:
     return Metrics(
         accuracy=_mean(scores.correct),
         count=count,
+        distinct=distinct_among(count, scores.repeats),
         top5_accuracy=_mean(scores.label_in_top) if len(scores.known) > TOP else None,
         macro_f1=_mean(f1[present]),
         log_loss=_mean(-np.log(np.maximum(scores.label_probability, SMALLEST_PROBABILITY))),

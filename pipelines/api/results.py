@@ -32,14 +32,18 @@ class Metrics(Result):
     unanswered: int
     per_class: dict[str, ClassMetrics]
     confusion: dict[str, dict[str, int]]
-    mean_average_precision: float | None = (
-        None  # these two only with several labels, where `accuracy` is the first
-    )
+    distinct: int | None = None
+    # These only with several labels, where `accuracy` is the share of images whose labels are all right.
+    mean_average_precision: float | None = None
+    interval: list[float] | None = None  # of the mean average precision
     micro_f1: float | None = None
 
     @property
-    def measure(self) -> str:
-        return "Accuracy" if self.mean_average_precision is None else "mAP"
+    def headline(self) -> tuple[str, float, list[float]]:
+        """The measure that the gate tests: its name, value and interval."""
+        if self.mean_average_precision is None or self.interval is None:
+            return "Accuracy", self.accuracy, self.accuracy_interval
+        return "mAP", self.mean_average_precision, self.interval
 
 
 class SetAside(Result):
@@ -61,6 +65,7 @@ class Candidate(Result):
     epochs: int
     validation_accuracy: float | None
     cross_validated_accuracy: float | None
+    validation_mean_average_precision: float | None = None  # with several labels, in place of the accuracy
     chosen: bool
     note: str
 
@@ -156,6 +161,7 @@ class Run(Result):
     calibration: Trust | None = None
     drift: str = ""
     export: str = ""
+    incomplete: bool = False
     deployed: Deployed | None = None
 
 
@@ -268,6 +274,7 @@ class ModelVersion(Result):
     libraries: dict[str, str] = {}
     settings: dict[str, Any] = {}
     accuracy: float | None = None
+    mean_average_precision: float | None = None
     test_images: int | None = None
     reasons: list[str] = []
     report: str = ""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from components.history.overview import Overview
 
 LAST = "last"
+MEASURES = ("accuracy", "mean_average_precision")
 
 
 class RunSummary(Result):
@@ -25,6 +26,8 @@ class RunSummary(Result):
     training_seconds: float  # of this run alone, so next to none when it reused a model
     validation_accuracy: float | None
     test_accuracy: float | None
+    validation_mean_average_precision: float | None  # these two only with several labels
+    test_mean_average_precision: float | None
     data: str | None
     dataset: str | None
     model: str | None
@@ -69,15 +72,19 @@ def show_run(
 ) -> RunDetails:
     """A run goes by its id, by an ending that no other id has, or by "last"."""
     from components.history.overview import overviews
+    from components.verdict.metrics import under_own_name
 
     workspace = find_registry(optional_text(out), optional_text(config), settings).workspace
     every = overviews(workspace)
     chosen = [_named(name, every, workspace.location) for name in (run, *others)]
     first, compared = chosen[0], _side_by_side(chosen)
-    whole = {name: getattr(first, name) for name in ("metrics", "validation", "training")}
+    parts = {name: getattr(first, name) for name in ("metrics", "validation", "training")}
+    whole = {name: part and part.model_dump(mode="json") for name, part in parts.items()}
+    if scored := first.metrics or first.validation:
+        whole["training"] = under_own_name(whole["training"], scored.MEASURE)
     return RunDetails(
         **dict(compared.runs[0]) | {"settings": _settings(first)},
-        **{name: part and part.model_dump(mode="json") for name, part in whole.items()},
+        **whole,
         **dict(compared),
         folder=workspace.run(first.run_id),
         warnings=first.warnings,
@@ -120,12 +127,18 @@ def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
     if run.started and run.finished:
         taken = datetime.fromisoformat(run.finished) - datetime.fromisoformat(run.started)
         seconds = max(0.0, taken.total_seconds())
-    in_training = run.training.validation_accuracy if run.training else None
+    figures: dict[str, Any] = {
+        f"{split}_{name}": None for split in ("validation", "test") for name in MEASURES
+    }
+    if (scored := run.metrics or run.validation) and run.training:
+        figures[f"validation_{scored.MEASURE.replace(' ', '_')}"] = run.training.validation_accuracy
+    for split, metrics in (("validation", run.validation), ("test", run.metrics)):
+        if metrics and metrics.count:
+            figures |= {f"{split}_{name}": getattr(metrics, name, None) for name in MEASURES}
     return RunSummary(
         **{name: value for name, value in vars(run).items() if name in RunSummary.model_fields},
         seconds=seconds,
-        validation_accuracy=run.validation.accuracy if run.validation else in_training,
-        test_accuracy=run.metrics.accuracy if run.metrics and run.metrics.count else None,
+        **figures,
         data=run.plan.data if run.plan else None,
         settings=settings,
     )

@@ -30,21 +30,20 @@ def accuracy(run: Run) -> list[str]:
     metrics, split = (run.metrics, "test") if run.metrics else (run.validation, "validation")
     if metrics is None:
         return []
-    interval = "{:.3f} to {:.3f}".format(*metrics.accuracy_interval)
-    lines = [
-        f"{metrics.measure:<10}{metrics.accuracy:.3f} on {metrics.count:,} {split} images (95%: {interval})"
-    ]
+    name, value, (low, high) = metrics.headline
+    figure = f"{value:.3f} on {metrics.count:,} {split} images (95%: {low:.3f} to {high:.3f})"
+    lines = [f"{name:<10}{figure if metrics.count else 'unknown'}"]
     if run.leaks and run.leaks.count:
-        without = "unknown" if run.leaks.accuracy_without is None else f"{run.leaks.accuracy_without:.3f}"
-        lines.append(f"          {without} without the {run.leaks.count:,} that have a near copy in train")
+        lines.append(f"          {run.leaks.count:,} {split} image(s) have a copy in train, and do not count")
     return lines
 
 
 def candidates(training: Training) -> list[str]:
     lines = []
     for tried in training.candidates:
-        figure = (
-            "" if tried.validation_accuracy is None else f": {tried.validation_accuracy:.3f} on validation"
+        figures = {"": tried.validation_accuracy, "mAP ": tried.validation_mean_average_precision}
+        figure = "".join(
+            f": {name}{value:.3f} on validation" for name, value in figures.items() if value is not None
         )
         lines.append(
             f"{'Chosen' if tried.chosen else 'Other':<10}{tried.name}{figure}. {tried.note}".rstrip()

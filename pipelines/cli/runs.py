@@ -61,8 +61,8 @@ def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
                 run.run_id,
                 run.started[:16].replace("T", " ") if run.started else ABSENT,
                 f"promoted, version {run.version}" if run.outcome == "promoted" else run.outcome,
-                _percent(run.validation_accuracy),
-                _percent(run.test_accuracy),
+                _score(run.validation_accuracy, run.validation_mean_average_precision),
+                _score(run.test_accuracy, run.test_mean_average_precision),
                 _duration(run.seconds),
                 *[dataset] * several,
                 *(_typed(run.settings.get(name, ABSENT)) for name in differing),
@@ -91,8 +91,10 @@ def _typed(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _percent(share: float | None) -> str:
-    return ABSENT if share is None else f"{share:.2%}"
+def _score(accuracy: float | None, mean_average_precision: float | None) -> str:
+    if mean_average_precision is not None:
+        return f"mAP {mean_average_precision:.2%}"
+    return ABSENT if accuracy is None else f"{accuracy:.2%}"
 
 
 def _duration(seconds: float | None) -> str:

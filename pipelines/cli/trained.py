@@ -56,10 +56,10 @@ def evaluate(
     with stdout_kept_for(as_json):
         metrics = api.evaluate(model, data, out=out, trust_code=trust_code, **settings)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
-    interval = "{:.1%} to {:.1%}".format(*metrics.accuracy_interval)
+    measure, value, (low, high) = metrics.headline
     lines = [
         metrics.source,
-        f"{metrics.measure} {metrics.accuracy:.2%} (95%: {interval}) on {metrics.count:,} images{top5}, "
+        f"{measure} {value:.2%} (95%: {low:.1%} to {high:.1%}) on {metrics.count:,} images{top5}, "
         f"macro F1 {metrics.macro_f1:.3f}",
     ]
     classes = list(metrics.per_class.items())
@@ -199,9 +199,11 @@ def list_versions(
         origin = ("", "", "", "(not registered by a run)")
         if version.run_id:
             created = version.created[:16].replace("T", " ")
-            origin = (created, f"{version.accuracy:.2%}", version.dataset_fingerprint, version.run_id)
+            mean = version.mean_average_precision
+            score = f"{version.accuracy:.2%}" if mean is None else f"mAP {mean:.2%}"
+            origin = (created, score, version.dataset_fingerprint, version.run_id)
         rows.append((f"{version.version}{' (default)' if version.default else ''}", *origin))
-    text = table(("version", "created (UTC)", "accuracy", "dataset", "run"), rows)
+    text = table(("version", "created (UTC)", "test", "dataset", "run"), rows)
     finish(as_json, result, text if rows else "No run has been promoted yet.")
 
 

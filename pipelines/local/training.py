@@ -7,6 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from components.audit.vectors import known_leaks
+from components.data.originals import Originals
 from components.deployment import Deployment
 from components.evaluation.answers.outputs import Outputs
 from components.evaluation.release import calibrating
@@ -15,10 +17,12 @@ from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_version import training_version
 from components.platforms.vertex import job_spec
+from components.verdict.metrics import Metrics, under_own_name
 from pipelines.local.job import stand_in
 from pipelines.local.runner import new_run_id, run_module
 from trainer import storage
 from trainer.data.dataset import Dataset
+from trainer.data.groups import Sample
 from trainer.errors import InputError
 from trainer.host import processes, progress
 from trainer.networks import user_code
@@ -46,12 +50,19 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
         request = {"run": job.run, "custom_job": job_spec.custom_job(job, Deployment(), 0, run_id)}
         run_module(__name__, request, job.run)
     folder = model_folder.ModelFolder.open(job.model)
+    measure = Metrics.MEASURE
     if settings.entry_point == "none":
         _calibrate(job, folder)
+        measure = Dataset.open(job.data).task.measure
     summary = folder.completion.training
     if finished_before:
         summary.resumed_from_step = summary.steps
-    return {"model": job.model, "checkpoints": job.checkpoints, "logs": job.logs, **summary.model_dump()}
+    return {
+        "model": job.model,
+        "checkpoints": job.checkpoints,
+        "logs": job.logs,
+        **under_own_name(summary.model_dump(exclude={"lineup"}), measure),
+    }
 
 
 def write_job(data: str, out: str, settings: Settings) -> dict[str, Any]:
@@ -75,8 +86,9 @@ def _record(job: Job) -> str:
 
 def _calibrate(job: Job, folder: model_folder.ModelFolder) -> None:
     """In a run, the evaluate step does this."""
-    outputs = Outputs(folder, Dataset.open(job.data), Workspace(job.output), job.settings.precision == "auto")
-    if calibration := calibrating.calibrate(outputs):
+    dataset, workspace = Dataset.open(job.data), Workspace(job.output)
+    sample = Sample.of(dataset, "validation", known_leaks(folder, dataset, workspace))
+    if calibration := calibrating.calibrate(Outputs(folder, Originals(dataset), workspace), sample):
         threshold = calibrating.set_threshold(job.model, calibration, job.settings.target_precision)
         if shortfall := calibrating.shortfall(calibration, threshold):
             progress.say(shortfall)

@@ -1,22 +1,32 @@
-"""Re-saved and resized copies in the prepare step, and leaks in the gate."""
+"""Copies in the prepare step, in training and in a run's figures."""
 
 import csv
 import dataclasses
+import itertools
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from kfp import dsl
+from PIL import Image, ImageOps
 
 from components.audit.findings import same_pixels
 from components.data.data_report.browsing import Images
+from components.data.versions import selection
 from components.data.versions.copies.groups import LARGEST_GROUP, Groups
 from components.data.versions.copies.likeness import alike_pairs, likenesses_of, miniature
 from components.data.versions.state import State
+from components.evaluation.evaluate import evaluate_run
+from components.evaluation.on_demand import evaluate_model
 from components.history.run_record import Evaluation
+from tests.support.backbones import tiny_backbone
 from tests.support.colours import COLOURS, FOUR, Runs
 from tests.support.image_sets import contents, prepared, put, saved, scene
+from tests.support.training import job_for, run, train
+from trainer.data.groups import ImageGroups, components
 from trainer.workspace import EVALUATION
 
 
@@ -59,7 +69,7 @@ def test_later_copies_join_and_nothing_moves_even_when_the_originals_have_gone(t
 def test_images_of_an_earlier_release_are_hashed_from_their_shards(tmp_path):
     before = splits_of(originals(tmp_path / "images"))
     state, generation = State.read("out/image-classifier/datasets")
-    dataclasses.replace(state, likenesses=state.likenesses[:0]).commit(
+    dataclasses.replace(state, likenesses=state.likenesses[:0], details=state.details[:0]).commit(
         "out/image-classifier/datasets", generation
     )
     assert_with_their_originals(before | splits_of(copies(tmp_path / "images")))
@@ -78,7 +88,114 @@ def test_frames_that_all_look_alike_still_fill_every_split(tmp_path):
         )
     sizes = Counter(splits_of(tmp_path / "images").values())
     assert len(sizes) == 3 and sizes["train"] > 100
+    done = prepared(tmp_path / "images")
+    assert not len(same_pixels(Images(done.dataset)))
+    assert any("200 of 200 images look alike" in said and "group_column" in said for said in done.warnings)
+
+
+def test_copies_share_a_split_however_many_there_are(tmp_path):
+    for photo in range(8):
+        for number in range(30):
+            put(
+                tmp_path / "images",
+                f"{'ab'[photo % 2]}/{photo}-{number}.jpg",
+                saved(scene(photo), 60 + number),
+            )
+    splits = splits_of(tmp_path / "images")
+    assert len({(name[0], split) for name, split in splits.items()}) == 8
+    assert set(splits.values()) == {"train", "validation", "test"}
+
+
+def test_copies_of_one_test_image_are_one_piece_of_evidence(tmp_path):
+    for name in FOUR[:2]:
+        for number in range(60):
+            put(tmp_path / "images", f"train/{name}/{number}.jpg", tinted(name, number))
+        for number in range(20):
+            put(tmp_path / "images", f"test/{name}/{number}.jpg", tinted(name, "one", 70 + number))
+    record = Runs(tmp_path / "out", tmp_path / "images").run()
+    assert (record.outcome, record.metrics.accuracy, record.metrics.count) == ("rejected", 1, 40)
+    assert record.metrics.accuracy_interval == pytest.approx((0.342, 1), abs=0.001)
+
+
+def edits(image):
+    width, height = image.size
+    return {
+        "mirrored": ImageOps.mirror(image),
+        "cropped": image.crop((width // 20, height // 20, width - width // 20, height - height // 20)),
+        "cornered": ImageOps.mirror(image.crop((width // 20, 0, width, height - height // 20))),
+    }
+
+
+@pytest.mark.parametrize("edits_come", ["together", "later", "first"])
+def test_mirrored_and_cropped_copies_share_their_originals_split(tmp_path, edits_come):
+    def edited(kinds):
+        for number, kind in itertools.product(range(30), kinds):
+            put(
+                tmp_path / "images",
+                f"{'ab'[number % 2]}/{number}-{kind}.jpg",
+                saved(edits(scene(number))[kind]),
+            )
+
+    if edits_come == "first":
+        edited(["cropped"])
+    else:
+        originals(tmp_path / "images")
+    if edits_come != "together":
+        splits_of(tmp_path / "images")
+    edited(["mirrored", "cropped", "cornered"])
+    assert_with_their_originals(splits_of(originals(tmp_path / "images")))
+
+
+def test_a_mirror_image_under_another_label_is_another_picture(tmp_path):
+    for number in range(20):
+        put(tmp_path / "images", f"left/{number}.jpg", saved(scene(number)))
+        put(tmp_path / "images", f"right/{number}.jpg", saved(ImageOps.mirror(scene(number))))
     assert not len(same_pixels(Images(prepared(tmp_path / "images").dataset)))
+
+
+@pytest.mark.parametrize("model", ["tiny_models:plain", "auto"])
+def test_copies_in_validation_choose_nothing(tmp_path, model):
+    folder = originals(tmp_path / "images/train").parent
+    for number in range(10):
+        image = edits(scene(number))["cornered"] if number < 6 else scene(100 + number)
+        put(folder, f"val/{'ab'[number % 2]}/{number}.jpg", saved(image))
+    trained = train(
+        prepared(folder, test_fraction=0.01).dataset,
+        model=model,
+        embedding_model=tiny_backbone("backbone"),
+        epochs=1,
+    )
+    assert trained.completion.training.epochs[0].validation_count == 4
+
+
+def test_a_named_model_is_audited_and_ignores_copies_that_only_embeddings_show(tmp_path, monkeypatch):
+    folder = originals(tmp_path / "images/train", 60).parent
+    for number in range(10):
+        image = scene(number if number < 6 else 100 + number)
+        put(folder, f"val/{'ab'[number % 2]}/{number}.jpg", saved(image, 80))
+        put(
+            folder,
+            f"test/{'ab'[number % 2]}/{number}.jpg",
+            saved(scene(number + 10 if number < 3 else 200 + number), 80),
+        )
+    # As if the hashes had missed them.
+    monkeypatch.setattr(selection, "_image_groups", lambda *_: ImageGroups(*[np.arange(80)] * 3))
+    runs = Runs(tmp_path / "out", folder)
+    job = job_for(runs.dataset, runs.workspace.location, embedding_model=tiny_backbone("backbone"))
+    assert run(job).completion.training.epochs[0].validation_count == 4
+    evaluate_run(plan := runs.training(job.key), dsl.Metrics(), dsl.ClassificationMetrics())
+    evaluation = Evaluation.load(plan.file(EVALUATION))
+    assert (evaluation.metrics.count, evaluation.leaks.count) == (7, 3)
+    assert "3 test images with a near copy in train" in evaluation.audit
+    assert evaluate_model(job.model, runs.dataset.location).count == 7
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=40))
+def test_components_are_what_pairs_link(pairs):
+    groups = Groups(largest=31)
+    for pair in pairs:
+        groups.join(*pair)
+    assert components(31, np.array(pairs, int).reshape(-1, 2)).tolist() == list(map(groups.root, range(31)))
 
 
 def test_other_pictures_and_blank_ones_are_no_copies():
@@ -86,7 +203,7 @@ def test_other_pictures_and_blank_ones_are_no_copies():
     likenesses = likenesses_of(
         range(303), [miniature(pixels) for pixels in [*pictures, pictures[7][::2, ::2]]], [4 / 3] * 303
     )["likeness"]
-    assert alike_pairs(likenesses, np.ones(len(likenesses), bool)).tolist() == [[7, 302]]
+    assert alike_pairs(likenesses).tolist() == [[7, 302]]
 
 
 @given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), max_size=120))
@@ -102,8 +219,6 @@ def test_groups_are_disjoint_bounded_and_part_a_pair_only_when_full(pairs):
 
 
 def tinted(name, seed, quality=90):
-    from PIL import Image
-
     return saved(
         Image.blend(scene((name, seed), (320, 240)), Image.new("RGB", (320, 240), COLOURS[name]), 0.7),
         quality,
@@ -122,17 +237,14 @@ def test_leaked_test_images_are_left_out_of_the_comparison_and_marked_in_the_tab
     for number in range(4, 12):
         put(tmp_path / "images", f"test/red/copy-{number}.jpg", tinted("red", number, quality=70))
     runs = Runs(tmp_path / "out", tmp_path / "images")
-    champion = runs.run(blind=["red"])
-    assert (champion.metrics.accuracy, champion.leaks.count, champion.leaks.accuracy_without) == (
-        0.5,
-        8,
-        0.75,
-    )
-    assert "without the 8 that have a near copy" in Path(champion.report).read_text()
+    champion = runs.run(blind=["red"], min_accuracy=0.7, max_class_drop=1)
+    assert (champion.outcome, champion.metrics.accuracy, champion.metrics.count) == ("promoted", 0.75, 16)
+    assert champion.leaks.count == 8 and "8 test images with a near copy in train" in champion.audit
+    assert "<b>8</b>further images have a copy in train" in Path(champion.report).read_text()
 
     evaluation = Evaluation.load(runs.evaluated().file(EVALUATION))
     comparison = evaluation.verdict.comparison
-    assert (comparison.count, comparison.left_out, comparison.wins) == (16, 8, 4)
+    assert (comparison.count, comparison.wins) == (16, 4)
 
     with open(champion.predictions, encoding="utf-8-sig") as file:
         rows = list(csv.DictReader(file))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from components.evaluation.answers import answers_folder, outputs_of, scores_of
+from components.evaluation.answers import answers_folder, scores_of
 from components.evaluation.release import calibrating
 from pipelines.local import runner
-from tests.support.colours import FOUR, Runs, draw, write_model
+from tests.support.colours import FOUR, Runs, draw, outputs_of, write_model
 from trainer.prediction import classifier
 from trainer.workspace.model_folder import ModelFolder
 

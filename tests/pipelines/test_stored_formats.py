@@ -20,11 +20,11 @@ from components.audit.vectors import space_for, vectors_of
 from components.data import columns
 from components.data.data_report.browsing import Images
 from components.data.listing import Listing
+from components.data.originals import Originals
 from components.data.prepare import prepare
 from components.data.sources.packed import archives
 from components.data.versions.catalogue import Catalogue
 from components.data.versions.state import State
-from components.evaluation.answers import outputs_of
 from components.evaluation.answers.outputs import Outputs
 from components.evaluation.release.new_images import new_images
 from components.evaluation.tasks import assessor_for
@@ -35,6 +35,7 @@ from components.registry import Lineage, open_registry
 from components.serving.record import Deployed
 from tests.support import CHECKOUT
 from tests.support.channels import draw_lights
+from tests.support.colours import outputs_of
 from tests.support.image_sets import contents, picture, prepared, put
 from tests.support.training import assert_same_weights, run
 from trainer import storage
@@ -252,10 +253,10 @@ def test_the_champions_look_at_new_images_is_reused_and_its_calibration_gives_th
     champion = open_registry(second.workspace, "", "").champion()
     with monkeypatch.context() as patch:
         patch.setattr(Outputs, "of", done_again)
-        kept = new_images(second.plan, champion, second.dataset)
+        kept = new_images(second.plan, champion, Originals(second.dataset))
     assert (kept.added, kept.comparison.summary) == (4, second.record.drift)
     next(moved.rglob("*-new.json")).unlink()
-    again = new_images(second.plan, champion, second.dataset)
+    again = new_images(second.plan, champion, Originals(second.dataset))
     assert kept.strangest and dict(again.strangest) == pytest.approx(dict(kept.strangest), rel=0.05)
 
 

@@ -101,6 +101,13 @@ def write_model(
     return str(location)
 
 
+def outputs_of(plan, model, dataset):
+    from components.data.originals import Originals
+    from components.evaluation.answers.outputs import Outputs
+
+    return Outputs(model, Originals(dataset), plan.workspace)
+
+
 class Runs:
     """Takes runs through the steps after training, in this process."""
 

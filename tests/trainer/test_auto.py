@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+from PIL import Image
 
 from components.jobs import auto_job
 from tests.support import shardline
@@ -141,7 +142,13 @@ def test_the_head_is_scikit_learns_logistic_regression(auto, dataset, monkeypatc
     vectors = ((random.normal(size=(900, 8)) + np.eye(8)[labels]) * np.arange(3, 11) + 5).astype(np.float16)
     with Session(job_for(dataset), lambda: None) as session:
         head = linear.fit_head(
-            session, vectors, labels, 300, CrossEntropy(np.ones(3), np.ones(3), torch.device("cpu"))
+            session,
+            vectors,
+            labels,
+            300,
+            np.arange(300, 900),
+            np.arange(900),
+            CrossEntropy(np.ones(3), np.ones(3), torch.device("cpu")),
         )
     rows = vectors.astype(np.float32)
     scaled = (rows - rows[:300].mean(0)) / rows[:300].std(0)
@@ -150,6 +157,21 @@ def test_the_head_is_scikit_learns_logistic_regression(auto, dataset, monkeypatc
     np.testing.assert_allclose(ours, theirs.predict_proba(scaled), atol=5e-3)
     assert head.validation_accuracy == pytest.approx(theirs.score(scaled[300:], labels[300:]), abs=0.005)
     assert head.cross_validated_accuracy is None and head.learning_curve[-1].images == 300
+
+
+def test_cross_validation_keeps_the_users_groups_whole(auto, tmp_path):
+    """Each patient has a colour and an arbitrary class, so only a torn patient could be classed rightly."""
+    random, rows = np.random.default_rng(0), ["file,label,patient"]
+    for patient in range(40):
+        patches = random.integers(30, 220, (2, 2, 3)).repeat(16, axis=0).repeat(16, axis=1)
+        for shot in range(6):
+            pixels = (patches + random.integers(-30, 30, (32, 32, 3))).astype(np.uint8)
+            Image.fromarray(pixels).save(f"{patient}-{shot}.png")
+            rows.append(f"{patient}-{shot}.png,{'ab'[patient % 2]},p{patient}")
+    Path("labels.csv").write_text("\n".join(rows))
+    dataset = prepared("labels.csv", tmp_path / "own", group_column="patient").dataset
+    summary = run(job_for(dataset, **auto | {"max_hours": 1e-6})).completion.training
+    assert summary.learning_curve[-1].accuracy == summary.cross_validated_accuracy < 0.7
 
 
 def test_a_backbone_that_cannot_be_fetched_is_a_warning_while_a_resnet_is_at_hand(auto, dataset, capsys):

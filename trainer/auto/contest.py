@@ -9,6 +9,7 @@ import safetensors.torch
 
 from trainer import storage
 from trainer.auto import choice, frozen, near_copies
+from trainer.data.dataset import Dataset
 from trainer.session import Session
 from trainer.training import loop
 from trainer.workspace import Workspace, model_folder
@@ -23,6 +24,7 @@ OF_THE_JOB = {"device", "world_size", "restarts", "hours", "gpu_hours"}
 
 def train(session: Session) -> None:
     job = session.job
+    measure = Dataset.open(job.data).task.measure
     tried: list[Tried] = []
     finished: dict[str, ModelFolder] = {}
     leader, count = None, 0
@@ -45,7 +47,7 @@ def train(session: Session) -> None:
         finished[candidate.name] = ModelFolder.open(own.model)
         tried.append(_result(candidate, finished[candidate.name].completion.training))
         count = finished[candidate.name].completion.training.epochs[0].validation_count
-        session.say(f"Finished {candidate.name}{_figures(tried[-1])}")
+        session.say(f"Finished {candidate.name}{_figures(tried[-1], measure)}")
         leader = choice.leader_of([item for item in tried if item.name in finished], count)
     assert leader is not None
     leader.chosen = True
@@ -104,9 +106,9 @@ def _skipped(candidate: Candidate, note: str) -> Tried:
     return Tried(name=candidate.name, model=candidate.model, image_size=candidate.image_size, note=note)
 
 
-def _figures(tried: Tried) -> str:
+def _figures(tried: Tried, measure: str) -> str:
     figures = {
-        "validation accuracy": tried.validation_accuracy,
+        f"validation {measure}": tried.validation_accuracy,
         "cross-validated": tried.cross_validated_accuracy,
     }
     return "".join(f", {name} {figure:.3f}" for name, figure in figures.items() if figure is not None)

@@ -59,7 +59,28 @@ def with_copy_in_train(dataset: Dataset, near: np.ndarray | None = None) -> np.n
 
 def counted_rows(dataset: Dataset, split: str, near: np.ndarray | None = None) -> np.ndarray:
     """The rows of a held-out split that have no copy in train."""
-    return np.flatnonzero(~with_copy_in_train(dataset, near)[rows_of(dataset, split)])
+    return Sample.of(dataset, split, with_copy_in_train(dataset, near)).rows
+
+
+class Sample(NamedTuple):
+    """The images of a held-out split that count in a figure."""
+
+    split: str
+    rows: np.ndarray  # of that split
+    repeats: (
+        np.ndarray
+    )  # for each of those: whether it is an earlier one saved again, and so no further evidence
+
+    @classmethod
+    def of(cls, dataset: Dataset, split: str, leaked: np.ndarray) -> "Sample":
+        """`leaked` is from `with_copy_in_train`."""
+        rows = np.flatnonzero(~leaked[rows_of(dataset, split)])
+        pictures, repeats = (
+            groups_or_singles(dataset).pictures[rows_of(dataset, split)],
+            np.zeros(len(rows), bool),
+        )
+        repeats[pairs_in(pictures[rows])[:, 1]] = True
+        return cls(split, rows, repeats)
 
 
 def units_of(dataset: Dataset, near: np.ndarray | None = None) -> np.ndarray:

@@ -20,7 +20,7 @@ from trainer.data.decoding.image_headers import MAX_MEMORY, UnreadableImage
 MAX_BYTES = 256 << 20
 MAX_PIXELS = image_headers.MAX_PIXELS
 MAX_ASPECT = 10  # the stored long side is at most this many times `shorter_side`
-JPEG_QUALITY = 90
+JPEG_QUALITY, FAITHFUL_QUALITY = 90, 97
 # Larger images are decoded one at a time, so that memory does not grow with the number of threads.
 LARGE_PIXELS, LARGE_MEMORY = 40_000_000, 200_000_000
 BAND_PIXELS = 1 << 20  # colours are converted this many at a time, since that makes several copies
@@ -64,6 +64,20 @@ def to_stored_jpeg(
     so a dataset and its models say which they have.
     """
     return encoded(to_pixels(data, shorter_side, background), restart_markers)
+
+
+def for_training(data: bytes, pixels: np.ndarray, restart_markers: bool) -> StoredImage:
+    """`pixels` are the file's, from `to_pixels`.
+
+    Shrinking or an earlier JPEG has already smoothed most files. Any other reaches a finished model with detail
+    that the usual encoding would have kept from its training, so it is stored with hardly any loss.
+    """
+    height, width = pixels.shape[:2]
+    if data.startswith(b"\xff\xd8") or pixels_to_decode(data) != height * width:
+        return encoded(pixels, restart_markers)
+    return StoredImage(
+        simplejpeg.encode_jpeg(pixels, FAITHFUL_QUALITY, colorsubsampling="444"), height, width
+    )
 
 
 def encoded(pixels: np.ndarray, restart_markers: bool) -> StoredImage:

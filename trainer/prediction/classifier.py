@@ -13,7 +13,6 @@ from trainer.labels.single import log_probabilities
 from trainer.networks import models
 from trainer.prediction.own_modules import OwnModules
 from trainer.prediction.trust import Calibration
-from trainer.session import devices
 from trainer.workspace import model_folder
 
 PIXELS_IN_A_BATCH = 32 * 224 * 224  # bounds the activations' memory, whatever the image size
@@ -24,8 +23,7 @@ _building = threading.Lock()
 
 
 class Classifier:
-    def __init__(self, location: "str | os.PathLike[str]", mixed_precision: bool = False) -> None:
-        """`mixed_precision` doubles the rate on a CPU that has bf16, and may turn an answer that was a near tie."""
+    def __init__(self, location: "str | os.PathLike[str]") -> None:
         self.folder = model_folder.ModelFolder.open(location)
         self.config = self.folder.config()
         self.calibration = Calibration.of(self.folder.location)
@@ -41,8 +39,6 @@ class Classifier:
         layout = models.layout_for(self.config, torch.channels_last)
         self.network = network.to(self._device).eval()
         self._normalise = models.Normalise(self.config.preprocessing, layout).to(self._device)
-        is_timms_on_a_cpu = self._device.type == "cpu" and not models.is_custom(self.config.architecture)
-        self._in_bf16 = mixed_precision and is_timms_on_a_cpu and devices.cpu_has_bf16()
 
     @property
     def batch_size(self) -> int:
@@ -55,7 +51,7 @@ class Classifier:
     @torch.inference_mode()
     def logits(self, images: torch.Tensor) -> torch.Tensor:
         """uint8 N x 3 x H x W in, N x classes out."""
-        with self.imports, torch.autocast("cpu", torch.bfloat16, enabled=self._in_bf16):
+        with self.imports:
             outputs = self.network(self._normalise(images.to(self._device)))
             return models.main_and_auxiliary(outputs)[0].float().cpu()
 

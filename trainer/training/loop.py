@@ -214,7 +214,10 @@ def _report(session: Session, curves: Curves, step: int, epoch: Epoch, measure: 
     text = f"Epoch {epoch.epoch}/{session.settings.epochs}: loss {epoch.loss:.3f}"
     if epoch.validation_accuracy is not None:
         text += f", validation {measure} {epoch.validation_accuracy:.3f}"
-    scalars = {"validation/accuracy": epoch.validation_accuracy, "validation/loss": epoch.validation_loss}
+    scalars = {
+        f"validation/{measure.replace(' ', '_')}": epoch.validation_accuracy,
+        "validation/loss": epoch.validation_loss,
+    }
     curves.add(step, {tag: value for tag, value in scalars.items() if value is not None})
     session.say(text)
 

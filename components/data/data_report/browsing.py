@@ -29,7 +29,14 @@ def write_sources(dataset: Dataset, listing: Listing, selection: Selection) -> N
     paths = columns.text_column(
         itertools.chain([listing.base], (listing.paths[row] for row in selection.rows.tolist()))
     )
-    packed = columns.pack(SourcesHeader(), image_ids=selection.records["image_id"], paths=paths)
+    packing = [listing.header.record_image, listing.indexes, *itertools.chain(*listing.containers)]
+    packed = columns.pack(
+        SourcesHeader(),
+        image_ids=selection.records["image_id"],
+        paths=paths,
+        keys=listing.rows["key"][selection.rows],
+        packing=columns.text_column(packing),
+    )
     storage.write_bytes(storage.join(dataset.location, SOURCES), packed)
 
 

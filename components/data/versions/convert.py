@@ -21,7 +21,7 @@ from components.data.sources.rows import file_key
 from components.data.versions.catalogue import Catalogue, Chunk, Outcome, stage
 from components.data.versions.copies.likeness import miniature
 from trainer import storage
-from trainer.data.images import StoredImage, UnreadableImage, encoded, to_pixels
+from trainer.data.images import StoredImage, UnreadableImage, for_training, to_pixels
 from trainer.errors import OutOfMemoryError
 from trainer.host import machine, progress
 from trainer.host.parallel import BUCKET_REQUESTS, bounded_map, process_map
@@ -283,7 +283,7 @@ class _Converter:
                 if self._render:
                     return Outcome(source.key, image_id, self._render(data))
                 pixels = to_pixels(data, *self._stored_as)
-                image = encoded(pixels, self._restart_markers)
+                image = for_training(data, pixels, self._restart_markers)
         except UnreadableImage as error:
             return Outcome(source.key, fault=error.reason)
         return Outcome(source.key, image_id, image, miniature=miniature(pixels))

@@ -50,10 +50,6 @@ def stamp_of(plan: RunPlan, model: ModelFolder) -> str:
     return digest(model.completion.sha256, *code, plan.settings.precision)
 
 
-def outputs_of(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> Outputs:
-    return Outputs(model, dataset, plan.workspace, plan.settings.precision == "auto")
-
-
 def scores_of(plan: RunPlan, outputs: Outputs, split: str, title: str = "Evaluating") -> Scores:
     model, dataset = outputs.model, outputs.dataset
     location = answers_file(plan, model, dataset, f"{split}.json")

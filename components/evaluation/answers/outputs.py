@@ -1,39 +1,31 @@
-"""A model's logits and features for a dataset's images.
-
-A linear head's features are the embeddings, so those that are stored are not made again, and new ones are kept.
-"""
+"""A model's logits and features for a dataset's images."""
 
 import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-import safetensors.numpy
 
-from components.evaluation.scoring import SPLIT, batches_for
+from components.data.originals import Originals
+from components.evaluation.scoring import batches_for, batches_of_files
 from trainer.data.dataset import Dataset
 from trainer.host import progress
 from trainer.workspace import Workspace, embeddings
 from trainer.workspace.embeddings import Space
-from trainer.workspace.model_folder import WEIGHTS, ModelFolder
+from trainer.workspace.model_folder import ModelFolder
 
 if TYPE_CHECKING:
     from trainer.prediction.classifier import Classifier
-
-ROWS_AT_ONCE = 1024
 
 Batch = tuple[np.ndarray, np.ndarray]
 
 
 class Outputs:
-    """The network is loaded only when it has to run, and then once."""
+    """The network is loaded only when it has to run, and then once. It runs as in `predict`: in full precision."""
 
-    def __init__(
-        self, model: ModelFolder, dataset: Dataset, workspace: Workspace, mixed_precision: bool
-    ) -> None:
-        self.model, self.dataset, self.config = model, dataset, model.config()
-        self._mixed_precision = mixed_precision
-        self._embeddings = _own_embeddings(model, dataset, workspace)
+    def __init__(self, model: ModelFolder, originals: Originals, workspace: Workspace) -> None:
+        self.model, self.dataset, self.config = model, originals.dataset, model.config()
+        self._originals, self._workspace = originals, workspace
         self._first_logits: dict[str, np.ndarray] = {}
 
     def of_first(self, count: int, split: str, title: str) -> Batch:
@@ -51,45 +43,32 @@ class Outputs:
         for logits, _ in self.of(split, title, np.arange(done, self.dataset.count(split))):
             yield logits
 
-    def of(self, split: str, title: str, rows: np.ndarray) -> Iterator[Batch]:
-        """The test split always goes through the network, since that is what the gate vouches for."""
+    def of(self, split: str, title: str, rows: np.ndarray, as_stored: bool = False) -> Iterator[Batch]:
+        """On the user's own files, or else on the stored copies that training saw."""
         if not len(rows):
             return
-        ids = self.dataset.index(split)["image_id"][rows]
-        vectors, missing = (
-            embeddings.gather(self._embeddings, ids) if self._embeddings else (np.empty(0), ids)
-        )
-        if split != SPLIT and not len(missing):
-            yield from self._from_embeddings(vectors)
-            return
-        made = []
+        if as_stored:
+            batches = batches_for(self._classifier, self.dataset, split, rows)
+        else:
+            batches = batches_of_files(self._classifier, self._originals, split, rows)
         with progress.bar(title, len(rows)) as advance:
-            for images in batches_for(self._classifier, self.dataset, split, rows):
-                logits, features = self._classifier.logits_and_features(images)
-                if self._embeddings and len(missing):
-                    made.append(features.astype(np.float16))
-                yield logits, features
+            for images in batches:
+                yield self._classifier.logits_and_features(images)
                 advance(len(images))
-        if made and np.isfinite(vectors := np.concatenate(made)).all():
-            for chunk in embeddings.in_chunks(np.flatnonzero(np.isin(ids, missing))):
-                embeddings.save(self._embeddings, ids[chunk], vectors[chunk])
+
+    def features_in_training(self, rows: np.ndarray, title: str) -> np.ndarray:
+        """Of these rows of train, as they are stored. A linear head's are its embeddings, which are at hand."""
+        if folder := _own_embeddings(self.model, self.dataset, self._workspace):
+            vectors, missing = embeddings.gather(folder, self.dataset.index("train")["image_id"][rows])
+            if not len(missing):
+                return vectors.astype(np.float32)
+        return np.concatenate([features for _, features in self.of("train", title, rows, as_stored=True)])
 
     @functools.cached_property
     def _classifier(self) -> "Classifier":
         from trainer.prediction.classifier import Classifier
 
-        return Classifier(self.model.location, mixed_precision=self._mixed_precision)
-
-    def _from_embeddings(self, vectors: np.ndarray) -> Iterator[Batch]:
-        weights, named = (
-            safetensors.numpy.load(self.model.read(WEIGHTS)),
-            self.config.pretrained_cfg["classifier"],
-        )
-        head = named if isinstance(named, str) else named[0]
-        weight, bias = weights[f"{head}.weight"].reshape(self.config.num_classes, -1), weights[f"{head}.bias"]
-        for start in range(0, len(vectors), ROWS_AT_ONCE):
-            features = vectors[start : start + ROWS_AT_ONCE].astype(np.float32)
-            yield features @ weight.T + bias, features
+        return Classifier(self.model.location)
 
 
 def _own_embeddings(model: ModelFolder, dataset: Dataset, workspace: Workspace) -> str:

@@ -7,6 +7,7 @@ from components.history.run_record import Trust
 from components.verdict.metrics import Scores
 from components.verdict.multi_label.scores import LabelScores
 from trainer import storage
+from trainer.data.groups import Sample
 from trainer.prediction.trust import THRESHOLD, Calibration, Header, Threshold, scores
 from trainer.prediction.trust.familiarity import Familiarity
 
@@ -15,24 +16,23 @@ AMPLE = 10  # times the fewest validation images that could promise a precision
 TRAINING_IMAGES, FEWEST_OF_A_CLASS, MOST_CLASSES = 300, 5, 2000
 
 
-def calibrate(outputs: Outputs) -> Calibration | None:
+def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
     """None for a model of the first release, which answers as it did, and where there is nothing to fit on."""
     model, dataset, config = outputs.model, outputs.dataset, outputs.config
     if stored := Calibration.of(model.location):
         return stored
-    if config.preprocessing.resize != "pillow" or not dataset.count("validation"):
+    if config.preprocessing.resize != "pillow" or not len(sample.rows):
         return None
 
     # Rows lie in the order of their images' hashes, so the first ones are a random sample.
     count = min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes)
     logits, features = outputs.of_first(count, "validation", "Calibrating")
-    labels = dataset.labels("validation").take(np.arange(count))
+    kept = sample.rows[~sample.repeats & (sample.rows < count)]
+    logits, features, labels = logits[kept], features[kept], dataset.labels("validation").take(kept)
     groups = dataset.labels("train").rarest(len(dataset.classes))
     rows = _some_of_each(groups, dataset.index("train")["shard"])
-    known = np.concatenate(
-        [features for _, features in outputs.of("train", "Sampling the training images", rows)]
-    )
-    if not all(np.isfinite(values).all() for values in (logits, features, known)):
+    known = outputs.features_in_training(rows, "Sampling the training images")
+    if not len(kept) or not all(np.isfinite(values).all() for values in (logits, features, known)):
         return None
     ids = {name: id_ for id_, name in enumerate(config.classes)}
     truth, task = labels.renumbered(np.array([ids.get(name, -1) for name in dataset.classes])), dataset.task
@@ -41,7 +41,7 @@ def calibrate(outputs: Outputs) -> Calibration | None:
         task.probabilities(logits, config.untrained_classes, temperature), thresholds
     )
     Calibration(
-        Header(temperature=temperature, thresholds=thresholds, dataset=dataset.location),
+        Header(temperature=temperature, thresholds=thresholds, dataset=dataset.location, on_originals=True),
         Familiarity.fit(known, groups[rows], features),
         confidence,
         predicted.equals(truth),

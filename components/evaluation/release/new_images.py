@@ -4,8 +4,10 @@ import contextlib
 
 import numpy as np
 
+from components.data.originals import Originals
 from components.drift.comparison import Comparison, compare
-from components.evaluation.answers import answers_file, outputs_of, stamp_of
+from components.evaluation.answers import answers_file, stamp_of
+from components.evaluation.answers.outputs import Outputs
 from components.history.champion import dataset_of
 from components.history.run_plan import RunPlan
 from components.registry import Version
@@ -32,24 +34,25 @@ class NewImages(Document):
     ]  # rows of the dataset's images, over all splits, with their strangeness
 
 
-def new_images(plan: RunPlan, champion: Version, dataset: Dataset) -> NewImages | None:
+def new_images(plan: RunPlan, champion: Version, originals: Originals) -> NewImages | None:
     """None when there are none, or the champion cannot tell. The gate speaks of a damaged one."""
     with contextlib.suppress(InputError):
         model = ModelFolder.open(champion.model)
         if calibration := Calibration.of(model.location):
-            location = answers_file(plan, model, dataset, "new.json")
+            location = answers_file(plan, model, originals.dataset, "new.json")
             with contextlib.suppress(CorruptDataError):
                 if (stored := NewImages.find(location)) and stored.made_by == stamp_of(plan, model):
                     return stored
-            if found := _look(plan, model, calibration, dataset, dataset_of(champion)):
+            if found := _look(plan, model, calibration, originals, dataset_of(champion)):
                 found.save(location)
             return found
     return None
 
 
 def _look(
-    plan: RunPlan, model: ModelFolder, calibration: Calibration, dataset: Dataset, earlier: Dataset | None
+    plan: RunPlan, model: ModelFolder, calibration: Calibration, originals: Originals, earlier: Dataset | None
 ) -> NewImages | None:
+    dataset, as_stored = originals.dataset, not calibration.header.on_originals
     # Without the champion's dataset, its test images cannot be told from new ones.
     splits = SPLITS if earlier else SPLITS[:2]
     known = [model.trained_on(), model.validated_on()]
@@ -59,11 +62,11 @@ def _look(
     if not len(added):
         return None
     rows = np.sort(added[np.argsort(ids[added])[:MOST_IMAGES]])
-    outputs, predicted, strangeness, start = outputs_of(plan, model, dataset), [], [], 0
+    outputs, predicted, strangeness, start = Outputs(model, originals, plan.workspace), [], [], 0
     task = task_named(outputs.config.task)
     for split in splits:
         inside = rows[(rows >= start) & (rows < start + dataset.count(split))] - start
-        for logits, features in outputs.of(split, "Looking at the new images", inside):
+        for logits, features in outputs.of(split, "Looking at the new images", inside, as_stored):
             probabilities = task.probabilities(
                 logits, outputs.config.untrained_classes, calibration.header.temperature
             )

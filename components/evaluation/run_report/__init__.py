@@ -12,6 +12,7 @@ from components.evaluation.release.new_images import NewImages
 from components.evaluation.run_report.charts import BOTTOM, LEFT, RIGHT, Chart, by_epoch
 from components.evaluation.run_report.charts import POINTS_IN_A_CURVE as POINTS_IN_A_CURVE
 from components.evaluation.run_report.charts import TOP as TOP
+from components.form import ZERO_IS_UNSET
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation
 from components.reports import html
@@ -73,6 +74,7 @@ def render_report(
         by_epoch(metrics.MEASURE.capitalize(), epochs, {"validation": "validation_accuracy"}, "{:.1%}"),
     )
     defaults = Settings().model_dump()
+    typed = plan.settings.model_fields_set & set(ZERO_IS_UNSET)
     names, matrix = small_confusion(metrics, CLASSES_IN_MATRIX)
     classes = _class_rows(evaluation)
     return html.render(
@@ -97,14 +99,14 @@ def render_report(
         advice=what_to_try(evaluation.training, evaluation.class_counts),
         config=ModelFolder.open(evaluation.model).config(),
         shortened=shortened,
-        settings={name: value for name, value in plan.settings if value != defaults[name]},
+        settings={name: value for name, value in plan.settings if value != defaults[name] or name in typed},
     )
 
 
-def confident_mistakes(scores: Scores, dataset: Dataset, split: str) -> list[Mistake]:
+def confident_mistakes(scores: Scores, dataset: Dataset, split: str, rows: np.ndarray) -> list[Mistake]:
     wrong = np.flatnonzero(~scores.correct & (scores.predicted != NO_ANSWER))
     chosen = wrong[np.argsort(-scores.confidence[wrong], kind="stable")[:THUMBNAILS]]
-    index, shards = dataset.index(split), dataset.shard_locations(split)
+    index, shards = dataset.index(split)[rows], dataset.shard_locations(split)
     found = []
     for row in chosen.tolist():
         shard, offset = shards[index["shard"][row]], int(index["offset"][row])

@@ -22,11 +22,13 @@ class Mistake(NamedTuple):
     score: float
 
 
-def labels_section(evaluation: Evaluation, scores: LabelScores, images: Images) -> markupsafe.Markup:
+def labels_section(
+    evaluation: Evaluation, scores: LabelScores, images: Images, rows: np.ndarray
+) -> markupsafe.Markup:
     metrics, comparison = evaluation.metrics, evaluation.verdict.comparison
     assert isinstance(metrics, MultiLabelMetrics)
     changes = {change.name: change for change in comparison.per_class} if comparison else {}
-    positives, rows = dict(scores.tested()), images.rows_of(evaluation.split)
+    positives, rows = dict(scores.tested()), images.rows_of(evaluation.split)[rows]
     names = sorted(
         metrics.per_class,
         key=lambda name: (

@@ -37,8 +37,10 @@ class Assessor(Protocol):
         self, model: Any, champion: Any, seen: np.ndarray, retired: frozenset[str], settings: Settings
     ) -> Comparison: ...
 
-    def mistakes(self, evaluation: Evaluation, scores: Any, images: Images) -> dict[str, Any]:
-        """The arguments of `render_report` that say where the model goes wrong."""
+    def mistakes(
+        self, evaluation: Evaluation, scores: Any, images: Images, rows: np.ndarray
+    ) -> dict[str, Any]:
+        """The arguments of `render_report` that say where the model goes wrong, on these rows of its split."""
 
     def log(self, metrics: Any, confusion: Any) -> dict[str, float]:
         """Fills kfp's ClassificationMetrics, and returns any further figures for its Metrics."""

@@ -93,8 +93,10 @@ class MultiLabelAssessor:
         storage.write_bytes(location, columns.pack(header, logits=logits))
         return self.scores([logits], model, dataset, split)
 
-    def mistakes(self, evaluation: Evaluation, scores: LabelScores, images: Images) -> dict[str, Any]:
-        return {"worst": [], "section": labels_section(evaluation, scores, images)}
+    def mistakes(
+        self, evaluation: Evaluation, scores: LabelScores, images: Images, rows: np.ndarray
+    ) -> dict[str, Any]:
+        return {"worst": [], "section": labels_section(evaluation, scores, images, rows)}
 
     def log(self, metrics: MultiLabelMetrics, confusion: Any) -> dict[str, float]:
         return metrics.model_dump(include={"mean_average_precision", "micro_f1", "exact_match"})

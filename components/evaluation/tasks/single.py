@@ -30,8 +30,10 @@ class SingleLabelAssessor:
     ) -> Scores:
         return scores_from_logits(logits, model.config(), temperature_of(model.location), dataset, split)
 
-    def mistakes(self, evaluation: Evaluation, scores: Scores, images: Images) -> dict[str, Any]:
-        return {"worst": confident_mistakes(scores, images.dataset, evaluation.split)}
+    def mistakes(
+        self, evaluation: Evaluation, scores: Scores, images: Images, rows: np.ndarray
+    ) -> dict[str, Any]:
+        return {"worst": confident_mistakes(scores, images.dataset, evaluation.split, rows)}
 
     def log(self, metrics: Metrics, confusion: Any) -> dict[str, float]:
         confusion.log_confusion_matrix(*small_confusion(metrics, CLASSES_IN_METADATA))

@@ -1,15 +1,23 @@
 """One model's answers on a split, and its metrics."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, model_validator
 
 from components.verdict.lost_classes import weak_classes
-from components.verdict.metrics import Z_95, Baseline, ClassMetrics, Metrics, Standing, most_first
+from components.verdict.metrics import (
+    Z_95,
+    Baseline,
+    ClassMetrics,
+    Metrics,
+    Standing,
+    distinct_among,
+    most_first,
+)
 from components.verdict.multi_label.baseline import beats_shuffling, sampled_rows
 from components.verdict.multi_label.ranking import MeanOverLabels, ranked, standard_error
 from components.verdict.multi_label.table import LogitTable
@@ -33,6 +41,8 @@ class LabelScores:
     columns: dict[str, int]  # of the labels that the model can predict
     thresholds: dict[str, float]
     temperature: float = 1.0
+    table_rows: np.ndarray | None = None  # where these are only some of the table's images
+    repeats: np.ndarray | None = None  # as in Scores
 
     @property
     def known(self) -> frozenset[str]:
@@ -50,7 +60,10 @@ class LabelScores:
     def logits(self, name: str) -> np.ndarray:
         """A label that the model lacks is equally unlikely everywhere."""
         if name in self.columns:
-            return self.table.column(self.columns[name]).astype(float) / self.temperature
+            column = self.table.column(self.columns[name])
+            return (column if self.table_rows is None else column[self.table_rows]).astype(
+                float
+            ) / self.temperature
         return np.full(len(self.labels), -30.0)
 
     def tested(self, rows: np.ndarray | None = None) -> Iterator[tuple[str, np.ndarray]]:
@@ -71,6 +84,7 @@ class LabelScores:
     def standing(self) -> Standing:
         (each, mean), counts = self.precisions, self.labels.counts(len(self.classes))
         margin = Z_95 * standard_error(mean.without, len(self.labels))
+        margin *= (len(self.labels) / max(1, distinct_among(len(self.labels), self.repeats))) ** 0.5 or 1
         hits = self.found.counts(len(self.classes))
         interval = max(0.0, mean.value - margin), min(1.0, mean.value + margin)
         return Standing(
@@ -85,18 +99,24 @@ class LabelScores:
         )
 
     def baseline(self, confidence: float) -> Baseline:
+        if self.repeats is not None and self.repeats.any():
+            return self.take(np.flatnonzero(~self.repeats)).baseline(confidence)
         images, rows = len(self.labels), sampled_rows(len(self.labels))
         share = len(self.labels.ids) / images / max(1, len(self.standing.tested))
         labels = ((self.logits(name)[rows], positives) for name, positives in self.tested(rows))
         beaten = self.standing.value > share and beats_shuffling(labels, len(rows), confidence)
         return Baseline("giving every image the same scores", share, beaten)
 
-    def measure_without(self, left_out: np.ndarray) -> float:
-        if not left_out.any():
-            return self.standing.value
-        rows = np.flatnonzero(~left_out)
-        each = [ranked(self.logits(name)[rows], found).average_precision for name, found in self.tested(rows)]
-        return sum(each) / max(1, len(each))
+    def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> "LabelScores":
+        return replace(
+            self,
+            labels=self.labels.take(rows),
+            predicted=self.predicted.take(rows),
+            confidence=self.confidence[rows],
+            label_probability=self.label_probability[rows],
+            table_rows=rows if self.table_rows is None else self.table_rows[rows],
+            repeats=repeats,
+        )
 
     def named(self, image: int) -> tuple[str, str]:
         label, answer = (
@@ -117,20 +137,30 @@ class CurvePoint(BaseModel):
 
 
 class MultiLabelMetrics(Metrics):
-    """`accuracy` is the mean average precision, over the labels that have images."""
+    """`accuracy` is the share of images whose labels are all right, as is `exact_match`."""
 
     MEASURE: ClassVar[str] = MultiLabel.measure
 
-    mean_average_precision: float
-    interval: tuple[float, float]
+    mean_average_precision: float  # over the labels that have images
+    interval: tuple[float, float]  # of that
     micro_f1: float
     exact_match: float
     per_class: dict[str, LabelMetrics]  # type: ignore[assignment]
     curve: list[CurvePoint]
 
-    @computed_field  # type: ignore[prop-decorator]
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, fields: Any) -> Any:
+        """Records without `distinct` hold the mean average precision under `accuracy` too."""
+        is_ours = isinstance(fields, dict) and "exact_match" in fields and "distinct" not in fields
+        return fields | {"accuracy": fields["exact_match"]} if is_ours else fields
+
     @property
-    def accuracy_interval(self) -> tuple[float, float]:
+    def value(self) -> float:
+        return self.mean_average_precision
+
+    @property
+    def value_interval(self) -> tuple[float, float]:
         return self.interval
 
 
@@ -140,15 +170,17 @@ def measure(scores: LabelScores) -> MultiLabelMetrics:
     right = scores.found.counts(size)
     f1, present = 2 * right / np.maximum(actual + claimed, 1), actual + claimed > 0
     loss, curve = _over_all_labels(scores)
+    exact_match = scores.correct.sum() / max(1, standing.images)
     return MultiLabelMetrics(
-        accuracy=standing.value,
+        accuracy=exact_match,
         mean_average_precision=standing.value,
         interval=standing.interval,
         count=standing.images,
+        distinct=distinct_among(standing.images, scores.repeats),
         top5_accuracy=None,
         macro_f1=f1[present].sum() / max(1, present.sum()),
         micro_f1=2 * right.sum() / max(1, actual.sum() + claimed.sum()),
-        exact_match=scores.correct.sum() / max(1, standing.images),
+        exact_match=exact_match,
         log_loss=loss,
         unanswered=scores.unanswered,
         per_class={

@@ -21,6 +21,7 @@ class Header(Document):
     temperature: float
     thresholds: list[float] = []  # with several labels: the score from which an image has each
     dataset: str  # where it was fitted
+    on_originals: bool = False  # or else on the stored copies of its images
 
 
 @dataclass(frozen=True)
