@@ -198,7 +198,7 @@ def _training_lock(dataset: Location, out: Location) -> Iterator[None]:
 
     version = storage.absolute(calls.text(dataset)).removesuffix(f"/{MANIFEST}")
     owner, output = Workspace(storage.parent(storage.parent(version))), storage.absolute(calls.text(out))
-    used = {output} if storage.list_folders(output) else set()
+    used = {output} if {"runs", "datasets"} & set(storage.list_folders(output)) else set()
     if owner.datasets == storage.parent(version) and storage.exists(storage.join(version, MANIFEST)):
         used.add(owner.location)
     with contextlib.ExitStack() as stack:
