@@ -11,7 +11,7 @@ from trainer.prediction.trust import THRESHOLD, Calibration, Header, Threshold, 
 from trainer.prediction.trust.familiarity import Familiarity
 
 MOST_IMAGES, MOST_SCORES = 5000, 1 << 23  # of validation
-AMPLE = 10  # times the fewest validation images that could promise a precision
+LOWER_TARGETS = (0.99, 0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)  # to offer when one cannot be promised
 TRAINING_IMAGES, FEWEST_OF_A_CLASS, MOST_CLASSES = 300, 5, 2000
 
 
@@ -93,14 +93,27 @@ def trust_in(
 
 
 def shortfall(calibration: Calibration, threshold: Threshold) -> str:
-    target = f"target_precision={threshold.target_precision:g}"
+    """Why the target cannot be promised, and what would change that. Blank if it is promised."""
     if threshold.promised:
         return ""
-    if threshold.score is None:
-        return f"No score reaches {target} on validation, so every prediction is unsure. Lower it, or improve the model."
-    if len(calibration.correct) > AMPLE * scores.fewest_to_promise(threshold.target_precision):
-        return f"The model is not right often enough to promise {target}. Lower it, or improve the model."
-    return (
-        f"Validation is too small to promise {target}: it has {len(calibration.correct):,} images, and that takes "
-        f"{scores.fewest_to_promise(threshold.target_precision):,} answers with no mistake, or more with some."
-    )
+    target, count = threshold.target_precision, len(calibration.correct)
+    if count < (fewest := scores.fewest_to_promise(target)):
+        cause = (
+            f"Validation is too small to promise target_precision={target:g}: it has {count:,} images, and that "
+            f"takes {fewest:,} answers with no mistake, or more with some."
+        )
+        remedy = "Add images or raise validation_fraction"
+    else:
+        cause = (
+            f"The {count:,} validation images, of which {calibration.correct.mean():.1%} are answered rightly, "
+            f"do not show that any threshold reaches target_precision={target:g}."
+        )
+        remedy = "Improve the model" + (" or add validation images" if count < MOST_IMAGES else "")
+    for lower in LOWER_TARGETS:
+        if (
+            lower < target
+            and scores.threshold_for(calibration.confidence, calibration.correct, lower).promised
+        ):
+            remedy += f", or set target_precision={lower:g}, which can be promised"
+            break
+    return f"{cause} So every prediction is unsure. {remedy}."

@@ -71,7 +71,9 @@ class Threshold(Document):
 
     @classmethod
     def of(cls, model: str) -> "Threshold | None":
-        return cls.find(storage.join(model, THRESHOLD))
+        """A stored score that was not shown to reach the target makes no answer sure."""
+        stored = cls.find(storage.join(model, THRESHOLD))
+        return stored.model_copy(update={"score": None}) if stored and not stored.promised else stored
 
     def is_unsure(self, scores: np.ndarray) -> np.ndarray:
         return scores < (np.inf if self.score is None else self.score)
