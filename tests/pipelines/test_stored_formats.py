@@ -232,7 +232,7 @@ def test_the_model_and_its_export_answer_as_they_did(moved, model_name, run_id):
     assert [answer.confidence for answer in answers] == pytest.approx(
         [float(row["confidence"]) for row in rows], abs=0.01
     )
-    assert np.mean([not answer.unsure for answer in answers]) == trust.answered
+    assert not trust.promised and all(answer.unsure for answer in answers)
     assert predictor.calibration.header.temperature == trust.temperature != 1
 
 
