@@ -2,16 +2,26 @@
 
 import math
 from statistics import NormalDist
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from trainer.prediction.trust import Calibration
+from trainer.prediction.trust.familiarity import Familiarity
 
 # Each of two tests has this chance of a false alarm, and a least effect, which matters with many images.
 FALSE_ALARM = 0.005
 LEAST_EXCESS, LEAST_SHIFT = 0.05, 0.6
-FEWEST_TO_TELL = 20
+# "No drift" takes upper confidence bounds below MOST_EXCESS and LEAST_SHIFT. Both must hold, so their risks do not add.
+FALSE_ALL_CLEAR, MOST_EXCESS = 0.05, 0.1
+
+BLIND = (
+    "This model's features vary too little to show what an image looks like. Train one that ends in a linear layer "
+    "over many features, as timm's models do."
+)
+
+Verdict = Literal["drift", "no_drift", "cannot_tell"]
 
 
 class ClassShare(BaseModel):
@@ -21,6 +31,7 @@ class ClassShare(BaseModel):
 
 
 class Comparison(BaseModel):
+    verdict: Verdict
     drifted: bool
     summary: str
     count: int
@@ -28,40 +39,77 @@ class Comparison(BaseModel):
     usual_unfamiliar_fraction: float
     class_shares: list[ClassShare]  # the most changed first
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_verdict(cls, fields: Any) -> Any:
+        """A comparison that was stored without a verdict did not rule drift out."""
+        if isinstance(fields, dict):
+            return {"verdict": "drift" if fields.get("drifted") else "cannot_tell"} | fields
+        return fields
+
 
 def compare(
     calibration: Calibration, classes: list[str], predicted: np.ndarray, strangeness: np.ndarray
 ) -> Comparison:
-    usual = calibration.familiarity.usual / calibration.familiarity.limit
-    share, usual_share = float((strangeness > 1).mean()), float((usual > 1).mean())
-    has_strangers = share >= usual_share + LEAST_EXCESS and _fisher(strangeness > 1, usual > 1) < FALSE_ALARM
-    shift, chance = _rank_test(strangeness, usual)
-    has_shifted = shift >= LEAST_SHIFT and chance < FALSE_ALARM
-
-    figures = (
-        f"{share:.0%} of {len(strangeness):,} images are unfamiliar, against {usual_share:.0%} in validation"
-    )
-    if has_strangers:
-        summary = f"The images have drifted: {figures}."
-    elif has_shifted:
-        summary = f"The images have drifted: on the whole they lie further from the training data; {figures}."
-    elif min(len(strangeness), len(usual)) < FEWEST_TO_TELL:
-        summary = f"There are too few images, here or in validation, to tell of drift: {figures}."
-    else:
-        summary = f"No drift shows: {figures}."
+    familiarity = calibration.familiarity
+    usual = familiarity.usual / familiarity.limit
+    verdict, summary = _judged(familiarity, strangeness, usual)
     shares = np.bincount(predicted, minlength=len(classes)) / len(strangeness)
     return Comparison(
-        drifted=has_strangers or has_shifted,
+        verdict=verdict,
+        drifted=verdict == "drift",
         summary=summary,
         count=len(strangeness),
-        unfamiliar_fraction=share,
-        usual_unfamiliar_fraction=usual_share,
+        unfamiliar_fraction=float((strangeness > 1).mean()),
+        usual_unfamiliar_fraction=float((usual > 1).mean()),
         class_shares=[
             ClassShare(label=classes[id_], share=shares[id_], usual_share=calibration.class_shares[id_])
             for id_ in np.argsort(-np.abs(shares - calibration.class_shares), kind="stable")
             if shares[id_] or calibration.class_shares[id_]
         ],
     )
+
+
+def _judged(familiarity: Familiarity, new: np.ndarray, usual: np.ndarray) -> tuple[Verdict, str]:
+    """The verdict and its summary, from the strangeness of the new and the validation images."""
+    if familiarity.is_constant:
+        return "cannot_tell", f"Cannot tell whether the images have drifted. {BLIND}"
+    share, usual_share = float((new > 1).mean()), float((usual > 1).mean())
+    figures = f"{share:.0%} of {len(new):,} images are unfamiliar"
+    figures += f", against {usual_share:.0%} of {len(usual):,} in validation"
+    if share >= usual_share + LEAST_EXCESS and _fisher(new > 1, usual > 1) < FALSE_ALARM:
+        return "drift", f"The images have drifted: {figures}."
+    shift, error = _rank_shift(new, usual)
+    if shift >= LEAST_SHIFT and shift - _margin(error, FALSE_ALARM) > 0.5:
+        return (
+            "drift",
+            f"The images have drifted: on the whole they lie further from the training data; {figures}.",
+        )
+
+    undecided = f"Cannot tell whether the images have drifted: {figures}."
+    if familiarity.is_blind:
+        return "cannot_tell", f"{undecided} {BLIND}"
+    # New images that happen to lie closer than the usual ones must not make up for too small a sample.
+    most_shift = max(shift, 0.5) + _margin(error, FALSE_ALL_CLEAR)
+    if most_shift < LEAST_SHIFT and _most_excess(new > 1, usual > 1) < MOST_EXCESS:
+        return "no_drift", f"No drift: {figures}."
+    scarcer = "new images" if len(new) < len(usual) else "validation images"
+    return (
+        "cannot_tell",
+        f"{undecided} That neither shows drift nor rules it out. More {scarcer} would help most.",
+    )
+
+
+def _margin(standard_error: float, risk: float) -> float:
+    return standard_error * NormalDist().inv_cdf(1 - risk)
+
+
+def _most_excess(new: np.ndarray, usual: np.ndarray) -> float:
+    """Agresti and Caffo's upper confidence bound on the difference between the two shares of marked images."""
+    counts = np.array([len(new), len(usual)]) + 2
+    shares = (np.array([new.sum(), usual.sum()]) + 1) / counts
+    error = math.sqrt((shares * (1 - shares) / counts).sum())
+    return float(shares[0] - shares[1]) + _margin(error, FALSE_ALL_CLEAR)
 
 
 def _fisher(new: np.ndarray, usual: np.ndarray) -> float:
@@ -77,9 +125,8 @@ def _fisher(new: np.ndarray, usual: np.ndarray) -> float:
     )
 
 
-def _rank_test(new: np.ndarray, usual: np.ndarray) -> tuple[float, float]:
-    """How often a new image is stranger than a usual one, and Mann and Whitney's chance of that. `usual` is sorted."""
+def _rank_shift(new: np.ndarray, usual: np.ndarray) -> tuple[float, float]:
+    """How often a new image is stranger than a usual one, with Mann and Whitney's standard error. `usual` is sorted."""
     below = (np.searchsorted(usual, new, "left") + np.searchsorted(usual, new, "right")) / 2
-    shift = float(below.mean()) / len(usual)
-    spread = math.sqrt((len(new) + len(usual) + 1) / (12 * len(new) * len(usual)))
-    return shift, 1 - NormalDist(0.5, spread).cdf(shift)
+    error = math.sqrt((len(new) + len(usual) + 1) / (12 * len(new) * len(usual)))
+    return float(below.mean()) / len(usual), error

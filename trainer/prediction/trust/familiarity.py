@@ -8,6 +8,9 @@ import numpy as np
 SHRINKAGE = 0.1  # of the covariance, towards a sphere, since there may be fewer images than features
 MOST_DIRECTIONS = 256  # along the others, images are taken to vary alike
 FAMILIAR_SHARE = 0.95
+FEWEST_FOR_A_LIMIT = 19  # validation images; a new image lies beyond all n of them once in n + 1 times
+FEWEST_DIRECTIONS = 16  # in fewer, as with a few logits, an image of anything may land beside a class
+ROUNDING_ERROR = 1e-5
 
 
 class Familiarity(NamedTuple):
@@ -46,6 +49,26 @@ class Familiarity(NamedTuple):
     def strangeness(self, features: np.ndarray) -> np.ndarray:
         """Above 1 an image is unfamiliar."""
         return self.distances(features) / self.limit
+
+    @property
+    def is_constant(self) -> bool:
+        """The validation images' features do not vary, so distances have no scale."""
+        return self.limit < ROUNDING_ERROR
+
+    @property
+    def is_blind(self) -> bool:
+        """The features vary in so few directions that a short distance does not show an image to be ordinary."""
+        # Whitening keeps 1 - |direction|² of a length, which is under 1/√2 where the variance exceeds the sphere's.
+        kept = 1 - np.einsum("ij,ij->i", self.directions, self.directions)
+        return self.is_constant or int((kept < math.sqrt(0.5)).sum()) < FEWEST_DIRECTIONS
+
+    def is_unfamiliar(self, strangeness: float) -> bool | None:
+        """None where it cannot be told."""
+        if len(self.usual) < FEWEST_FOR_A_LIMIT or self.is_constant:
+            return None
+        if strangeness > 1:
+            return True
+        return None if self.is_blind else False
 
 
 def _whitened(unit: np.ndarray, directions: np.ndarray) -> np.ndarray:
