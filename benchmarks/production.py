@@ -75,7 +75,7 @@ def measure(run: dict, classes: dict[str, list[Path]], options: argparse.Namespa
 
     others = map(str, sorted(options.foreign.rglob("*.jpg"))[::5][:FOREIGN])
     print(
-        f"Unfamiliar to predict: {np.mean([answer.unfamiliar for answer in answers]):.0%} of the test files"
+        f"Unfamiliar to predict: {np.mean([answer.unfamiliar is True for answer in answers]):.0%} of the test files"
     )
     predictor = Predictor(run["model"], as_stored=True)  # as the drift command has it
     own = np.array([answer.strangeness for _, answer in answer_paths(predictor, files, show_progress=False)])

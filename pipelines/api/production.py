@@ -35,6 +35,7 @@ class Notable(Result):
 
 class Drift(Result):
     model: str
+    verdict: str  # "drift", "no_drift" or "cannot_tell"
     drifted: bool
     summary: str
     count: int

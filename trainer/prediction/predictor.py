@@ -34,7 +34,7 @@ class Row:
     score: float | None = None
     error: str | None = None
     unsure: bool | None = None  # this and the next are None for a model without calibration
-    unfamiliar: bool | None = None
+    unfamiliar: bool | None = None  # also None where it cannot be told
     top: Ranking | None = None
     labels: list[str] | None = None  # only of a multi-label model
 
@@ -47,10 +47,7 @@ class Answer(NamedTuple):
     ids: list[int]  # of the classes that the image is given, the likeliest first
     confidence: float  # that all of that is right
     labels: list[str] | None  # their names, where the task lists them
-
-    @property
-    def unfamiliar(self) -> bool | None:
-        return None if self.strangeness is None else self.strangeness > 1
+    unfamiliar: bool | None
 
 
 class _Input(NamedTuple):
@@ -104,14 +101,19 @@ class Predictor:
         best = self._trained[np.argsort(-probabilities[self._trained], kind="stable")[:top]]
         chosen, (confidence,) = self.task.decide(probabilities[None], self._thresholds)
         ids = sorted(chosen.of_image(0), key=lambda id_: -probabilities[id_])
+        strangeness = unfamiliar = None
+        if self.calibration:
+            strangeness = float(self.calibration.familiarity.strangeness(features[None])[0])
+            unfamiliar = self.calibration.familiarity.is_unfamiliar(strangeness)
         return Answer(
             [(self.config.classes[id_], float(probabilities[id_])) for id_ in best],
             features,
             bool(self._threshold.is_unsure(confidence)) if self._threshold else None,
-            float(self.calibration.familiarity.strangeness(features[None])[0]) if self.calibration else None,
+            strangeness,
             ids,
             float(confidence),
             [self.config.classes[id_] for id_ in ids] if self.task.lists_labels else None,
+            unfamiliar,
         )
 
 

@@ -37,10 +37,11 @@ class Options(NamedTuple):
 
     def prediction(self, answer: "Answer", ids: Mapping[str, int]) -> dict[str, Any]:
         label, score = answer.ranking[0]
-        flags = {"labels": answer.labels, "unsure": answer.unsure, "unfamiliar": answer.unfamiliar}
-        found = {"label": label, "score": score} | {
-            name: flag for name, flag in flags.items() if flag is not None
-        }
+        found: dict[str, Any] = {"label": label, "score": score}
+        if answer.labels is not None:
+            found["labels"] = answer.labels
+        if answer.strangeness is not None:  # the model is calibrated, though a flag may still be null
+            found |= {"unsure": answer.unsure, "unfamiliar": answer.unfamiliar}
         listed = {label: score for label, score in answer.ranking if score >= self.least_score}
         if self.top:
             found["top"] = [{"label": label, "score": score} for label, score in listed.items()]
