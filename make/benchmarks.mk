@@ -1,6 +1,6 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
-	time-to-accuracy small-batches fixed-cost labels copies audit-scale production many-labels
+	time-to-accuracy small-batches fixed-cost labels copies audit-scale production many-labels error-rates
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -71,6 +71,9 @@ benchmark-many-entries: install
 
 benchmark-gate: install
 	$(BIN)/python -m benchmarks.gate_weeks $(OPTIONS)
+
+benchmark-error-rates: install
+	$(BIN)/python -m benchmarks.error_rates $(OPTIONS)
 
 faults: install
 	$(BIN)/python -m benchmarks.faults

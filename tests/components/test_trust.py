@@ -18,7 +18,7 @@ from tests.support import command
 from tests.support.colours import FOUR, Runs, draw, write_model
 from trainer.labels.sets import LabelSets
 from trainer.labels.single import SingleLabel, log_probabilities
-from trainer.prediction.trust import CALIBRATION, Calibration, Threshold, scores
+from trainer.prediction.trust import CALIBRATION, THRESHOLD, Calibration, Threshold, scores
 from trainer.prediction.trust.familiarity import Familiarity
 
 
@@ -69,6 +69,21 @@ def test_what_is_left_reaches_the_target_and_a_promise_is_the_binomial_bound(ans
     right = correct[~threshold.is_unsure(confidence)] > 0
     assert right.mean() >= target if threshold.score is not None else not len(right)
     assert threshold.promised == (stats.binom.cdf((~right).sum(), len(right), 1 - target) <= 0.05)
+
+
+def test_a_stored_threshold_that_promised_nothing_makes_no_answer_sure(tmp_path):
+    Threshold(target_precision=0.95, score=0.5, promised=False).save(str(tmp_path / THRESHOLD))
+    assert Threshold.of(str(tmp_path)).is_unsure(np.array([0.4, 1.0])).all()
+
+
+def test_a_shortfall_names_a_target_that_can_be_promised():
+    confidence, correct = np.linspace(0.5, 1, 100), np.arange(100) % 25 > 0
+    calibration = Calibration(None, None, confidence, correct, None)
+    assert calibrating.shortfall(calibration, scores.threshold_for(confidence, correct, 0.95)) == (
+        "The 100 validation images, of which 96.0% are answered rightly, do not show that any threshold reaches "
+        "target_precision=0.95. So every prediction is unsure. Improve the model or add validation images, "
+        "or set target_precision=0.85, which can be promised."
+    )
 
 
 def test_drift_is_quiet_on_more_of_the_same_and_fires_on_a_fifth_of_strangers_or_a_slight_shift():
@@ -124,10 +139,18 @@ def test_a_promoted_model_flags_doubtful_and_foreign_images_and_names_its_versio
     rows = list(csv.DictReader(io.StringIO(done.stdout)))
     assert all(row["unsure"] == row["unfamiliar"] == "true" for row in rows[:10])
     assert sum(row["unfamiliar"] == "true" for row in rows[10:]) <= 3
+    assert {row["unsure"] for row in rows} == {"true"}
+    assert (record.calibration.threshold, record.calibration.answered) == (None, 0)
+    assert '"unsure_below": 2.0' in Path(record.export, "export.json").read_text()
     assert {row["label"] for row in rows[10:]} == {"red"} and {row["label_2"] for row in rows[:10]} <= {
         "green",
         "blue",
     }
+
+    assert "or set target_precision=0.85, which can be promised" in record.calibration.summary
+    assert runs.run(target_precision=0.85).calibration.promised
+    unsure = [row.unsure for row in shardline.predict("default", "new", out="out").predictions]
+    assert all(unsure[:10]) and sum(unsure[10:]) <= 3
 
     assert runs.run(target_precision=0).outcome == "unchanged"
     result = shardline.predict("default", "new", out="out")
@@ -150,7 +173,7 @@ def test_a_rare_class_is_familiar_and_a_rejected_run_moves_the_champions_thresho
     champion = runs.run().model
     assert (
         sum(
-            row.unfamiliar
+            row.unfamiliar is True
             for row in shardline.predict(champion, draw("new", ["cyan"], 10, seed=1)).predictions
         )
         < 8
@@ -173,11 +196,15 @@ def test_a_damaged_calibration_is_named(tmp_path):
 
 def test_the_drift_command_and_the_next_runs_report(runs):
     runs.run()
-    assert not shardline.drift("default", draw("same", seed=1), out="out").drifted
+    # This model has three features, so it can show drift but not rule it out.
+    found = shardline.drift("default", draw("same", seed=1), out="out")
+    assert (found.verdict, found.drifted) == ("cannot_tell", False)
+    assert '<p class="note warn">Cannot tell' in Path(found.report).read_text()
     Path(draw("same", ["cyan"], 50, seed=1), "cyan/1-0.png").rename("same/cyan/<script>.png")
     Path("same/notes.txt").write_text("no picture")
     found = shardline.drift("default", "same", out="out")
-    assert found.drifted and found.count == 150 and 0.33 <= found.unfamiliar_fraction < 0.45
+    assert (found.verdict, found.drifted) == ("drift", True)
+    assert found.count == 150 and 0.33 <= found.unfamiliar_fraction < 0.45
     assert all("/cyan/" in item.path for item in found.strangest) and "/cyan/" in found.to_label[0].path
     assert len({item.path for item in found.to_label}) == 48 and found.unreadable[0].reason == "not an image"
     assert found.class_shares[0].share > 0.28 and "<script>" not in Path(found.report).read_text()
@@ -189,3 +216,12 @@ def test_the_drift_command_and_the_next_runs_report(runs):
     record = runs.run()
     assert record.drift.startswith("The images have drifted: 100% of 25 images")
     assert "The 25 images added since version 1" in Path(record.report).read_text()
+
+
+def test_the_run_report_is_not_green_for_a_few_new_images(runs):
+    runs.run()
+    draw(runs.data, per_class=2, seed=1)
+    runs.prepare()
+    assert (
+        '<p class="note warn">As that version sees them: Cannot tell' in Path(runs.run().report).read_text()
+    )
