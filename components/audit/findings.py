@@ -17,6 +17,8 @@ from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset
 from trainer.storage.documents import Document
 
+MOST_NAMED = 10  # classes in the summary
+
 
 class Flagged(BaseModel):
     path: str
@@ -45,6 +47,7 @@ class Findings(Document):
     outliers: list[Flagged]
     confused_classes: list[ConfusedClasses]
     leaked_test_images: list[str]
+    unjudged_classes: list[str] = []  # their labels may be wrong, though none is a suspect
 
     @property
     def summary(self) -> str:
@@ -60,7 +63,13 @@ class Findings(Document):
             for words, items in counts.items()
             if items
         ]
-        return f"{', '.join(found)}." if found else "Nothing found."
+        sentences = [f"{', '.join(found)}."] if found else []
+        if count := len(self.unjudged_classes):
+            names = ", ".join(self.unjudged_classes[:MOST_NAMED])
+            rest = f" and {count - MOST_NAMED:,} more" if count > MOST_NAMED else ""
+            classes = f"{count:,} classes" if count > 1 else "1 class"
+            sentences.append(f"The labels of {classes} could not be judged: {names}{rest}.")
+        return " ".join(sentences) or "Nothing found."
 
 
 def same_pixels(images: Images) -> np.ndarray:
@@ -105,6 +114,7 @@ def findings_of(images: Images, detected: Detected) -> Findings:
             score=round(float(score), 4),
         )
 
+    judged = {classes[id_] for id_ in np.flatnonzero(opinions.judged)}
     leaked = np.flatnonzero(with_copy_in_train(images, detected.copies) & (images.splits == TEST))
     return Findings(
         suspect_labels=[
@@ -121,6 +131,7 @@ def findings_of(images: Images, detected: Detected) -> Findings:
             for first, second, share in detected.confused
         ],
         leaked_test_images=[_printable(images.path(row)) for row in leaked.tolist()],
+        unjudged_classes=[name for name in images.dataset.class_counts() if name not in judged],
     )
 
 

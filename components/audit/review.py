@@ -73,6 +73,7 @@ def render(images: Images, detected: Detected, findings: Findings, corrections: 
         review=review,
         summary=findings.summary,
         confused=findings.confused_classes[:MOST_PAIRS],
+        unjudged=findings.unjudged_classes,
     )
 
 

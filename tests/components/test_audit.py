@@ -1,12 +1,17 @@
 """What the audit finds in vectors whose truth is known."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from components.audit import neighbours
+from components.audit import auditing, neighbours
 from components.audit.detection import detect
+from components.data.corrections import Corrections
+from components.data.data_report.browsing import Images
+from tests.support.image_sets import fill, prepared
 
 NO_PAIRS = np.empty((0, 2), np.int64)
 
@@ -81,3 +86,42 @@ def test_the_trees_find_copies_and_most_true_neighbours(monkeypatch):
     assert (found.rows[::100, 0] == np.arange(1, 3000, 100)).all()
     assert (found.rows[:, :, None] == exact.rows[:, None]).any(axis=2).mean() > 0.9
     assert (np.diff(np.sort(found.rows, axis=1)) > 0).all()
+
+
+def with_a_hidden_defect():
+    """280 good images, 60 with a plain defect, and 60 with one that shows in only a third of them."""
+    random, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [280, 60, 60])
+    looks = np.where(np.arange(400) >= 360, 0, labels)
+    return random.normal(size=(3, 64))[looks] + random.normal(size=(400, 64)), labels
+
+
+def test_a_class_that_is_mostly_missed_raises_no_suspect_while_the_others_do():
+    vectors, labels = with_a_hidden_defect()
+    labels[[0, 1, 280]] = 1, 1, 0
+    found = detect(vectors, labels, NO_PAIRS)
+    assert sorted(found.suspects.tolist()) == [0, 1, 280]
+    assert np.flatnonzero(~found.opinions.judged).tolist() == [2]
+
+
+@pytest.mark.parametrize("count", [25, 100, 500])
+@pytest.mark.parametrize("share", [0.2, 0.5])
+def test_vectors_that_show_nothing_judge_no_class(count, share):
+    for seed in range(10):
+        vectors = np.random.default_rng(seed).normal(size=(count, 64))
+        found = detect(vectors, (np.arange(count) < share * count).astype(int), NO_PAIRS)
+        assert not len(found.suspects) and not found.opinions.judged.any()
+
+
+def test_the_findings_and_the_page_name_the_classes_that_were_not_judged(tmp_path):
+    images = Images(prepared(fill(tmp_path / "images", {"good": 40, "dent": 20, "scratch": 20})).dataset)
+    vectors = np.random.default_rng(0).normal(size=(80, 64))
+    found = auditing.audit(images, vectors, Corrections(), str(tmp_path))
+    assert found.findings.unjudged_classes == ["dent", "good", "scratch"]
+    assert found.findings.summary.endswith(
+        "The labels of 3 classes could not be judged: dent, good, scratch."
+    )
+    assert "“dent”, “good”, “scratch”" in Path(found.review).read_text("utf-8")
+
+    vectors += np.random.default_rng(1).normal(size=(3, 64))[images.index["label"]]
+    found = auditing.audit(images, vectors, Corrections(), str(tmp_path))
+    assert found.findings.unjudged_classes == [] and "judged" not in Path(found.review).read_text("utf-8")

@@ -47,7 +47,18 @@ def test_labels_that_are_too_rare_or_do_not_show_raise_nothing():
     rare = np.zeros(600, bool)
     rare[:9] = True
     vectors = np.column_stack([vectors, 20 * (np.arange(600) < 8)])  # the ninth does not show it
-    assert not len(detected(vectors, np.column_stack([marks, unseen, rare])).suspects)
+    found = detected(vectors, np.column_stack([marks, unseen, rare]))
+    assert not len(found.suspects) and found.opinions.judged.tolist() == [True] * 4 + [False] * 4
+
+
+def test_a_label_that_shows_in_a_third_of_its_images_is_not_judged():
+    vectors, marks = drawn()
+    faint = np.arange(600) < 300
+    vectors[:100] += np.random.default_rng(1).normal(size=128)
+    vectors[-3:] = vectors[:3] + np.random.default_rng(2).normal(size=(3, 128))
+    marks[-3:] = marks[:3]
+    found = detected(vectors, np.column_stack([marks, faint]))
+    assert not len(found.suspects) and not found.opinions.judged[4]
 
 
 def test_copies_do_not_vouch_for_each_others_extra_label():

@@ -13,6 +13,10 @@ from trainer.data.dataset import Dataset
 
 class Opinions(Protocol):
     @property
+    def judged(self) -> np.ndarray:
+        """For each class, whether the embeddings show it. No suggestion adds or removes a class that they do not."""
+
+    @property
     def of_label(self) -> np.ndarray:
         """For each image, the probability that it is labelled rightly."""
 

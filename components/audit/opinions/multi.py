@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.audit.opinions.single import ASSUMED_WRONG, FOLDS, SHRINKAGE, Confusion, folds_of
+from components.audit.opinions.visibility import is_visible, weights_of
 from trainer.labels.multi import sigmoid
 from trainer.labels.sets import LabelSets
 
@@ -29,6 +30,7 @@ class Doubt(NamedTuple):
 
 class Opinions(NamedTuple):
     given: LabelSets
+    judged: np.ndarray  # for each label
     of_label: np.ndarray  # one less the image's greatest doubt; 1 unless it is a suspect
     as_example: np.ndarray
     doubts: dict[int, list[Doubt]]  # of the suspects
@@ -60,18 +62,21 @@ def opinions_on(
     class_count = int(given.ids.max(initial=0)) + 1
     folds, members = folds_of(given.rarest(class_count), units), given.images_by_class(class_count)
     unit_count = len(np.unique(units))
-    judged = {
+    common = {
         label: rows
         for label, rows in enumerate(members)
         if FEWEST_TO_JUDGE <= len(np.unique(units[rows])) <= unit_count - FEWEST_TO_JUDGE
         and np.bincount(folds[rows]).max() < len(rows)
     }
-    found = Opinions(given, np.ones(len(labels)), np.zeros(len(given.ids)), {})
-    cells = given.owners * class_count + given.ids
-    for label, scores in _out_of_fold(unit, folds, judged):
-        rows = judged[label]
-        odds = _log_odds_of_a_mistake(scores, rows)
+    found = Opinions(given, np.zeros(class_count, bool), np.ones(len(labels)), np.zeros(len(given.ids)), {})
+    cells, weights = given.owners * class_count + given.ids, weights_of(units)
+    for label, scores in _out_of_fold(unit, folds, common):
+        rows = common[label]
+        belongs, odds = _log_odds(scores, rows)
         found.as_example[np.searchsorted(cells, rows * class_count + label)] = -odds[rows]
+        found.judged[label] = _is_told_apart(belongs, rows, weights)
+        if not found.judged[label]:
+            continue
         for row in np.flatnonzero(odds > np.log(SUSPECT_DOUBT / (1 - SUSPECT_DOUBT))).tolist():
             chance = float(sigmoid(odds[row].astype(float)))
             found.doubts.setdefault(row, []).append(Doubt(label, chance))
@@ -79,6 +84,18 @@ def opinions_on(
     # An image with no other label shows this one most plainly.
     found.as_example[:] /= given.sizes[given.owners]
     return found
+
+
+def _is_told_apart(belongs: np.ndarray, marked: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether both the images with the label and those without it are recognised."""
+    # As if both sides were equally common, so that a label is not called invisible for being rare.
+    predicted = belongs > np.log(len(marked) / (len(belongs) - len(marked)))
+    has_label = np.zeros(len(belongs), bool)
+    has_label[marked] = True
+    return all(
+        is_visible(weights[side & (predicted == has_label)].sum(), weights[side].sum())
+        for side in (has_label, ~has_label)
+    )
 
 
 def _out_of_fold(
@@ -124,10 +141,10 @@ def _spreads_without(parts: list[np.ndarray]) -> Iterator[tuple[np.ndarray, np.n
         yield centre.astype(np.float32), inverse.astype(np.float32)
 
 
-def _log_odds_of_a_mistake(scores: np.ndarray, marked: np.ndarray) -> np.ndarray:
-    """That each image has the label wrongly, or lacks it wrongly.
+def _log_odds(scores: np.ndarray, marked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each image: that the label belongs on it, by its score alone; and that it has or lacks it wrongly.
 
-    The label that was given counts as evidence too. Else a rare label that the vectors do not show would be
+    In the second, the given label is evidence too. Else a rare label that the vectors do not show would be
     unlikely everywhere, and all of its images suspects.
     """
     others = np.delete(scores, marked)
@@ -137,7 +154,7 @@ def _log_odds_of_a_mistake(scores: np.ndarray, marked: np.ndarray) -> np.ndarray
     belongs = slope * scores + offset
     odds = belongs + float(np.log(missed / (1 - added)))
     odds[marked] = np.log(added / (1 - missed)) - belongs[marked]
-    return odds
+    return belongs, odds
 
 
 def _fitted(marked: np.ndarray, others: np.ndarray, missed: float, added: float) -> tuple[float, float]:

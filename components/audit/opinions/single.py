@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from components.audit.opinions.visibility import is_visible, weights_of
+
 FOLDS = 5
 SHRINKAGE = 0.35  # of the covariance, towards a sphere
 NEIGHBOURS_SAY = 0.2  # they see the parts of a class that lie far from its mean
@@ -25,9 +27,17 @@ class Confusion(NamedTuple):
     share: float
 
 
-class Opinions(NamedTuple):
+class _Answers(NamedTuple):
     of_label: np.ndarray  # the probability of the given label; 1 where its class is too small to judge by
-    rival: np.ndarray  # the likeliest other class
+    rival: np.ndarray  # the likeliest other class; the given one where there is no answer
+    of_rival: np.ndarray
+
+
+class Opinions(NamedTuple):
+    given: np.ndarray
+    judged: np.ndarray  # for each class
+    of_label: np.ndarray  # this and the rest are as in _Answers
+    rival: np.ndarray
     of_rival: np.ndarray
 
     @property
@@ -35,7 +45,8 @@ class Opinions(NamedTuple):
         return self.of_label
 
     def suspects(self) -> np.ndarray:
-        rows = np.flatnonzero(self.of_rival > SUSPECT_ODDS * self.of_label)
+        is_doubted = self.of_rival > SUSPECT_ODDS * self.of_label
+        rows = np.flatnonzero(is_doubted & self.judged[self.given] & self.judged[self.rival])
         return rows[np.argsort(self.of_label[rows], kind="stable")]
 
     def suggested(self, suspect: int) -> list[int]:
@@ -67,7 +78,18 @@ def opinions_on(unit: np.ndarray, labels: np.ndarray, units: np.ndarray, neighbo
     # Once more without the doubted images, unless their class would have too few left.
     trusted = 2 * first.of_label > first.of_rival
     trusted |= (np.bincount(labels, trusted) < FOLDS)[labels]
-    return _out_of_fold(unit, labels, folds, votes, trusted)
+    # The second pass chose its training images with the held-out labels, so only the first gives a fair recall.
+    return Opinions(
+        labels, _visible(first, labels, units), *_out_of_fold(unit, labels, folds, votes, trusted)
+    )
+
+
+def _visible(answers: _Answers, labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    weights, recognised = weights_of(units), (answers.of_label > answers.of_rival) & (answers.rival != labels)
+    counts = zip(np.bincount(labels, weights * recognised), np.bincount(labels, weights), strict=True)
+    visible = np.array([is_visible(*pair) for pair in counts])
+    # A blind classifier that always answers the commonest class recognises that one.
+    return visible if visible.sum() > 1 else np.zeros_like(visible)
 
 
 def folds_of(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
@@ -80,9 +102,9 @@ def folds_of(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 def _out_of_fold(
     unit: np.ndarray, labels: np.ndarray, folds: np.ndarray, votes: np.ndarray, trusted: np.ndarray
-) -> Opinions:
+) -> _Answers:
     class_count = int(labels.max()) + 1
-    found = Opinions(np.ones(len(labels)), labels.copy(), np.zeros(len(labels)))
+    found = _Answers(np.ones(len(labels)), labels.copy(), np.zeros(len(labels)))
     for fold in range(FOLDS):
         fitted, held = np.flatnonzero(trusted & (folds != fold)), np.flatnonzero(folds == fold)
         known = np.bincount(labels[fitted], minlength=class_count) >= FEWEST_TO_JUDGE_BY
