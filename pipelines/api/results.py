@@ -208,6 +208,7 @@ class Audit(Result):
     outliers: list[Outlier]
     confused_classes: list[ConfusedClasses]
     leaked_test_images: list[str]
+    unjudged_classes: list[str]
     report: str  # the review page
     data_report: str
     dataset: str
@@ -234,7 +235,7 @@ class Ranked(Result):
 
 
 class Prediction(Result):
-    """`unsure` and `unfamiliar` are None for a model that has no calibration."""
+    """`unsure` and `unfamiliar` are None where they cannot be told, as for a model that has no calibration."""
 
     path: str
     label: str | None
