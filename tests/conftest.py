@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -8,7 +9,8 @@ from hypothesis import settings
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ["CLOUDSDK_CONFIG"] = os.path.join(os.devnull, "gcloud")
 os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS", None)
-os.environ["HF_HUB_OFFLINE"] = "1"
+# Nor may a test reach a model hub, or weights that were fetched from one.
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": os.path.join(tempfile.gettempdir(), "shardline-no-hub")}
 # So that CPUs with and without bf16 compute alike. The tests of bf16 ask for it themselves.
 os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 # Tests run side by side, where threads that spin as they wait take the cores from each other.

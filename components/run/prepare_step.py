@@ -5,6 +5,7 @@ from typing import Any
 
 from components.data.listing import Listing
 from components.data.prepare import prepare
+from components.data.versions.convert import PASSING_FAULTS
 from components.history import trials
 from components.history.champion import shares_recipe
 from components.history.run_plan import Preparation, RunPlan
@@ -25,7 +26,6 @@ from trainer.workspace.job import Job
 # An epoch needs some 25 steps to learn in, and with under 32 images a step a device mostly waits for the others.
 IMAGES_FOR_A_DEVICE = 25 * 32
 MOST_UNREAD = 100
-UNOPENED = ("missing", "no permission to read it")
 
 
 def draft_job(plan: RunPlan, data: str) -> Job:
@@ -80,7 +80,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
             progress.warn(f"Training again, because {fault}.")
             job.key = digest(job.key, "again")
         try_on_cpu(job, dataset, device_count(settings))
-    unread = [reject.path for reject in prepared.rejected if reject.reason in UNOPENED]
+    unread = [reject.path for reject in prepared.rejected if reject.reason in PASSING_FAULTS]
     return _settle(plan, job, dataset.size, warnings, unread[:MOST_UNREAD]), storage.read_bytes(
         prepared.report
     )

@@ -85,7 +85,7 @@ def test_a_small_lossless_image_is_trained_on_with_the_detail_that_predict_will_
         model="test_resnet",
         code="none",
         pretrained=False,
-        epochs=5,
+        epochs=8,
         learning_rate=0.01,
         augment="none",
     )

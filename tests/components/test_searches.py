@@ -109,17 +109,16 @@ def test_what_a_passing_fault_cost_a_run_is_made_up_by_the_next(monkeypatch):
 
 def test_a_file_that_was_away_for_one_run_is_taken_by_the_next():
     typed = {"embedding_model": tiny_backbone("backbone"), "max_hours": 1e-6, "image_size": 32}
+    Path("elsewhere").mkdir()
+    Path("images/red/0-0.png").rename("elsewhere/kept.png")
+    Path("images/red/linked.png").symlink_to(Path("elsewhere/kept.png").absolute())
     plan = planned(**typed)
-    Path("images/red").rename("away")  # its files keep their stamps
-    Path("images/red").mkdir()
-    for file in sorted(Path("away").iterdir())[1:]:
-        Path("images/red", file.name).symlink_to(file.absolute())
+    Path("elsewhere").rename("unmounted")  # its file keeps its stamp
     prepare_run(plan)
     run(plan.job())
     evaluate.evaluate_run(plan, dsl.Metrics(), dsl.ClassificationMetrics())
     assert any("Left out 1 unreadable" in warning for warning in register_run(plan).warnings)
-    Path("images/red").rename("links")
-    Path("away").rename("images/red")
+    Path("unmounted").rename("elsewhere")
     again = planned(**typed)
     assert again and again.signature == plan.signature
 

@@ -28,15 +28,6 @@ from trainer.training.objectives.single import CrossEntropy
 from trainer.workspace.model_folder import Epoch, ModelFolder, Tried
 
 
-@pytest.fixture(autouse=True)
-def _no_hub(monkeypatch, tmp_path):
-    from huggingface_hub import constants
-
-    for name, value in (("HF_HUB_OFFLINE", "1"), ("HF_HUB_CACHE", str(tmp_path / "hub"))):
-        monkeypatch.setenv(name, value)
-        monkeypatch.setattr(constants, name, value)
-
-
 @pytest.fixture(scope="module")
 def auto(tmp_path_factory):
     backbone = tiny_backbone(tmp_path_factory.mktemp("backbone"))

@@ -13,6 +13,7 @@ ROWS_AT_ONCE = 2048
 NEAR_COPY = 0.3
 # In a small set the tenth nearest shows something else, and any two flowers of a kind would pass for copies.
 LONGEST_REACH = 0.5
+CHANCE = 0.02
 
 
 class Neighbours(NamedTuple):
@@ -50,9 +51,19 @@ def near_copies(neighbours: Neighbours) -> np.ndarray:
     reach = np.maximum(neighbours.distances[:, -1], np.median(neighbours.distances[:, -1]) / 3)
     reach = np.minimum(reach, LONGEST_REACH)
     shares = neighbours.distances / np.maximum(1e-12, np.minimum(reach[:, None], reach[neighbours.rows]))
-    rows, places = np.nonzero(shares < NEAR_COPY)
+    rows, places = np.nonzero(shares < min(NEAR_COPY, _by_chance(neighbours)))
     order = np.argsort(shares[rows, places], kind="stable")
     return np.column_stack([rows, neighbours.rows[rows, places]])[order]
+
+
+def _by_chance(neighbours: Neighbours) -> float:
+    """The share of the tenth nearest's distance within which CHANCE of all images have a neighbour anyway.
+
+    The fewer ways in which the images differ, the nearer they come by chance. That shows in how fast the distance
+    grows from the seventh neighbour to the tenth.
+    """
+    seventh, tenth = np.maximum(1e-12, neighbours.distances[:, [6, 9]].T)
+    return float((CHANCE / NEIGHBOURS) ** (np.median(np.log(tenth / seventh)) / np.log(10 / 7)))
 
 
 def _parts(unit: np.ndarray, rows: np.ndarray, random: np.random.Generator) -> Iterator[np.ndarray]:

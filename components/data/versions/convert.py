@@ -37,6 +37,9 @@ CHANGED = "changed after the run began; the next run takes it"
 DAMAGED = "damaged inside its archive; copy, download or make that again"
 SELF_LINK = "a link that leads back to itself"
 
+MISSING, FORBIDDEN = "missing", "no permission to read it"
+PASSING_FAULTS = (MISSING, FORBIDDEN, CHANGED)  # a loose file may be back, as it was, for the next run
+
 Render = Callable[[bytes], StoredImage]  # in place of the usual conversion
 
 
@@ -110,9 +113,9 @@ def loaded(source: Source) -> Source:
         data = storage.read_bytes(source.location)
         return source._replace(data=data) if _is_as_listed(source, data) else source._replace(fault=CHANGED)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return source._replace(fault="missing")
+        return source._replace(fault=MISSING)
     except PermissionError:
-        return source._replace(fault="no permission to read it")
+        return source._replace(fault=FORBIDDEN)
     except OSError as error:
         if error.errno != errno.ELOOP:
             raise
