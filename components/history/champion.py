@@ -18,7 +18,7 @@ from trainer.workspace.model_folder import ModelFolder, damage
 
 
 def standing_champion(registry: Registry) -> Version | None:
-    """An empty registry lets any model in, so one that has lost its versions is refused."""
+    """An empty registry lets a worse model in, so one that has lost its versions is refused."""
     champion = registry.champion()
     last = None if champion else last_finished(registry.workspace)
     if last is None or last.version is None:
