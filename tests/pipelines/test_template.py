@@ -46,7 +46,7 @@ def tasks(spec):
 def test_compiling_gives_the_same_bytes_and_says_when_it_has_no_images(tmp_path):
     shardline("compile")
     text = (tmp_path / "dist/pipeline.yaml").read_text()
-    assert text == compile_template(Deployment(default_gpu_build=True))
+    assert text.rpartition("# Shardline checksum")[0] == compile_template(Deployment(default_gpu_build=True))
     assert "Compiled without images" in text
 
 

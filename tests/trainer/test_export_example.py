@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.support import SAMPLES, needs_samples
 from trainer.networks import models
 from trainer.prediction.export import example
 from trainer.prediction.predictor import square_of
@@ -38,6 +39,13 @@ def test_print_colours_and_a_damaged_profile():
     grain(700, 600).convert("CMYK").save("print.jpg")
     grain(70, 60).save("odd.png", icc_profile=bytes(16) + b"RGB " + bytes(200))
     assert max(largest_gap("print.jpg"), largest_gap("odd.png")) <= 1
+
+
+@needs_samples
+def test_real_files_with_a_print_profile_and_with_a_transparent_grey():
+    assert largest_gap(next(SAMPLES.glob("formats/*/pil_sample_cmyk.jpg"))) <= 1
+    with pytest.raises(ValueError, match="transparency"):
+        largest_gap(next(SAMPLES.glob("formats/*/tbbn0g04.png")))
 
 
 def test_deep_greys_are_refused():

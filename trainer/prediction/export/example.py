@@ -18,6 +18,8 @@ def opened(path: str, rules: dict) -> Image.Image:
     with Image.open(path) as file:
         if file.mode.startswith(("I", "F")):
             raise ValueError("over 8 bits of grey; use `shardline predict` or `shardline serve`")
+        if file.format == "PNG" and "transparency" in file.info and file.tile[0][3] in ("L;2", "L;4"):
+            raise ValueError("Pillow misreads its transparency; use `shardline predict` or `shardline serve`")
         side = 4 * int(rules["image_size"] / rules["crop_fraction"])
         scale = min(1, side / min(file.size), 10 * side / max(file.size))
         short, long = sorted(max(1, round(length * scale)) for length in file.size)
