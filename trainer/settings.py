@@ -97,7 +97,11 @@ class Settings(BaseModel):
     train_list: str = _setting("data", "auto", "The file that lists the images to train on, or none.")
     validation_list: str = _setting("data", "auto", "The file that lists the validation images, or none.")
     test_list: str = _setting("data", "auto", "The file that lists the test images, or none.")
-    corrections: str = _setting("data", "none", "The review page's CSV of images to keep, relabel or drop.")
+    corrections: str = _setting(
+        "data",
+        "none",
+        "The review page's CSV of images to keep, relabel or drop. Decisions last; none, when typed, withdraws all.",
+    )
     image_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the image.")
     label_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the class.")
 

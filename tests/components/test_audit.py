@@ -125,3 +125,10 @@ def test_the_findings_and_the_page_name_the_classes_that_were_not_judged(tmp_pat
     vectors += np.random.default_rng(1).normal(size=(3, 64))[images.index["label"]]
     found = auditing.audit(images, vectors, Corrections(), str(tmp_path))
     assert found.findings.unjudged_classes == [] and "judged" not in Path(found.review).read_text("utf-8")
+
+
+def test_images_that_differ_in_few_ways_are_not_taken_for_copies():
+    vectors = np.random.default_rng(0).normal(size=(1000, 4))
+    vectors[1] = vectors[0] + 1e-4
+    copies = detect(vectors, np.arange(1000) % 2, np.empty((0, 2), np.int64)).copies
+    assert sorted(copies[0]) == [0, 1] and len(np.unique(copies)) < 40

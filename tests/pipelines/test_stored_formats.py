@@ -1,4 +1,4 @@
-"""Every format that tests/fixtures/v1 lacks must open in every later release. Never regenerate tests/fixtures/v2."""
+"""Every format that tests/fixtures/v1 lacks must open in every later release. Never regenerate v2 or v3."""
 
 import csv
 import functools
@@ -39,14 +39,16 @@ from tests.support.colours import outputs_of
 from tests.support.image_sets import contents, picture, prepared, put
 from tests.support.training import assert_same_weights, run
 from trainer import storage
+from trainer.auto import near_copies
 from trainer.data.dataset import Dataset
+from trainer.data.groups import ImageGroups, with_copy_in_train
 from trainer.data.loader import Loader
 from trainer.errors import CorruptDataError, InputError
 from trainer.launch.false_starts import Starts
 from trainer.prediction.classifier import Classifier
 from trainer.prediction.export.runtime import Runtime
 from trainer.prediction.predictor import Predictor
-from trainer.prediction.trust import Calibration
+from trainer.prediction.trust import Calibration, Threshold
 from trainer.session.checkpoint_file import Snapshot
 from trainer.workspace import Workspace, embeddings
 from trainer.workspace.failure import find_failure
@@ -88,6 +90,11 @@ def stored(*folders):
 @pytest.fixture
 def moved(tmp_path):
     return Path(shutil.copytree(FIXTURES / "v2", tmp_path / "v2"))
+
+
+@pytest.fixture
+def third(tmp_path):
+    return Path(shutil.copytree(FIXTURES / "v3", tmp_path / "v3"))
 
 
 def done_again(*_, **__):
@@ -139,10 +146,45 @@ def lost(then, now, place=""):
 
 def test_no_stored_value_is_lost_in_reading():
     """A renamed field that has a default would open without complaint."""
-    for file, header in stored(FIXTURES / "v2").items():
+    for file, header in stored(FIXTURES / "v2", FIXTURES / "v3").items():
         if file.suffix != ".safetensors":
             read = formats()[header["format"]].from_bytes(json.dumps(header).encode(), str(file))
-            assert set(lost(header, json.loads(read.to_bytes()))) <= {"/format_version"}, file
+            renamed = {
+                "/accuracy",
+                "/metrics/accuracy",
+                "/metrics/accuracy_interval/0",
+                "/metrics/accuracy_interval/1",
+            }
+            allowed = {"/format_version", *(renamed if "lights" in file.parts else ())}  # see the next test
+            if header["format"] == Threshold.FORMAT and not header["promised"]:
+                allowed.add("/score")
+            assert set(lost(header, json.loads(read.to_bytes()))) <= allowed, file
+
+
+def test_a_mean_average_precision_that_was_stored_as_accuracy_gets_its_own_name(moved):
+    past = PastRun(moved, "lights", "deployed")
+    then = json.loads((past.folder / "record.json").read_text())["metrics"]
+    now = past.record.metrics
+    assert (now.mean_average_precision, list(now.interval)) == (then["accuracy"], then["accuracy_interval"])
+    assert now.accuracy == then["exact_match"] != then["accuracy"]
+    [file] = [file for file, header in stored(moved).items() if header["format"] == Lineage.FORMAT]
+    lineage = Lineage.load(str(file))
+    assert (lineage.accuracy, lineage.mean_average_precision) == (None, then["accuracy"])
+
+
+def test_copies_and_typed_settings_open_as_they_were_stored(third):
+    past = PastRun(third, "scenes", "named")
+    images = Images(past.dataset)
+    leaked = {images.short_path(row) for row in np.flatnonzero(with_copy_in_train(past.dataset))}
+    assert leaked == {"val/a/mirrored.jpg", "test/b/saved-again.jpg"}
+    assert (
+        "epochs" in past.plan.settings.model_fields_set and "seed" not in past.plan.settings.model_fields_set
+    )
+    job = past.plan.job().model_copy(update={"output": past.workspace.location})
+    assert job.backbone.image_size and near_copies.stored(job) is not None
+    again = prepared(third / "scenes", third / "out", model_name="scenes")
+    assert (again.converted, again.dataset) == (0, past.dataset)
+    assert len(State.read(past.workspace.datasets)[0].edited_copies) >= 1
 
 
 def raise_version(file, version):
@@ -164,19 +206,20 @@ def scores_in(past, split):
     return assessor_for(past.dataset).scores_in_run(past.plan, outputs, split, "")
 
 
-def test_a_newer_version_of_each_format_is_refused(moved):
+def test_a_newer_version_of_each_format_is_refused(moved, third):
     lights = PastRun(moved, "lights", "deployed")
     readers = {
         "shardline.calibration": lambda file: Calibration.of(str(file.parent)),
         "shardline.checkpoint": lambda file: Snapshot.parse(file.read_bytes(), str(file)),
         "shardline.dataset-state": lambda file: State.read(str(file.parent)),
         "shardline.embeddings": lambda file: embeddings.gather(str(file.parent), np.ones(1, np.uint64)),
+        "shardline.groups": lambda file: ImageGroups.of(Dataset.open(file.parent)),
         "shardline.listing": lambda file: Listing.load(str(file)),
         "shardline.logits": lambda file: scores_in(lights, file.stem.partition("-")[2]),
         "shardline.sources": lambda file: Images(Dataset.open(file.parent)),
         "shardline.staged-chunk": lambda file: Catalogue(str(file.parent.parent), State(), ""),
     }
-    files = {header["format"]: file for file, header in stored(moved).items()}
+    files = {header["format"]: file for file, header in stored(third, moved).items()}
     assert files.keys() == formats().keys()
     del files["shardline.tar-index"]  # it is made again instead
     for name, file in files.items():
