@@ -63,6 +63,7 @@ def main() -> None:
                         image_size=SIZE,
                         workers=WORKERS,
                         min_crop_area=MIN_AREA,
+                        flip=True,
                     )
                 )
                 peer = rate(DataLoader(LooseFiles(loose), BATCH, shuffle=True, num_workers=WORKERS))

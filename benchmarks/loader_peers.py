@@ -11,7 +11,13 @@ EPOCHS = 1000
 def shardline(work, cache=False):
     from trainer.data.loader import batches
 
-    options = {"batch_size": BATCH, "image_size": SIZE, "workers": WORKERS, "min_crop_area": MIN_AREA}
+    options = {
+        "batch_size": BATCH,
+        "image_size": SIZE,
+        "workers": WORKERS,
+        "min_crop_area": MIN_AREA,
+        "flip": True,
+    }
     return (
         len(labels) for _, labels in batches(work["dataset"], "train", epochs=EPOCHS, cache=cache, **options)
     )

@@ -1,6 +1,6 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
-	time-to-accuracy small-batches fixed-cost labels copies audit-scale production many-labels error-rates
+	time-to-accuracy small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -39,6 +39,9 @@ benchmark-accuracy: install
 # DATA is class folders or a table of file names and classes, or several of these.
 benchmark-time-to-accuracy: install
 	$(BIN)/python -m benchmarks.time_to_accuracy $(NEED_DATA) $(OPTIONS)
+
+benchmark-augmentation: install
+	$(BIN)/python -m benchmarks.augmentation $(NEED_DATA) $(OPTIONS)
 
 benchmark-small-batches: install
 	$(BIN)/python -m benchmarks.small_batches $(NEED_PHOTOS) $(OPTIONS)

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.timed_prepare import photos_in, write_copies
 from components.data.versions import catalogue, convert, selection
+from components.data.versions.copies.details import DETAIL
 from components.data.versions.copies.likeness import LIKENESS
 from tests.support.image_sets import prepared
 
@@ -25,6 +26,7 @@ def seconds(data: Path, hashed: bool) -> float:
             patches.enter_context(
                 mock.patch.object(catalogue, "likenesses_of", lambda *_: np.empty(0, LIKENESS))
             )
+            patches.enter_context(mock.patch.object(catalogue, "details_of", lambda *_: np.empty(0, DETAIL)))
             patches.enter_context(
                 mock.patch.object(catalogue.Catalogue, "complete_likenesses", lambda _: None)
             )

@@ -48,7 +48,7 @@ def batches(
     cache: bool = False,
     seed: int = 0,
     min_crop_area: float = PHOTO_CROP_AREA,
-    flip: bool = True,
+    flip: bool = False,
     crop_fraction: float = CENTRE_CROP_FRACTION,
     fit: str = "crop",
 ) -> Iterator[Batch]:
