@@ -147,7 +147,7 @@ def _settle(
     if champion and champion.holds(evaluation.model, evaluation.weights_sha256):
         if champion.lineage is None or champion.lineage.run_id != plan.run_id:
             reason = f"The model is version {champion.version} itself, so there is nothing to register."
-            failed = [check.reason for check in verdict.checks if not check.passed]
+            failed = [check.text for check in verdict.checks if not check.passed]
             return ending("unchanged", champion, [reason, *failed], settled=True)
         # An earlier attempt of this step got this far, and may not have imported the evaluation.
         registry.add(champion.lineage, evaluation.metrics, plan.deployment)

@@ -162,6 +162,8 @@ class Runs:
 
         from components.evaluation.evaluate import evaluate_run
 
+        if blind and self.registry.champion() is None:  # the gate stops a first model that lacks a class
+            settings = {"max_class_drop": 1} | settings
         model = {"classes": self.dataset.classes, "blind": blind} | (model or {})
         plan = self.training(digest(self.dataset.manifest.fingerprint, repr(model)), **settings)
         write_model(plan.job().model, **model)
