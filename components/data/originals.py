@@ -15,7 +15,7 @@ from components.data.listing import LISTED, Listing, ListingHeader
 from components.data.sources import packed
 from components.data.versions.convert import sources_of
 from trainer import storage
-from trainer.data.dataset import Dataset, jpeg_of, local_copies
+from trainer.data.dataset import Dataset, jpeg_of
 from trainer.errors import InputError
 from trainer.host import machine
 from trainer.host.parallel import bounded_map
@@ -48,11 +48,9 @@ class Originals:
             if (data := self._read(int(listed[place]))) and columns.hash64(data) == image_id:
                 return function(data)
             self.stand_ins.add(image_id)
-            with (
-                local_copies([shards[shard]], folder=self.dataset.downloads) as (path,),
-                open(path, "rb") as file,
-            ):
-                return function(jpeg_of(os.pread(file.fileno(), length, offset), shards[shard], offset))
+            with storage.open_read(shards[shard]) as file:
+                file.seek(offset)
+                return function(jpeg_of(file.read(length), shards[shard], offset))
 
         is_remote = self._listing is not None and storage.is_bucket(self._listing.location(0))
         return bounded_map(of_file, range(len(rows)), PARALLEL_READS if is_remote else machine.cpu_count())

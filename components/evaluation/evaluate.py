@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from components.audit.auditing import Audit, audit
-from components.audit.vectors import vectors_of
+from components.audit.vectors import known_leaks, space_for, vectors_of
 from components.data import data_report
 from components.data.data_report.browsing import Images
 from components.data.originals import Originals
@@ -27,8 +27,9 @@ from components.history import trials
 from components.history.champion import standing_champion
 from components.history.run_plan import RunPlan
 from components.history.run_record import Evaluation, Leaks, Trust
+from components.jobs.auto_job import wants_backbone
 from components.registry import open_registry
-from components.verdict.gate import Verdict
+from components.verdict.gate import Check, Verdict
 from components.verdict.metrics import shortened
 from trainer import storage
 from trainer.data.dataset import Dataset
@@ -69,8 +70,9 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
         images, originals = Images(dataset), Originals(dataset)
         extras, assessor = _Extras(), assessor_for(dataset)
         split = trials.SPLIT if plan.settings.trial else SPLIT
-        audited = extras.attempt("audit", _audit, plan, folder, images)
-        leaked = audited.leaked if audited else with_copy_in_train(dataset)
+        space = extras.attempt("embeddings", _space, plan, folder, dataset)
+        audited = extras.attempt("audit", _audit, plan, space, images)
+        leaked = audited.leaked if audited else _leaks_without_audit(plan, folder, dataset, extras)
         calibration, answers = _calibrate_and_score(plan, folder, originals, split, leaked, extras)
         write_predictions(plan.file(PREDICTIONS), images, answers, leaked)
         sample = Sample.of(dataset, split, leaked)
@@ -81,6 +83,7 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
             registry = open_registry(plan.workspace, plan.project, plan.region)
             champion = standing_champion(registry)
             verdict, best_version = judge(plan, registry, champion, folder, originals, scores, sample)
+            verdict = _on_the_users_files(verdict, originals, sample)
         trust, warnings = _trust(plan, folder, calibration, scores, split)
         if verdict.passed and not plan.settings.trial:
             warnings += extras.attempt("export", ensure_export, folder, dataset) or []
@@ -123,7 +126,8 @@ def evaluate_run(plan: RunPlan, metrics: Any, confusion: Any) -> str:
                 count=dataset.count(split) - len(sample.rows),
                 accuracy_without=scores.standing.value if len(sample.rows) else None,
             ),
-            incomplete=bool(extras.warnings),
+            incomplete=bool(extras.warnings or originals.stand_ins),
+            lacks_backbone=space is None and wants_backbone(plan.settings),
             calibration=trust,
             drift=added.comparison.summary if added else "",
             export=export.folder_in(folder.location) if export.has_export(folder.location) else "",
@@ -152,10 +156,36 @@ def _calibrate_and_score(
     return calibration, {name: assessor.scores_in_run(plan, outputs, name, "Evaluating") for name in splits}
 
 
-def _audit(plan: RunPlan, model: ModelFolder, images: Images) -> Audit:
-    space = Space.of_model(model)
+def _space(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> Space | None:
+    """That of the model's training; or, where its backbone could not be fetched then, the one that has come since."""
+    if (space := Space.of_model(model)) or not wants_backbone(plan.settings):
+        return space
+    from trainer.networks.backbones import is_at_hand
+
+    if is_at_hand(plan.settings.embedding_model, plan.workspace.inputs):
+        return space_for(plan.settings, dataset, plan.workspace)
+    return None
+
+
+def _audit(plan: RunPlan, space: Space | None, images: Images) -> Audit:
     vectors = vectors_of(images, space, plan.workspace, plan.settings) if space else None
     return audit(images, vectors, plan.corrections(), plan.folder)
+
+
+def _leaks_without_audit(plan: RunPlan, model: ModelFolder, dataset: Dataset, extras: _Extras) -> np.ndarray:
+    leaked = extras.attempt("search for near copies", known_leaks, model, dataset, plan.workspace)
+    return with_copy_in_train(dataset) if leaked is None else leaked
+
+
+def _on_the_users_files(verdict: Verdict, originals: Originals, sample: Sample) -> Verdict:
+    ids = originals.dataset.index(sample.split)["image_id"][sample.rows]
+    if 2 * len(originals.stand_ins.intersection(ids.tolist())) > len(ids):
+        reason = (
+            "Most test files have been changed or removed since this run began, so what `predict` makes of them is "
+            "unknown. Run it again when the data is in place."
+        )
+        verdict.checks.append(Check(passed=False, inconclusive=True, reason=reason))
+    return verdict
 
 
 def _trust(

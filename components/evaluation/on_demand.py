@@ -55,9 +55,9 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
         update={"stored_size": rules.shorter_side, "background": rules.background}
     )
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
-        render = functools.partial(_square_without_loss, rules) if rules.resize == "pillow" else None
+        render = functools.partial(_square_without_loss, rules)
         dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers, render)
-        found = _assess_test_split(model, dataset, rejected, listing.warnings, are_squares=bool(render))
+        found = _assess_test_split(model, dataset, rejected, listing.warnings, are_squares=True)
         return found._replace(source=listing.source)
 
 
@@ -95,6 +95,10 @@ def _assess_test_split(
     classifier, originals = Classifier(model), Originals(dataset)
     workspace = Workspace(storage.parent(storage.parent(dataset.location)))
     sample = Sample.of(dataset, SPLIT, known_leaks(classifier.folder, dataset, workspace))
+    if not len(sample.rows):
+        raise InputError(
+            f"Every test image of {dataset.location} has a copy in train. Pass other labelled images."
+        )
     rows = np.arange(dataset.count(SPLIT))
     if originals.are_listed:
         batches = batches_of_files(classifier, originals, SPLIT, rows)

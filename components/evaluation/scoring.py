@@ -71,7 +71,7 @@ def batches_for(
 
     rules, workers = classifier.config.preprocessing, machine.cpu_count() // CORES_FOR_EACH_WORKER
     if are_squares:
-        rules = rules.model_copy(update={"fit": "squash"})
+        rules = rules.model_copy(update={"fit": "squash", "resize": "pillow"})
     with Loader(dataset, [split], classifier.batch_size, rules.image_size, workers, False, rows) as loader:
         for images, _ in loader.read(loader.shown(rows, rules)):
             yield images.numpy()

@@ -49,6 +49,7 @@ class RunPlan(Document):
     signature: str  # of data, settings and code: a finished run with the same one makes this run needless
     recipe: str = ""  # of all but the images that shapes a model
     force_token: str = ""
+    repeats: int = 0  # how many runs in a row, this one included, have made up for an incomplete one
     warnings: list[str] = []
 
     @classmethod

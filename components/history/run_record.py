@@ -55,6 +55,7 @@ class Appendix(BaseModel):
     drift: str = ""  # of the images added since the champion, in a line
     export: str = ""
     incomplete: bool = False  # a passing fault cost it some of these, so the next run judges the model again
+    lacks_backbone: bool = False  # it could not be fetched, so the audit had no embeddings
 
     def appendix(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in Appendix.model_fields}
@@ -151,7 +152,13 @@ class RunRecord(_Findings):
 
     def result(self) -> dict[str, Any]:
         """What `run --json` prints. With many classes it is far too large for a step's output."""
-        left_out = {"signature": True, "workspace": True, "settled": True, "training": {"epochs", "lineup"}}
+        left_out = {
+            "signature": True,
+            "workspace": True,
+            "settled": True,
+            "lacks_backbone": True,
+            "training": {"epochs", "lineup"},
+        }
         result = self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
         if metrics := self.metrics or self.validation:
             result |= {name: under_own_name(result[name], metrics.MEASURE) for name in ("training", "leaks")}

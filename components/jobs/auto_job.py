@@ -75,16 +75,23 @@ def with_lineup(
     return job.model_copy(update={"key": key, "lineup": lineup.candidates})
 
 
+def wants_backbone(settings: Settings) -> bool:
+    """A model that needs no published weights fetches no backbone unasked."""
+    is_published = settings.pretrained and settings.initial_weights == "none" and ":" not in settings.model
+    return is_published or "embedding_model" in settings.model_fields_set
+
+
+def can_fetch_backbone(settings: Settings, workspace: Workspace) -> bool:
+    return _backbone(settings, workspace.inputs)[0] is not None
+
+
 def with_backbone(job: Job, warn: Callable[[str], None]) -> Job:
-    """For a named model. One that needs no published weights fetches no backbone unasked."""
-    settings = job.settings
-    if "embedding_model" not in settings.model_fields_set and not (
-        settings.pretrained and settings.initial_weights == "none" and ":" not in settings.model
-    ):
+    """For a named model."""
+    if not wants_backbone(settings := job.settings):
         return job
     backbone, faults = _backbone(settings, Workspace(job.output).inputs)
     for said in faults:
-        warn(f"The audit can look for copies only by their hashes. {said}")
+        warn(f"The audit can look for copies only by their hashes, and the next run tries again. {said}")
     return job.model_copy(update={"backbone": backbone and on_backbone(backbone_for(settings), backbone)})
 
 

@@ -131,11 +131,12 @@ def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:
     """Finds a model that cannot be built, loaded or run, while that still costs nothing."""
     import torch
 
+    from trainer.auto.contest import job_of
     from trainer.networks import models, weights
 
+    if job.backbone:
+        try_on_cpu(job_of(job, job.backbone), dataset, devices)
     if job.lineup:
-        from trainer.auto.contest import job_of
-
         # The fine-tuned backbone is the linear candidate's network.
         for candidate in job.lineup:
             if candidate.kind != "backbone":

@@ -18,6 +18,7 @@ from components.history import trials
 from components.history.champion import inspect_champion, with_champions_task
 from components.history.run_plan import Preparation, RunPlan
 from components.history.run_record import RunRecord, last_finished, now, record_unchanged
+from components.jobs.auto_job import can_fetch_backbone
 from components.jobs.model_names import check_model
 from components.jobs.own_records import OwnRecords
 from components.jobs.training_job import store_code, training_key, unused_force_token
@@ -34,6 +35,8 @@ from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
 from trainer.workspace import CORRECTIONS, LISTING, PLAN, PREPARATION, Workspace, model_folder
+
+MOST_REPEATS = 3  # a fault that outlasts these is not a passing one, and each starts the training machines
 
 
 def code_version(deployment: Deployment | None = None) -> str:
@@ -171,16 +174,26 @@ def _plan_images(plan: RunPlan, found: listings.Listing) -> bool:
     last = last_finished(plan.workspace)
     # Not this run's id: a forced run that is cut short and started again should continue.
     plan.force_token = f"after {last.run_id if last else 'nothing'}" if settings.force else ""
-    if settings.force or last is None or not _is_last_word(plan, last):
+    if settings.force or last is None or last.signature != plan.signature:
+        return True
+    if last.incomplete and (repeats := _repeats_of(plan.workspace, last)) < MOST_REPEATS:
+        plan.repeats = repeats + 1
+        return True
+    if not _is_last_word(plan, last):
         return True
     plan.warnings += found.warnings  # otherwise the prepare step gives them
     record_unchanged(plan, last)
     return False
 
 
+def _repeats_of(workspace: Workspace, record: RunRecord) -> int:
+    plan = RunPlan.find(storage.join(workspace.run(record.run_id), PLAN))
+    return plan.repeats if plan else 0
+
+
 def _is_last_word(plan: RunPlan, last: RunRecord) -> bool:
     """Not when it ran on less than today's budget, or lost something to a fault that has passed."""
-    if last.signature != plan.signature or last.incomplete:
+    if last.lacks_backbone and can_fetch_backbone(plan.settings, plan.workspace):
         return False
     preparation = Preparation.find(storage.join(storage.parent(last.report), PREPARATION))
     if preparation and any(map(_can_open, preparation.unread)):

@@ -26,6 +26,7 @@ SMALL_TEST_SPLIT = 100
 CONFIDENCE_STEP = 0.05
 # Weekly tries reach the usual confidence by luck about once a year, and this one hardly ever.
 BEYOND_LUCK = 0.999
+FEWEST_LOSSLESS, HARMLESS_LOSS = 50, 0.005
 USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
 NOTICEABLE_GAIN = 0.03
 # For each measure: what stands before its figures, and the figure of a single class.
@@ -219,8 +220,9 @@ def _floor(standing: Standing, min_accuracy: float) -> Check:
         return Check(
             passed=False,
             inconclusive=True,
-            reason="There are no test images, so the model's accuracy is unknown. Add images; test_fraction "
-            f"sets the share of new ones that are held out. Or promote the model untested with {BY_HAND}.",
+            reason="There are no test images, or only copies of training images, so the model's accuracy is "
+            f"unknown. Add other images; test_fraction sets the share of new ones that are held out. "
+            f"Or promote the model untested with {BY_HAND}.",
         )
     passed = accuracy >= min_accuracy
     return Check(
@@ -371,7 +373,7 @@ def _against_best(with_best: Comparison, best: Best, settings: Settings) -> str:
         finding = "Too few test images can be compared with"
     elif margin == "auto":
         needed = min(0.5 + CONFIDENCE_STEP * best.promotions, settings.confidence)
-        if _is_ahead(with_best, needed):
+        if _is_ahead(with_best, needed) or _is_harmless(with_best):
             return ""
         finding = f"So that small losses do not add up, the gate must be {needed:.0%} sure that it beats"
     elif with_best.lower > -margin:
@@ -383,6 +385,14 @@ def _against_best(with_best: Comparison, best: Best, settings: Settings) -> str:
         f"{with_best.champion_accuracy:.2%} on {with_best.count:,} images. Add test images, or promote the model "
         f"with {BY_HAND}."
     )
+
+
+def _is_harmless(comparison: Comparison) -> bool:
+    """Near the ceiling no model can show a lead, and new data must still get through."""
+    if comparison.accuracy < comparison.champion_accuracy:
+        return False
+    loses_none = not comparison.losses and (comparison.count >= FEWEST_LOSSLESS or comparison.accuracy == 1)
+    return loses_none or comparison.lower > -HARMLESS_LOSS
 
 
 def _is_ahead(comparison: Comparison, confidence: float) -> bool:

@@ -26,7 +26,11 @@ def lost_outright(
     found = {}
     for id_ in np.flatnonzero((hits == 0) & (champion_hits > limit * counts)).tolist():
         lost, count = int(champion_hits[id_]), int(counts[id_])
-        if round(hypergeometric_tail(lost, count, lost, 2 * count), 12) <= level:
+        chance = hypergeometric_tail(lost, count, lost, 2 * count)
+        if lost == count:
+            # All right to none is likeliest at a recall of one half, where only every other class shows as weak.
+            chance = min(chance, 2 * 0.25**count)
+        if round(chance, 12) <= level:
             found[id_] = lost
     return found
 

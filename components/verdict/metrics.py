@@ -63,15 +63,16 @@ class Scores:
 
     @property
     def standing(self) -> Standing:
-        counts, accuracy = np.bincount(self.labels, minlength=len(self.classes)), _mean(self.correct)
+        distinct = self if self.repeats is None else self.take(np.flatnonzero(~self.repeats))
+        counts, accuracy = np.bincount(distinct.labels, minlength=len(self.classes)), _mean(self.correct)
         tested = {self.classes[id_] for id_ in np.flatnonzero(counts)}
-        hits = np.bincount(self.labels[self.correct], minlength=len(self.classes))
+        hits = np.bincount(distinct.labels[distinct.correct], minlength=len(self.classes))
         return Standing(
             Metrics.MEASURE,
             len(self.labels),
             int((self.predicted == NO_ANSWER).sum()),
             accuracy,
-            accuracy_interval(accuracy, distinct_among(len(self.labels), self.repeats)),
+            accuracy_interval(accuracy, len(distinct.labels)),
             tested,
             most_first(self.classes, np.where(hits, 0, counts)),
             weak_classes(hits, counts),

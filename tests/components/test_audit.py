@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from components.audit import auditing, neighbours
+from components.audit import auditing
 from components.audit.detection import detect
 from components.data.corrections import Corrections
 from components.data.data_report.browsing import Images
 from tests.support.image_sets import fill, prepared
+from trainer.data import neighbours
 
 NO_PAIRS = np.empty((0, 2), np.int64)
 

@@ -166,7 +166,7 @@ def test_a_champion_of_the_first_release_can_be_refreshed(runs, tmp_path):
     assert runs.registry.champion().lineage.best_version == 1
 
 
-def test_a_champion_that_todays_background_harms_is_not_replaced_by_a_worse_model(
+def test_a_champion_keeps_its_own_background_and_is_not_replaced_by_a_worse_model(
     runs, tmp_path, monkeypatch
 ):
     for file in (
@@ -180,7 +180,7 @@ def test_a_champion_that_todays_background_harms_is_not_replaced_by_a_worse_mode
     runs.prepare(background="#00ffff")
     monkeypatch.setitem(COLOURS, "yellow", COLOURS["cyan"])
     worse = runs.run(["green"])
-    assert worse.outcome == "rejected" and "on #ffff00" in worse.reasons[0]
+    assert worse.outcome == "rejected" and "against the champion's 100.00%" in " ".join(worse.reasons)
     assert runs.run().outcome == "promoted"
 
 

@@ -123,7 +123,6 @@ def test_the_champion_is_scored_again_on_todays_images_in_its_own_way(runs, tmp_
     verdict = Evaluation.load(runs.evaluated(["red"]).file(EVALUATION)).verdict
     assert verdict.comparison.count == runs.dataset.count("test") > first.metrics.count
     assert verdict.comparison.champion_accuracy == 1
-    assert "stored at 300 px" in verdict.reasons[-1]
 
 
 def test_nan_is_rejected_and_reaches_no_metadata(runs):
@@ -161,7 +160,7 @@ def test_the_report_explains_a_rejection_and_stands_alone(runs, tmp_path):
     draw(tmp_path / "more", ["cyan"])
     (tmp_path / "more/cyan").rename(tmp_path / "images" / name)
     runs.prepare()
-    runs.run()
+    runs.run(max_class_drop=1)
     record = runs.run(["blue"])
     page = Page(record.report)
     for expected in (

@@ -27,7 +27,7 @@ def runs(tmp_path):
 
 
 def test_the_example_and_the_server_give_pytorchs_answers_without_it(runs):
-    record = runs.run(model={"untrained": ["blue"]})
+    record = runs.run(model={"untrained": ["blue"]}, max_class_drop=1)
     files = sorted(map(str, Path(draw("new", per_class=2, seed=1)).rglob("*.png")))
     made = command_line("export", "default", "--runs", "out", "--out", "onnx")
     assert (made["agreement"], made["checked_images"], made["warnings"]) == (1, 40, [])

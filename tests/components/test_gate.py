@@ -126,6 +126,25 @@ def test_a_class_that_is_lost_outright_stops_a_model_that_gains_elsewhere(others
     assert verdict(model, champion, max_class_drop=1).passed
 
 
+def test_many_weak_classes_do_not_hide_a_lost_one():
+    weak = [(2, 5)] * 25
+    result = verdict(with_hits((0, 5), *weak, (400, 400)), with_hits((5, 5), *weak, (300, 400)))
+    assert not result.passed and "'c0' went from 5 of 5 right to none" in result.reasons[0]
+
+
+@pytest.mark.parametrize("images", [10, 250])
+def test_new_data_keeps_reaching_a_model_at_the_ceiling(images):
+    perfect = with_hits((images, images), (images, images))
+    best = Best(1, perfect, np.zeros(2 * images, bool), 20)
+    assert verdict(perfect, perfect, past=Past({}, True, best)).passed
+
+
+def test_one_picture_saved_many_times_does_not_show_a_class_unlearnt():
+    model = with_hits((0, 5), (50, 50), (50, 50))
+    repeats = (model.labels == 0) & (np.cumsum(model.labels == 0) > 1)
+    assert not verdict(model, None).passed and verdict(model.take(np.arange(105), repeats), None).passed
+
+
 def test_classes_that_are_lost_together_do_not_hide_each_other():
     champion, model = with_hits(*[(5, 5)] * 30, (1, 400)), with_hits(*[(0, 5)] * 30, (400, 400))
     assert sum(change.dropped for change in verdict(model, champion).comparison.per_class) == 30
@@ -360,12 +379,15 @@ def test_each_promotion_since_the_best_version_asks_for_a_surer_lead_over_it():
     champion = with_hits((45, 50), (45, 50))
 
     def passes(hits, best_hits, promotions):
-        best = Best(4, with_hits(*[(best_hits, 50)] * 2), np.zeros(100, bool), promotions)
-        return verdict(with_hits((hits, 50), (45, 50)), champion, past=Past({}, True, best)).passed
+        # The best version gets one image right that the others miss, so replacing it is not plainly harmless.
+        best = with_hits(*[(best_hits, 50)] * 2)
+        best.predicted[[0, 99]] = 1
+        past = Past({}, True, Best(4, best, np.zeros(100, bool), promotions))
+        return verdict(with_hits((hits, 50), (45, 50)), champion, past=past).passed
 
-    assert [passes(46, 45, promotions) for promotions in (1, 4, 5)] == [True, True, False]
+    assert [passes(46, 45, promotions) for promotions in (1, 3, 4)] == [True, True, False]
     assert not passes(45, 45, 1) and not passes(46, 46, 1)
-    assert passes(50, 45, 100)
+    assert passes(50, 45, 8)
     assert not passes(50, 49, 1)  # five images won from the champion, and three behind the best
 
 

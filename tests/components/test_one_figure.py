@@ -14,7 +14,7 @@ from components.evaluation.evaluate import evaluate_run
 from components.evaluation.on_demand import evaluate_model
 from components.history.run_record import Evaluation
 from tests.support.backbones import write_timm_model
-from tests.support.colours import Runs
+from tests.support.colours import Runs, draw
 from tests.support.image_sets import contents, picture, prepared, put
 from tests.support.training import train
 from trainer.data import records
@@ -70,6 +70,18 @@ def test_a_file_that_changes_during_training_is_not_scored_in_its_new_form(tmp_p
     assert any(
         warning.startswith("2 file(s) have been changed or removed") for warning in evaluation.warnings
     )
+
+
+def test_nothing_is_promoted_or_remembered_on_stored_copies_alone(tmp_path):
+    runs = Runs(tmp_path / "out", draw(tmp_path / "images"))
+    Path("images").rename("unmounted")
+    without = runs.run()
+    assert (without.outcome, without.incomplete) == ("rejected", True)
+    assert without.reasons[0].startswith("Cannot tell: Most test files") and not list(
+        Path("out").rglob("answers/*")
+    )
+    Path("unmounted").rename("images")
+    assert runs.run().outcome == "promoted"
 
 
 def test_a_small_lossless_image_is_trained_on_with_the_detail_that_predict_will_see():

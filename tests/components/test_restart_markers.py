@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from components.data.versions.state import STATE, State
-from components.evaluation import on_demand
 from tests.support import CHECKOUT
 from tests.support.colours import write_model
 from tests.support.image_sets import contents, fill, prepared
@@ -15,7 +14,7 @@ from trainer.data.decoding.regions import RESTART_AT_EVERY_BLOCK
 from trainer.data.loader import batches
 from trainer.networks import models
 from trainer.prediction.predictor import Predictor
-from trainer.settings import Settings, parse_settings
+from trainer.settings import parse_settings
 
 DATASETS = "out/image-classifier/datasets"
 
@@ -48,9 +47,11 @@ def test_a_new_workspace_has_markers_for_good(state_lost):
 
 
 @pytest.mark.parametrize("out", ["out", "new"])
-def test_prediction_and_scoring_see_the_stored_pixels(released, out, monkeypatch):
+def test_prediction_sees_the_stored_pixels(released, out):
     dataset = prepared("images", out).dataset
-    config = models.describe_for(parse_settings({"model": "test_resnet", "image_size": 16}), dataset)
+    config = models.describe_for(
+        parse_settings({"model": "test_resnet", "image_size": 16, "fit": "crop"}), dataset
+    )
     model = write_model(
         Path("model"), dataset.classes, preprocessing=config.preprocessing.model_dump() | {"resize": "opencv"}
     )
@@ -61,13 +62,3 @@ def test_prediction_and_scoring_see_the_stored_pixels(released, out, monkeypatch
     assert np.array_equal(
         Predictor(model).square(Path("images", name).read_bytes()), images[0].permute(1, 2, 0)
     )
-
-    scored, assess = [], on_demand._assess_test_split
-
-    def spy(model, dataset, *rest, **named):
-        scored.append(RESTART_AT_EVERY_BLOCK in Path(dataset.shard_locations("test")[0]).read_bytes())
-        return assess(model, dataset, *rest, **named)
-
-    monkeypatch.setattr(on_demand, "_assess_test_split", spy)
-    on_demand.assess(model, "images", Settings())
-    assert scored == [out == "new"]

@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import constants
 from kfp import dsl
@@ -105,6 +106,25 @@ def test_what_a_passing_fault_cost_a_run_is_made_up_by_the_next(monkeypatch):
         assert (search().outcome, search().export) == ("promoted", "")
     again = search()
     assert (again.outcome, Path(again.export, "model.onnx").exists(), search()) == ("unchanged", True, None)
+
+
+def test_a_lasting_fault_does_not_start_the_machines_for_ever(monkeypatch):
+    monkeypatch.setattr(evaluate, "ensure_export", lambda *_: np.empty(1 << 60))
+    search = functools.partial(whole_run, embedding_model=tiny_backbone("backbone"), max_hours=1e-6)
+    assert [search() is None for _ in range(5)] == [False] * 4 + [True]
+
+
+def test_a_named_model_gets_its_audit_when_the_hub_is_back_and_then_starts_warm(monkeypatch):
+    plant_resnet(WORKSPACE)
+    named = functools.partial(whole_run, model="resnet18", epochs=3, warm_start=True)
+    first = named()
+    assert (first.outcome, "could not be judged" in first.audit, named()) == ("promoted", True, None)
+    folder = tiny_backbone("published")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, file: f"{folder}/{file}")
+    again = named()
+    assert (again.model, "could not be judged" in again.audit, named()) == (first.model, False, None)
+    draw("images", per_class=5, seed=1)
+    assert named().model != first.model
 
 
 def test_a_file_that_was_away_for_one_run_is_taken_by_the_next():

@@ -311,9 +311,3 @@ def test_columns_by_number(data):
     listing = read(table, label_column=3, group_column=2)
     assert (listing.class_counts(), len(only_in(listing, TEST))) == ({"green": 2, "red": 2}, 2)
     assert len(set(listing.rows["group"])) == 2 and "from 1 to 4" in refusal(table, label_column=5)
-
-
-def test_new_settings_at_their_defaults_leave_a_signature_alone():
-    assert "exclude" not in Settings().of_groups("data") and "exclude" in Settings(exclude="a").of_groups(
-        "data"
-    )

@@ -104,7 +104,7 @@ def test_the_bare_plan_step_has_the_defaults_of_the_shipped_one():
     declared = steps.plan.component_spec.inputs
     assert (declared["project"].default, declared["epochs"].default) == (
         placeholders.PROJECT,
-        Settings().epochs,
+        graph.image_classifier(Deployment()).component_spec.inputs["epochs"].default,
     )
     assert "{{" not in inspect.getsource(steps.plan.python_func)
     for name, kind in (graph.form_fields(False) | graph.form_fields(True)).items():

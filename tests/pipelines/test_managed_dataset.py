@@ -62,7 +62,9 @@ def test_a_run_is_unchanged_until_a_label_changes(datasets, cli, monkeypatch):
 
     first, changed = planned("first")
     assert changed and first.data == NAME
-    monkeypatch.setattr(plan, "last_finished", lambda _: SimpleNamespace(signature=first.signature))
+    last = SimpleNamespace(signature=first.signature, incomplete=False)
+    monkeypatch.setattr(plan, "last_finished", lambda _: last)
+    monkeypatch.setattr(plan, "_is_last_word", lambda *_: True)
     monkeypatch.setattr(plan, "record_unchanged", lambda *_: None)
     datasets.labels[put(BUCKET, "photos/new.jpg")] = None
     second, changed = planned("second")

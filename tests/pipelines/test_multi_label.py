@@ -43,7 +43,7 @@ def test_two_replicas_give_one_processs_weights_and_so_does_a_killed_run(lights)
     shared = training.train(lights.location, "shared", job.settings)
     assert shared["world_size"] == 2
     assert_same_weights(alone, shared["model"], tolerance=1e-4)
-    assert shared["epochs"][-1]["validation_accuracy"] == pytest.approx(
+    assert shared["epochs"][-1]["validation_mean_average_precision"] == pytest.approx(
         alone.completion.training.epochs[-1].validation_accuracy, abs=0.02
     )
     with pytest.raises(AssertionError):
@@ -124,9 +124,12 @@ def test_warm_starts_are_judged_against_the_champion(tmp_path):
     from kfp import dsl
 
     from components.evaluation.evaluate import evaluate_run
+    from components.registry import open_registry
     from components.run.prepare_step import prepare_run
-    from components.run.register import register_run
+    from components.run.register import promote_run, register_run
+    from pipelines.api.runs import list_runs
     from tests.support.training import TINY
+    from trainer.workspace import Workspace
 
     table = str(draw_lights("images", 160)[0])
 
@@ -139,10 +142,17 @@ def test_warm_starts_are_judged_against_the_champion(tmp_path):
         return register_run(plan)
 
     first = whole_run("first", epochs=1, learning_rate=1e-9)
+    assert first.outcome == "rejected"
+    promote_run(open_registry(Workspace(first.workspace), "", ""), "first")
     better = whole_run("better", epochs=6, learning_rate=0.02, warm_start=True)
-    assert (first.outcome, better.outcome) == ("promoted", "promoted") and any(
+    assert better.outcome == "promoted" and any(
         "Better than the champion: mAP" in reason for reason in better.reasons
     )
+    result, figure = better.result(), better.metrics.mean_average_precision
+    assert result["metrics"]["accuracy"] == result["metrics"]["exact_match"] != figure
+    listed = list_runs(str(tmp_path / "out")).runs[-1]
+    assert (listed.test_accuracy, listed.test_mean_average_precision) == (better.metrics.exact_match, figure)
+    assert listed.validation_accuracy is None is not listed.validation_mean_average_precision
     same = whole_run("same", epochs=1, learning_rate=1e-9, warm_start=True)
     assert_same_weights(better.model, same.model, 1e-5)
     assert same.outcome == "rejected" and same.reasons[0].startswith("Tied")

@@ -28,7 +28,7 @@ def printed(*arguments):
 def test_every_kind_of_run_stands_beside_the_others(tmp_path, request, in_bucket):
     out = request.getfixturevalue("bucket") if in_bucket else str(tmp_path / "out")
     runs = Runs(out, draw(tmp_path / "images"))
-    runs.run(["red"])
+    runs.run()
     runs.run(["red", "blue"], epochs=2)
     runs.run(trial=True, flip=False)
     record_failure(runs.training("a").folder, InputError("The loss is not a number."))
@@ -41,15 +41,15 @@ def test_every_kind_of_run_stands_beside_the_others(tmp_path, request, in_bucket
     expected = ["promoted", "rejected", "trial", "failed", "unfinished", "unreadable", "failed"]
     assert outcomes == dict(zip([f"run-{n}" for n in (1, 2, 3, 4, 5, 6, 17)], expected, strict=True))
     assert [(run.settings, run.validation_accuracy, run.test_accuracy) for run in listed.runs[:3]] == [
-        ({"epochs": 10, "flip": True}, 1 - 0.5 / 3, 0.75),
-        ({"epochs": 2, "flip": True}, 1 - 0.5 / 3, 0.5),
+        ({"epochs": 10, "flip": "auto"}, 1 - 0.5 / 3, 1),
+        ({"epochs": 2, "flip": "auto"}, 1 - 0.5 / 3, 0.5),
         ({"epochs": 10, "flip": False}, 1, None),
     ]
     assert listed.runs[0].seconds > 0
     assert json.loads(printed("list", "--out", out, "--json")) == listed.model_dump()
     header, _, second, *_ = map(str.split, printed("list", "--out", out).splitlines())
     assert header[-2:] == ["epochs", "flip"]
-    assert (second[3:6], second[-2:]) == (["rejected", "83.33%", "50.00%"], ["2", "true"])
+    assert (second[3:6], second[-2:]) == (["rejected", "83.33%", "50.00%"], ["2", "auto"])
 
     assert "The loss is not a number." in printed("show", "n-4", "--out", out)
     assert printed("show", "run-1", "run-2", "--out", out).splitlines()[-1].split() == ["epochs", "10", "2"]

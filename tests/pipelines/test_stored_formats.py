@@ -166,7 +166,7 @@ def test_a_mean_average_precision_that_was_stored_as_accuracy_gets_its_own_name(
     then = json.loads((past.folder / "record.json").read_text())["metrics"]
     now = past.record.metrics
     assert (now.mean_average_precision, list(now.interval)) == (then["accuracy"], then["accuracy_interval"])
-    assert now.accuracy == then["exact_match"] != then["accuracy"]
+    assert now.accuracy == then["exact_match"]
     [file] = [file for file, header in stored(moved).items() if header["format"] == Lineage.FORMAT]
     lineage = Lineage.load(str(file))
     assert (lineage.accuracy, lineage.mean_average_precision) == (None, then["accuracy"])

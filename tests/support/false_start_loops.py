@@ -32,4 +32,4 @@ def scripted(session):
     for step in session.steps(2):
         if step == 1 and act.endswith("!"):
             ACTS[act[:-1]]()
-    session.export(nn.Linear(1, 1).state_dict())
+    session.export(nn.Linear(1, 1).state_dict() if session.rank == 0 else {})

@@ -233,16 +233,17 @@ def test_a_cpu_takes_bf16_only_where_it_has_the_instructions(monkeypatch):
     assert not devices.cpu_has_bf16(Path("absent"))
 
 
-def test_on_such_a_cpu_timms_models_train_resume_and_are_judged_in_bf16(dataset, monkeypatch, inputs):
+def test_on_such_a_cpu_timms_models_train_and_resume_in_bf16_and_are_judged_in_fp32(
+    dataset, monkeypatch, inputs
+):
     monkeypatch.setattr(devices, "cpu_has_bf16", lambda: True)
     settings = TIMM | {"epochs": 1, "batch_size": 32, "checkpoint_every_steps": 1}
     unbroken = train(dataset, "unbroken", **settings)
     assert_same_weights(run(interrupt(job_for(dataset, **settings), 3)), unbroken)
     assert set(inputs) == {(32, torch.bfloat16)}
     images = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
-    exact, quick = (Classifier(unbroken.location, mixed).logits(images) for mixed in (False, True))
-    assert 0 < (exact - quick).abs().max() < 0.1
     inputs.clear()
+    Classifier(unbroken.location).logits(images)
     train(dataset, **settings, precision="fp32")
     train(dataset, epochs=1)  # a user's own network
     assert set(inputs) == {(32, torch.float32)}

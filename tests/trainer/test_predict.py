@@ -29,13 +29,15 @@ def model(tmp_path):
 @pytest.mark.parametrize("resize", ["opencv", "pillow"])
 def test_predict_serve_and_evaluation_agree_on_every_source_file(tmp_path, resize):
     from components.data.listing import scan
+    from components.data.originals import Originals
     from components.data.prepare import prepare
+    from components.evaluation.answers.outputs import Outputs
     from components.evaluation.on_demand import assess
-    from components.evaluation.scoring import score
+    from components.evaluation.tasks import assessor_for
     from trainer.data import records
-    from trainer.prediction.classifier import Classifier
     from trainer.settings import Settings
     from trainer.workspace import Workspace
+    from trainer.workspace.model_folder import ModelFolder
 
     random = np.random.default_rng(0)
     for number in range(48):
@@ -66,10 +68,8 @@ def test_predict_serve_and_evaluation_agree_on_every_source_file(tmp_path, resiz
         shard = Path(dataset.shard_locations("test")[row["shard"]]).read_bytes()
         example = records.parse_example(records.unframe(shard[row["offset"] :][: row["length"]], "", 0))
         files.append(str(tmp_path / "images" / example["image/filename"][0].decode()))
-        if resize == "pillow":  # it sees a source file as timm does, and not as that was stored
-            files[-1] = str(tmp_path / f"{len(files)}.jpg")
-            Path(files[-1]).write_bytes(example["image/encoded"][0])
-    scores = score(Classifier(model), dataset)
+    outputs = Outputs(ModelFolder.open(model), Originals(dataset), Workspace(str(tmp_path / "out")))
+    scores = assessor_for(dataset).scores(outputs.logits("test", ""), outputs.model, dataset, "test")
     assert len(set(scores.confidence.round(4))) > len(files) / 2 > 5
     expected = [
         (scores.classes[id_], pytest.approx(confidence, abs=1e-5))

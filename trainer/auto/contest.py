@@ -70,6 +70,7 @@ def job_of(job: Job, candidate: Candidate) -> Job:
             "weights": weights,
             "licence": candidate.licence,
             "from_linear_head": candidate.kind == "backbone",
+            "champion": "",
             "lineup": [],
             "backbone": None,
         }

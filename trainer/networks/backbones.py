@@ -54,11 +54,23 @@ def is_folder(name: str) -> bool:
     return storage.is_bucket(name) or os.path.isabs(name)
 
 
+def is_at_hand(name: str, inputs: str) -> bool:
+    """Whether `store_backbone` would need no hub."""
+    return is_folder(name) or _stored(name, inputs) is not None
+
+
+def _note(name: str, inputs: str) -> str:
+    return storage.join(inputs, f"backbone-{hashlib.sha256(name.encode()).hexdigest()[:16]}.json")
+
+
+def _stored(name: str, inputs: str) -> Backbone | None:
+    known = Backbone.find(_note(name, inputs))
+    return known if known and storage.exists(storage.join(inputs, known.weights)) else None
+
+
 def store_backbone(name: str, inputs: str) -> Backbone:
     """Raises InputError when it cannot be had. A folder is read each time, since it may have changed."""
-    note = storage.join(inputs, f"backbone-{hashlib.sha256(name.encode()).hexdigest()[:16]}.json")
-    known = None if is_folder(name) else Backbone.find(note)
-    if known and storage.exists(storage.join(inputs, known.weights)):
+    if not is_folder(name) and (known := _stored(name, inputs)):
         return known
     try:
         fetch = functools.partial(_from_files if "/" in name else _from_timm, name)
@@ -75,7 +87,7 @@ def store_backbone(name: str, inputs: str) -> Backbone:
     if not storage.exists(storage.join(inputs, file)):
         storage.write_bytes(storage.join(inputs, file), data)
     backbone = Backbone(architecture=found.architecture, weights=file, licence=found.licence)
-    backbone.save(note)
+    backbone.save(_note(name, inputs))
     return backbone
 
 

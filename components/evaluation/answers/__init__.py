@@ -66,5 +66,6 @@ def scores_of(plan: RunPlan, outputs: Outputs, split: str, title: str = "Evaluat
 
     scores = scores_from_logits(outputs.logits(split, title), outputs.config, temperature, dataset, split)
     columns = {column: getattr(scores, column).tolist() for column in COLUMNS}
-    Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
+    if not outputs.originals.stand_ins:
+        Answers(made_by=made_by, classes=scores.classes, known=sorted(scores.known), **columns).save(location)
     return scores

@@ -25,7 +25,7 @@ class Outputs:
 
     def __init__(self, model: ModelFolder, originals: Originals, workspace: Workspace) -> None:
         self.model, self.dataset, self.config = model, originals.dataset, model.config()
-        self._originals, self._workspace = originals, workspace
+        self.originals, self._workspace = originals, workspace
         self._first_logits: dict[str, np.ndarray] = {}
 
     def of_first(self, count: int, split: str, title: str) -> Batch:
@@ -50,7 +50,7 @@ class Outputs:
         if as_stored:
             batches = batches_for(self._classifier, self.dataset, split, rows)
         else:
-            batches = batches_of_files(self._classifier, self._originals, split, rows)
+            batches = batches_of_files(self._classifier, self.originals, split, rows)
         with progress.bar(title, len(rows)) as advance:
             for images in batches:
                 yield self._classifier.logits_and_features(images)

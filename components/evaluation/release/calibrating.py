@@ -41,7 +41,12 @@ def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
         task.probabilities(logits, config.untrained_classes, temperature), thresholds
     )
     Calibration(
-        Header(temperature=temperature, thresholds=thresholds, dataset=dataset.location, on_originals=True),
+        Header(
+            temperature=temperature,
+            thresholds=thresholds,
+            dataset=dataset.location,
+            on_originals=2 * len(outputs.originals.stand_ins) < count,
+        ),
         Familiarity.fit(known, groups[rows], features),
         confidence,
         predicted.equals(truth),

@@ -90,7 +90,8 @@ class MultiLabelAssessor:
             if stored == header:
                 return self.scores([arrays["logits"]], model, dataset, split)
         logits = np.concatenate(list(made))
-        storage.write_bytes(location, columns.pack(header, logits=logits))
+        if not outputs.originals.stand_ins:
+            storage.write_bytes(location, columns.pack(header, logits=logits))
         return self.scores([logits], model, dataset, split)
 
     def mistakes(

@@ -82,10 +82,11 @@ class LabelScores:
 
     @cached_property
     def standing(self) -> Standing:
-        (each, mean), counts = self.precisions, self.labels.counts(len(self.classes))
+        distinct = self if self.repeats is None else self.take(np.flatnonzero(~self.repeats))
+        (each, mean), counts = self.precisions, distinct.labels.counts(len(self.classes))
         margin = Z_95 * standard_error(mean.without, len(self.labels))
-        margin *= (len(self.labels) / max(1, distinct_among(len(self.labels), self.repeats))) ** 0.5 or 1
-        hits = self.found.counts(len(self.classes))
+        margin *= (len(self.labels) / max(1, len(distinct.labels))) ** 0.5 or 1
+        hits = distinct.found.counts(len(self.classes))
         interval = max(0.0, mean.value - margin), min(1.0, mean.value + margin)
         return Standing(
             MultiLabel.measure,
