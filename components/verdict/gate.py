@@ -26,7 +26,7 @@ SMALL_TEST_SPLIT = 100
 CONFIDENCE_STEP = 0.05
 # Weekly tries reach the usual confidence by luck about once a year, and this one hardly ever.
 BEYOND_LUCK = 0.999
-FEWEST_LOSSLESS, HARMLESS_LOSS = 50, 0.005
+FEWEST_LOSSLESS, MOST_PERFECT, HARMLESS_LOSS = 50, 3, 0.005
 USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
 NOTICEABLE_GAIN = 0.03
 # For each measure: what stands before its figures, and the figure of a single class.
@@ -373,7 +373,7 @@ def _against_best(with_best: Comparison, best: Best, settings: Settings) -> str:
         finding = "Too few test images can be compared with"
     elif margin == "auto":
         needed = min(0.5 + CONFIDENCE_STEP * best.promotions, settings.confidence)
-        if _is_ahead(with_best, needed) or _is_harmless(with_best):
+        if _is_ahead(with_best, needed) or _is_harmless(with_best, best.promotions):
             return ""
         finding = f"So that small losses do not add up, the gate must be {needed:.0%} sure that it beats"
     elif with_best.lower > -margin:
@@ -387,11 +387,13 @@ def _against_best(with_best: Comparison, best: Best, settings: Settings) -> str:
     )
 
 
-def _is_harmless(comparison: Comparison) -> bool:
+def _is_harmless(comparison: Comparison, promotions: int) -> bool:
     """Near the ceiling no model can show a lead, and new data must still get through."""
     if comparison.accuracy < comparison.champion_accuracy:
         return False
-    loses_none = not comparison.losses and (comparison.count >= FEWEST_LOSSLESS or comparison.accuracy == 1)
+    # On few images a worse model is often perfect too, so that counts only a few times.
+    is_perfect = comparison.accuracy == 1 and promotions <= MOST_PERFECT
+    loses_none = not comparison.losses and (comparison.count >= FEWEST_LOSSLESS or is_perfect)
     return loses_none or comparison.lower > -HARMLESS_LOSS
 
 

@@ -181,7 +181,6 @@ def test_a_champion_keeps_its_own_background_and_is_not_replaced_by_a_worse_mode
     monkeypatch.setitem(COLOURS, "yellow", COLOURS["cyan"])
     worse = runs.run(["green"])
     assert worse.outcome == "rejected" and "against the champion's 100.00%" in " ".join(worse.reasons)
-    assert runs.run().outcome == "promoted"
 
 
 def test_the_report_shows_no_tick_for_a_check_that_cannot_tell(runs):

@@ -132,10 +132,10 @@ def test_many_weak_classes_do_not_hide_a_lost_one():
     assert not result.passed and "'c0' went from 5 of 5 right to none" in result.reasons[0]
 
 
-@pytest.mark.parametrize("images", [10, 250])
-def test_new_data_keeps_reaching_a_model_at_the_ceiling(images):
+@pytest.mark.parametrize(("images", "promotions"), [(10, 3), (25, 20), (250, 20)])
+def test_new_data_keeps_reaching_a_model_at_the_ceiling(images, promotions):
     perfect = with_hits((images, images), (images, images))
-    best = Best(1, perfect, np.zeros(2 * images, bool), 20)
+    best = Best(1, perfect, np.zeros(2 * images, bool), promotions)
     assert verdict(perfect, perfect, past=Past({}, True, best)).passed
 
 

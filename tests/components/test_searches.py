@@ -109,7 +109,7 @@ def test_what_a_passing_fault_cost_a_run_is_made_up_by_the_next(monkeypatch):
 
 
 def test_a_lasting_fault_does_not_start_the_machines_for_ever(monkeypatch):
-    monkeypatch.setattr(evaluate, "ensure_export", lambda *_: np.empty(1 << 60))
+    monkeypatch.setattr(evaluate, "ensure_export", lambda *_: np.empty(1 << 50))
     search = functools.partial(whole_run, embedding_model=tiny_backbone("backbone"), max_hours=1e-6)
     assert [search() is None for _ in range(5)] == [False] * 4 + [True]
 

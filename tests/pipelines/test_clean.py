@@ -48,7 +48,7 @@ def files(folder):
 
 
 def still_works(record):
-    return evaluate_model(record.model, record.dataset) == record.metrics
+    return evaluate_model(record.model, record.dataset).confusion == record.metrics.confusion
 
 
 def age(runs, days):

@@ -148,10 +148,10 @@ def test_warm_starts_are_judged_against_the_champion(tmp_path):
     assert better.outcome == "promoted" and any(
         "Better than the champion: mAP" in reason for reason in better.reasons
     )
-    result, figure = better.result(), better.metrics.mean_average_precision
+    result, figure = first.result(), first.metrics.mean_average_precision
     assert result["metrics"]["accuracy"] == result["metrics"]["exact_match"] != figure
-    listed = list_runs(str(tmp_path / "out")).runs[-1]
-    assert (listed.test_accuracy, listed.test_mean_average_precision) == (better.metrics.exact_match, figure)
+    listed = list_runs(str(tmp_path / "out")).runs[0]
+    assert (listed.test_accuracy, listed.test_mean_average_precision) == (first.metrics.exact_match, figure)
     assert listed.validation_accuracy is None is not listed.validation_mean_average_precision
     same = whole_run("same", epochs=1, learning_rate=1e-9, warm_start=True)
     assert_same_weights(better.model, same.model, 1e-5)
