@@ -158,6 +158,6 @@ def test_warm_starts_are_judged_against_the_champion(tmp_path):
     assert same.outcome == "rejected" and same.reasons[0].startswith("Tied")
     worse = whole_run("worse", epochs=1, learning_rate=2e-9)
     assert (
-        any(reason.startswith("Average precision fell") for reason in worse.reasons)
+        any(reason.startswith("The model has lost 'blue' outright") for reason in worse.reasons)
         and "wrongly given" in Path(worse.report).read_text()
     )
