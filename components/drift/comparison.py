@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, model_validator
 
+from components.verdict.exact import hypergeometric_tail
 from trainer.prediction.trust import Calibration
 from trainer.prediction.trust.familiarity import Familiarity
 
@@ -113,16 +114,8 @@ def _most_excess(new: np.ndarray, usual: np.ndarray) -> float:
 
 
 def _fisher(new: np.ndarray, usual: np.ndarray) -> float:
-    """The chance that so few of all marked images are among the usual ones, if both sets are alike."""
-
-    def ways(count: int, chosen: int) -> float:
-        return math.lgamma(count + 1) - math.lgamma(chosen + 1) - math.lgamma(count - chosen + 1)
-
-    marked = int(new.sum() + usual.sum())
-    return sum(
-        math.exp(ways(len(usual), few) + ways(len(new), marked - few) - ways(len(new) + len(usual), marked))
-        for few in range(max(0, marked - len(new)), int(usual.sum()) + 1)
-    )
+    """The chance that so many of all marked images are among the new ones, if both sets are alike."""
+    return hypergeometric_tail(int(new.sum()), len(new), int(new.sum() + usual.sum()), len(new) + len(usual))
 
 
 def _rank_shift(new: np.ndarray, usual: np.ndarray) -> tuple[float, float]:

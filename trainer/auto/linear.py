@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from trainer.data.groups import folds_of
 from trainer.data.order import share
 from trainer.session import Session
 from trainer.training.objectives import Objective
@@ -13,7 +14,7 @@ from trainer.workspace.model_folder import CurvePoint
 
 # On the sum of the losses and standardised features, as the inverse of scikit-learn's C. The strongest first.
 PENALTIES = (1000.0, 100.0, 10.0, 1.0, 0.1)
-SMALL_VALIDATION, FOLDS = 500, 5
+SMALL_VALIDATION = 500
 MOST_FOR_TUNING = 20_000
 ITERATIONS = 60
 SCORES_AT_ONCE = 1 << 24
@@ -58,7 +59,7 @@ def fit_head(
     problem = _Problem(session, vectors, labels, train, objective)
     is_small = len(validation) < SMALL_VALIDATION
     trials = (
-        folds(np.r_[train, validation][-MOST_FOR_TUNING:], labels, units)
+        _folds(np.r_[train, validation][-MOST_FOR_TUNING:], labels, units)
         if is_small
         else [_Trial(train[:MOST_FOR_TUNING], validation)]
     )
@@ -96,14 +97,10 @@ def fit_head(
     )
 
 
-def folds(rows: np.ndarray, labels: np.ndarray, units: np.ndarray) -> list[_Trial]:
-    """Each class's units are dealt round the folds, whole. One unit alone has to be parted."""
-    _, firsts, unit_of = np.unique(units[rows], return_index=True, return_inverse=True)
-    if len(firsts) == 1:
-        firsts = unit_of = np.arange(len(rows))
-    count, fold_of = min(FOLDS, len(firsts)), np.empty(len(firsts), int)
-    fold_of[np.argsort(labels[rows[firsts]], kind="stable")] = np.arange(len(firsts)) % count
-    return [_Trial(rows[fold_of[unit_of] != fold], rows[fold_of[unit_of] == fold]) for fold in range(count)]
+def _folds(rows: np.ndarray, labels: np.ndarray, units: np.ndarray) -> list[_Trial]:
+    """A single unit has to be parted."""
+    folds = folds_of(labels[rows], units[rows] if np.ptp(units[rows]) else rows)
+    return [_Trial(rows[folds != fold], rows[folds == fold]) for fold in np.unique(folds)]
 
 
 class _Problem:

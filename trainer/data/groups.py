@@ -10,6 +10,7 @@ from trainer.storage.arrays import pack, unpack
 from trainer.storage.documents import Document
 
 GROUPS = "groups.npz"
+FOLDS = 5
 
 
 class GroupsHeader(Document):
@@ -87,6 +88,14 @@ def units_of(dataset: Dataset, near: np.ndarray | None = None) -> np.ndarray:
     """For each of the dataset's images, the first of those that no fold or split may part it from."""
     units = groups_or_singles(dataset).units
     return units if near is None else components(len(units), np.concatenate([pairs_in(units), near]))
+
+
+def folds_of(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Each image's fold for cross-validation. Each class is dealt out evenly, and each unit stays whole."""
+    firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)[1:]
+    folds = np.empty(len(firsts), int)
+    folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
+    return folds[unit_of]
 
 
 def pairs_in(groups: np.ndarray) -> np.ndarray:

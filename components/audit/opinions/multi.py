@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from components.audit.opinions.single import ASSUMED_WRONG, FOLDS, SHRINKAGE, Confusion, folds_of
+from components.audit.opinions.single import ASSUMED_WRONG, SHRINKAGE, Confusion
 from components.audit.opinions.visibility import is_visible, weights_of
+from trainer.data.groups import FOLDS, folds_of
 from trainer.labels.multi import sigmoid
 from trainer.labels.sets import LabelSets
 

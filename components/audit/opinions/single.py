@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from components.audit.opinions.visibility import is_visible, weights_of
+from trainer.data.groups import FOLDS, folds_of
 
-FOLDS = 5
 SHRINKAGE = 0.35  # of the covariance, towards a sphere
 NEIGHBOURS_SAY = 0.2  # they see the parts of a class that lie far from its mean
 TEMPERATURES = 2.0 ** np.arange(-1, 12, 0.5)
@@ -90,14 +90,6 @@ def _visible(answers: _Answers, labels: np.ndarray, units: np.ndarray) -> np.nda
     visible = np.array([is_visible(*pair) for pair in counts])
     # A blind classifier that always answers the commonest class recognises that one.
     return visible if visible.sum() > 1 else np.zeros_like(visible)
-
-
-def folds_of(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
-    """Each class is dealt out evenly, and each unit stays whole."""
-    firsts, unit_of = np.unique(units, return_index=True, return_inverse=True)[1:]
-    folds = np.empty(len(firsts), int)
-    folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
-    return folds[unit_of]
 
 
 def _out_of_fold(
