@@ -21,7 +21,7 @@ MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 SPLIT_LISTS = ("train_list", "validation_list", "test_list")
 _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
-    "label_column",
+    *("label_column", "unlabelled"),
     *("label_pattern", "group_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _OF_READING = ("encoding", "blank_labels", "minus_one", "similar_classes")
@@ -146,6 +146,23 @@ class Settings(BaseModel):
         "training",
         "facebook/dinov2-small",
         "The frozen backbone of model=auto: a timm name, or a DINOv2 or timm model on Hugging Face or in a folder.",
+    )
+    candidates: str = _setting(
+        "training",
+        "auto",
+        "The kinds of model that model=auto may choose, with commas between them. timm: those that plain timm loads.",
+    )
+    max_model_mb: float = _setting(
+        "training", 0.0, "The largest exported ONNX file, in millions of bytes; 0 is no limit.", ge=0
+    )
+    max_latency_ms: float = _setting(
+        "training",
+        0.0,
+        "The most milliseconds for one image in ONNX Runtime, on one thread of the pipeline's CPU; 0 is no limit.",
+        ge=0,
+    )
+    unlabelled: str = _setting(
+        "training", "none", "A folder of images without labels, which the best model labels for a small one."
     )
     pretrained: bool = _setting("training", True, "Start from the timm model's published weights.")
     initial_weights: str = _setting(

@@ -29,6 +29,7 @@ class Job(Document):
     weights: str = ""  # a safetensors file to start from
     champion: str = ""  # a model folder to start from
     code: str = ""  # a zip of the user's package
+    unlabelled: str = ""  # prepared images without labels, for a student to learn from
     licence: str = ""  # of the starting weights
     lineup: list[Candidate] = []  # the candidates of a model search
     backbone: Candidate | None = None  # embeds the images of a named model

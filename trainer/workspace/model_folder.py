@@ -52,6 +52,7 @@ class ModelConfig(Document):
     model_args: dict[str, Any] = {}
     pretrained_cfg: dict[str, Any] = {}
     weights_licence: str = ""  # of the weights that training began with; blank when it began with none
+    int8_weights: bool = False  # its weights are rounded to 8 bits, and its export stores them so
 
 
 class Epoch(BaseModel):
