@@ -1,9 +1,10 @@
 """What a careful person writes without Shardline: timm, ImageFolder and one cycle of AdamW.
 
-python plain_timm.py FOLDER SEED, where FOLDER holds train, val and test. Prints the test accuracy of the best epoch.
+python plain_timm.py FOLDER SEED, where FOLDER holds train, val and test. Prints each test file's predicted class.
 """
 
 import copy
+import json
 import os
 import sys
 from pathlib import Path
@@ -46,10 +47,16 @@ def scores(network: torch.nn.Module, images: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def accuracy(network: torch.nn.Module, batches: DataLoader) -> float:
+def predictions(network: torch.nn.Module, batches: DataLoader) -> list[int]:
     network.eval()
-    right = sum(int((scores(network, images).argmax(1).cpu() == labels).sum()) for images, labels in batches)
-    return right / len(batches.dataset)
+    return torch.cat([scores(network, images).argmax(1) for images, _ in batches]).tolist()
+
+
+def accuracy(network: torch.nn.Module, batches: DataLoader, classes: list[str]) -> float:
+    pairs = zip(predictions(network, batches), batches.dataset.samples, strict=True)
+    return sum(classes[predicted] == Path(file).parent.name for predicted, (file, _) in pairs) / len(
+        batches.dataset
+    )
 
 
 def main() -> None:
@@ -74,10 +81,11 @@ def main() -> None:
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
-        if (reached := accuracy(network, validation)) >= best[0]:
+        if (reached := accuracy(network, validation, train.dataset.classes)) >= best[0]:
             best = reached, copy.deepcopy(network.state_dict())
     network.load_state_dict(best[1])
-    print(accuracy(network, test))
+    answers = zip(test.dataset.samples, predictions(network, test), strict=True)
+    print(json.dumps({file: train.dataset.classes[predicted] for (file, _), predicted in answers}))
 
 
 if __name__ == "__main__":
