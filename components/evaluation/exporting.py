@@ -1,5 +1,6 @@
 """Makes an export, checks it against PyTorch, and only then stores it."""
 
+import copy
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -101,11 +102,13 @@ def export_model(
         )
     if target != onnx_folder.folder_in(model.location):  # there a damaged export has to be replaced
         ownership.refuse_foreign_files(target)
-    from trainer.export.graph import graph_of
-    from trainer.prediction.classifier import Classifier, EndToEnd
+    from trainer.export.graph import EndToEnd, graph_of
+    from trainer.export.int8_weights import with_int8_weights
+    from trainer.prediction.classifier import Classifier
 
     progress.say("Exporting to ONNX")
     classifier = Classifier(model.location)
+    config = classifier.config
     warnings = (
         []
         if dataset
@@ -113,9 +116,11 @@ def export_model(
     )
     try:
         with classifier.imports:
-            graph = graph_of(EndToEnd(classifier), classifier.config.preprocessing.image_size)
+            whole = EndToEnd(copy.deepcopy(classifier.network).cpu(), config, classifier.temperature)
+            floats = graph_of(whole, config.preprocessing.image_size)
+        graph = with_int8_weights(floats) if config.int8_weights else floats
         check = _checked(classifier, graph, dataset, most_checked)
-        smaller = _quantised(classifier, graph, dataset, most_checked) if int8 and dataset else None
+        smaller = _quantised(classifier, floats, dataset, most_checked) if int8 and dataset else None
     except (PermanentError, OSError):
         raise
     except Exception as error:  # neither the exporter's nor the runtime's have a common base
@@ -135,7 +140,7 @@ def export_model(
     if smaller:
         graph, check = smaller
         warnings.append(INT8_WARNING)
-    if classifier.config.preprocessing.resize != "pillow":
+    if config.preprocessing.resize != "pillow":
         warnings.append(
             "This model predates timm's transform, so example.py's labels differ from predict's for a few images."
         )

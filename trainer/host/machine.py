@@ -1,7 +1,10 @@
 """The CPUs, memory, GPUs and scratch space that this process may use, within the limits of its container."""
 
+import contextlib
 import math
 import os
+import platform
+import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,6 +22,13 @@ def cpu_count() -> int:
     if len(quota) == 2:
         cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return " ".join(found[1].split())
+    return f"an {platform.machine()} CPU"
 
 
 def available_memory() -> int:

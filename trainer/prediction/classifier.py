@@ -1,15 +1,14 @@
 """A finished model, loaded for evaluation or prediction."""
 
 import contextlib
-import copy
 import os
 import threading
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import nn
 
+from trainer.export.graph import features_among
 from trainer.networks import models
 from trainer.prediction.calibration import Calibration
 from trainer.prediction.own_modules import OwnModules
@@ -18,7 +17,6 @@ from trainer.workspace import model_folder
 
 PIXELS_IN_A_BATCH = 32 * 224 * 224  # bounds the activations' memory, whatever the image size
 LARGEST_BATCH = 128
-MOST_FEATURES = 4096  # their covariance is stored
 
 _building = threading.Lock()
 
@@ -65,33 +63,3 @@ class Classifier:
         """uint8 N x H x W x 3 in; probabilities and features out."""
         logits, features = self.logits_and_features(squares.transpose(0, 3, 1, 2))
         return self.task.probabilities(logits, self.config.untrained_classes, self.temperature), features
-
-
-class EndToEnd(nn.Module):
-    """A copy of a classifier as one module, from uint8 pixels to probabilities and features, for export."""
-
-    untrained: torch.Tensor
-
-    def __init__(self, classifier: Classifier) -> None:
-        super().__init__()
-        config = classifier.config
-        self.network = copy.deepcopy(classifier.network).cpu()
-        self.normalise = models.Normalise(config.preprocessing, torch.contiguous_format)
-        self.register_buffer("untrained", torch.zeros(config.num_classes, dtype=torch.bool))
-        self.untrained[config.untrained_classes] = True
-        self._temperature = classifier.temperature
-        self.activation = classifier.task.output_layer()
-
-    def forward(self, squares: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        with models.head_inputs(self.network, len(self.untrained)) as given:
-            logits = models.main_and_auxiliary(self.network(self.normalise(squares.permute(0, 3, 1, 2))))[0]
-        scaled = (logits / self._temperature).masked_fill(self.untrained, -torch.inf)
-        return self.activation(scaled), features_among(given, logits)
-
-
-def features_among(head_inputs: list[torch.Tensor], logits: torch.Tensor) -> torch.Tensor:
-    """The input of the network's last layer. The logits stand in where it has no plain last layer."""
-    for given in head_inputs[-1:]:
-        if given.dim() == 2 and given.shape[0] == logits.shape[0] and given.shape[1] <= MOST_FEATURES:
-            return given
-    return logits[:, :MOST_FEATURES]
