@@ -1,5 +1,6 @@
 """Makes an export, checks it against PyTorch, and only then stores it."""
 
+import contextlib
 import copy
 import hashlib
 import itertools
@@ -9,13 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from PIL import Image
 
+from components.evaluation.outputs import EXAMPLES, Outputs
 from components.evaluation.scoring import SPLIT, batches_for
 from components.records.run_record import records
 from trainer import storage
 from trainer.data.dataset import MANIFEST, Dataset
-from trainer.errors import InputError, PermanentError
+from trainer.errors import CorruptDataError, InputError, PermanentError
 from trainer.export import onnx_folder, ownership
-from trainer.host import progress
+from trainer.export.footprint import Footprint, measure
+from trainer.host import machine, progress
 from trainer.prediction.calibration import Calibration, Threshold, temperature_of
 from trainer.tasks.label_sets import LabelSets
 from trainer.tasks.task import sets_named
@@ -27,8 +30,7 @@ if TYPE_CHECKING:
     from trainer.prediction.classifier import Classifier
 
 LEAST_AGREEMENT, LARGEST_GAP = 0.995, 0.01  # of labels, and between any two scores
-# The scores show a fault on a few images, so a run spends little on this.
-MOST_CHECKED, CHECKED_IN_A_RUN, DRAWN = 1000, 32, 16
+MOST_CHECKED, DRAWN = 1000, 16
 INT8_SAMPLES, INT8_AGREEMENT, INT8_LOSS = 128, 0.97, 0.01
 INT8_WARNING = "int8 gives other answers on other CPUs. Check its accuracy on the machine that will run it."
 NEVER_SURE = 2.0
@@ -39,6 +41,11 @@ class _Check(NamedTuple):
     gap: float
     lost_accuracy: float
     images: int
+
+
+class Traced(NamedTuple):
+    graph: bytes  # as it is stored
+    floats: bytes  # the same, with every weight in float32
 
 
 def dataset_of(model: ModelFolder) -> Dataset | None:
@@ -53,18 +60,33 @@ def dataset_of(model: ModelFolder) -> Dataset | None:
     )
 
 
-def ensure_export(model: ModelFolder, dataset: Dataset | None) -> list[str]:
-    """Exports into the model's own folder, and returns warnings. A model that cannot be exported is still served."""
-    target, stored = onnx_folder.folder_in(model.location), onnx_folder.description_in(model.location)
-    if (
-        stored
-        and stored.temperature == temperature_of(model.location)
-        and onnx_folder.graph_in(model.location, stored)
-    ):
+def current_description(model: ModelFolder) -> onnx_folder.Description | None:
+    """Describes the export in the model's own folder, unless it is missing or out of date."""
+    stored, now = (
+        onnx_folder.description_in(model.location),
+        (model.weights_sha256, temperature_of(model.location)),
+    )
+    return stored if stored and (stored.weights_sha256, stored.temperature) == now else None
+
+
+def current_graph(model: ModelFolder) -> bytes | None:
+    stored = current_description(model)
+    return onnx_folder.graph_in(model.location, stored) if stored else None
+
+
+def ensure_export(model: ModelFolder, dataset: Dataset | None, outputs: Outputs | None = None) -> list[str]:
+    """Exports into the model's own folder, and returns warnings. A model that cannot be exported is still served.
+
+    With `outputs`, neither is the network loaded again nor does PyTorch run again for the check.
+    """
+    if current_graph(model):
         copy_threshold(model.location)
         return []
+    target = onnx_folder.folder_in(model.location)
     try:
-        return export_model(model, dataset, target, most_checked=CHECKED_IN_A_RUN)[1]
+        if outputs:
+            return _export_scored(outputs, target)
+        return export_model(model, dataset, target, most_checked=EXAMPLES)[1]
     except ExportError as error:
         progress.warn(str(error))
         return [str(error)]
@@ -102,35 +124,20 @@ def export_model(
         )
     if target != onnx_folder.folder_in(model.location):  # there a damaged export has to be replaced
         ownership.refuse_foreign_files(target)
-    from trainer.export.graph import EndToEnd, graph_of
-    from trainer.export.int8_weights import with_int8_weights
     from trainer.prediction.classifier import Classifier
 
     progress.say("Exporting to ONNX")
     classifier = Classifier(model.location)
-    config = classifier.config
     warnings = (
         []
         if dataset
         else ["The model's dataset is gone, so the export was checked on drawn images. See --dataset."]
     )
-    try:
-        with classifier.imports:
-            whole = EndToEnd(copy.deepcopy(classifier.network).cpu(), config, classifier.temperature)
-            floats = graph_of(whole, config.preprocessing.image_size)
-        graph = with_int8_weights(floats) if config.int8_weights else floats
+    graph, floats = traced(classifier)
+    with _explaining_failures(classifier):
         check = _checked(classifier, graph, dataset, most_checked)
+        _refuse_different(classifier, check)
         smaller = _quantised(classifier, floats, dataset, most_checked) if int8 and dataset else None
-    except (PermanentError, OSError):
-        raise
-    except Exception as error:  # neither the exporter's nor the runtime's have a common base
-        raise _unexportable(classifier, str(error).strip().partition("\n")[0][:300]) from None
-    if not (check.agreement >= LEAST_AGREEMENT and check.gap <= LARGEST_GAP):
-        raise _unexportable(
-            classifier,
-            f"it gives PyTorch's label for {check.agreement:.1%} of {check.images:,} images, with scores up to "
-            f"{check.gap:.3f} apart, and needs {LEAST_AGREEMENT:.1%} and {LARGEST_GAP}",
-        )
     if smaller and not (smaller[1].agreement >= INT8_AGREEMENT and smaller[1].lost_accuracy <= INT8_LOSS):
         raise ExportError(
             f"int8 changed {1 - smaller[1].agreement:.1%} of the labels and accuracy by "
@@ -140,13 +147,52 @@ def export_model(
     if smaller:
         graph, check = smaller
         warnings.append(INT8_WARNING)
-    if config.preprocessing.resize != "pillow":
-        warnings.append(
-            "This model predates timm's transform, so example.py's labels differ from predict's for a few images."
+    return _store(classifier, graph, check, bool(smaller), target), _caveats(classifier, warnings)
+
+
+def _export_scored(outputs: Outputs, target: str) -> list[str]:
+    progress.say("Exporting to ONNX")
+    classifier, (images, logits) = outputs.classifier, outputs.examples()
+    classifier.calibration = Calibration.of(outputs.model.location)  # it was loaded to be calibrated
+    graph = traced(classifier).graph
+    expected = classifier.task.probabilities(
+        logits, classifier.config.untrained_classes, classifier.temperature
+    )
+    with _explaining_failures(classifier):
+        check = _compared(classifier, graph, [(images.transpose(0, 2, 3, 1), expected)])
+    _refuse_different(classifier, check)
+    _store(classifier, graph, check, False, target)
+    return _caveats(classifier, [])
+
+
+def traced(classifier: "Classifier") -> Traced:
+    from trainer.export.graph import EndToEnd, graph_of
+    from trainer.export.int8_weights import with_int8_weights
+
+    config = classifier.config
+    with _explaining_failures(classifier), classifier.imports:
+        whole = EndToEnd(copy.deepcopy(classifier.network).cpu(), config, classifier.temperature)
+        floats = graph_of(whole, config.preprocessing.image_size)
+        return Traced(with_int8_weights(floats) if config.int8_weights else floats, floats)
+
+
+@contextlib.contextmanager
+def _explaining_failures(classifier: "Classifier") -> Iterator[None]:
+    try:
+        yield
+    except (PermanentError, OSError, MemoryError):
+        raise
+    except Exception as error:  # neither the exporter's nor the runtime's have a common base
+        raise _unexportable(classifier, str(error).strip().partition("\n")[0][:300]) from None
+
+
+def _refuse_different(classifier: "Classifier", check: _Check) -> None:
+    if not (check.agreement >= LEAST_AGREEMENT and check.gap <= LARGEST_GAP):
+        raise _unexportable(
+            classifier,
+            f"it gives PyTorch's label for {check.agreement:.1%} of {check.images:,} images, with scores up to "
+            f"{check.gap:.3f} apart, and needs {LEAST_AGREEMENT:.1%} and {LARGEST_GAP}",
         )
-    for warning in warnings:
-        progress.warn(warning)
-    return _store(classifier, graph, check, bool(smaller), target), warnings
 
 
 def _unexportable(classifier: "Classifier", reason: str) -> ExportError:
@@ -164,19 +210,33 @@ def _quantised(classifier: "Classifier", graph: bytes, dataset: Dataset, most: i
 
 
 def _checked(classifier: "Classifier", graph: bytes, dataset: Dataset | None, most: int) -> _Check:
+    batches, truth = _drawn(classifier.config.preprocessing.image_size), None
+    if dataset:
+        named = sets_named(dataset.task, dataset.label_names, classifier.config.classes)
+        truth = named.take(dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)])
+        batches = _squares(classifier, dataset, SPLIT, most)
+    return _compared(
+        classifier, graph, ((squares, classifier.outputs(squares)[0]) for squares in batches), truth
+    )
+
+
+def _compared(
+    classifier: "Classifier",
+    graph: bytes,
+    batches: Iterable[tuple[np.ndarray, np.ndarray]],
+    truth: LabelSets | None = None,
+) -> _Check:
+    """Runs the graph on batches of images, each of which comes with PyTorch's probabilities."""
     from trainer.export.runtime import Runtime
 
     size = classifier.config.preprocessing.image_size
     runtime, thresholds, answers, gaps = Runtime(graph, size), _thresholds(classifier), [], []
-    for squares in _squares(classifier, dataset, SPLIT, most) if dataset else _drawn(size):
-        both = classifier.outputs(squares)[0], _one_and_the_rest(runtime, squares)
+    for squares, expected in batches:
+        both = expected, _one_and_the_rest(runtime, squares)
         answers.append([classifier.task.decide(probabilities, thresholds)[0] for probabilities in both])
         gaps.append(np.abs(both[0] - both[1]).max())
     theirs, ours = map(LabelSets.joined, zip(*answers, strict=True))
-    truth = theirs
-    if dataset:
-        named = sets_named(dataset.task, dataset.label_names, classifier.config.classes)
-        truth = named.take(dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)])
+    truth = theirs if truth is None else truth
     lost = int(theirs.equals(truth).sum() - ours.equals(truth).sum()) / len(truth)
     return _Check(float(theirs.equals(ours).mean()), float(np.max(gaps)), lost, len(truth))
 
@@ -187,8 +247,9 @@ def _thresholds(classifier: "Classifier") -> list[float]:
 
 
 def _one_and_the_rest(runtime: "Runtime", squares: np.ndarray) -> np.ndarray:
-    """Runs the first image alone and the rest together, since some networks go wrong only on a batch of one."""
-    return np.concatenate([runtime.outputs(part)[0] for part in (squares[:1], squares[1:]) if len(part)])
+    """Runs the first image alone and the rest in batches, since some networks go wrong only on a batch of one."""
+    parts = np.split(squares, range(1, len(squares), max(2, runtime.batch_size)))
+    return np.concatenate([runtime.outputs(part)[0] for part in parts])
 
 
 def _squares(classifier: "Classifier", dataset: Dataset, split: str, most: int) -> Iterator[np.ndarray]:
@@ -212,6 +273,27 @@ def _unsure_below(model: str) -> float | None:
     return NEVER_SURE if threshold.score is None else threshold.score
 
 
+def _caveats(classifier: "Classifier", warnings: list[str]) -> list[str]:
+    """Adds the warning that is due to the model itself, and prints them all."""
+    if classifier.config.preprocessing.resize != "pillow":
+        warnings.append(
+            "This model predates timm's transform, so example.py's labels differ from predict's for a few images."
+        )
+    for warning in warnings:
+        progress.warn(warning)
+    return warnings
+
+
+def _footprint(graph: bytes, image_size: int, target: str) -> Footprint:
+    """Exporting the same graph again on the same CPU keeps its figures, and so changes no file."""
+    with contextlib.suppress(CorruptDataError):
+        stored = onnx_folder.Description.find(storage.join(target, onnx_folder.DESCRIPTION))
+        is_same = stored and stored.onnx_sha256 == hashlib.sha256(graph).hexdigest()
+        if is_same and stored and stored.footprint and stored.footprint.cpu == machine.cpu_name():
+            return stored.footprint
+    return measure(graph, image_size)
+
+
 def _store(
     classifier: "Classifier", graph: bytes, check: _Check, int8: bool, target: str
 ) -> onnx_folder.Description:
@@ -228,6 +310,7 @@ def _store(
         int8=int8,
         agreement=check.agreement,
         checked_images=check.images,
+        footprint=_footprint(graph, classifier.config.preprocessing.image_size, target),
     )
     storage.write_bytes(storage.join(target, onnx_folder.GRAPH), graph)
     if ownership.may_write_example(target):

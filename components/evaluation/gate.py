@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.records.gate_result import BY_HAND, Check, GateResult, describe_shrinking
+from trainer.export.footprint import Footprint
 from trainer.settings import Settings
 from trainer.tasks.lost_classes import never_learnt
 from trainer.tasks.metrics import listed, shortened
@@ -50,12 +51,20 @@ class Past:
     test_counts: Mapping[str, int] = field(default_factory=dict)  # when the champion was judged
 
 
+class Misfit(NamedTuple):
+    """A champion that breaks max_model_mb or max_latency_ms, where the new model does not."""
+
+    fault: str  # as in "44 MB is over max_model_mb=20. It has 44 MB and 25 ms"
+    replacement: Footprint
+
+
 def decide(
     model: Scores,
     champion: Scores | None,
     seen: np.ndarray,
     settings: Settings,
     past: Past | None = None,
+    misfit: Misfit | None = None,
 ) -> GateResult:
     """Runs every check, and compares the model with the champion if there is one.
 
@@ -77,6 +86,10 @@ def decide(
     comparison = model.compare(champion, seen, retired, settings)
     if comparison.count < FEWEST_COMPARED:
         verdict.checks.append(_no_evidence(comparison))
+        return verdict
+    if misfit:
+        verdict.checks += _in_place_of(misfit, metric, comparison, settings)
+        verdict.comparison = comparison
         return verdict
     with_best = (
         model.compare(past.best.scores, past.best.seen, retired, settings) if past.best else comparison
@@ -259,6 +272,24 @@ def _overall(
     return Check(
         passed=False, reason=f"Ahead of the champion, but by no more than chance explains: {figures} {doubt}"
     )
+
+
+def _in_place_of(
+    misfit: Misfit, metric: Metric, comparison: Comparison, settings: Settings
+) -> Iterator[Check]:
+    """A model that fits need not match a champion that does not. Only the loss of a whole class stops it."""
+    gain = _gain(metric, comparison)
+    cost = f"{-100 * gain:.2f} points" if gain < 0 else "nothing"
+    yield Check(
+        passed=True,
+        reason=f"The champion does not fit: {misfit.fault}. This model has {misfit.replacement.brief}, and "
+        f"changing to it costs {cost}: {_figures(metric, comparison, settings.confidence)}",
+    )
+    classes = _class_check(metric, comparison, frozenset(), settings)
+    if any(change.lost for change in comparison.per_class):
+        yield classes
+    elif not classes.passed:
+        yield Check(passed=True, warning=True, reason=classes.reason.removesuffix(f" {AFTER_A_FALL}"))
 
 
 def _against_a_win(

@@ -6,7 +6,7 @@ import numpy as np
 
 from components.datasets.originals import Originals
 from components.datasets.state import State
-from components.evaluation import gate
+from components.evaluation import gate, limits
 from components.evaluation.outputs import Outputs
 from components.evaluation.prediction_cache import scores_of
 from components.evaluation.scoring import SPLIT
@@ -28,6 +28,7 @@ from trainer.data.dataset import SPLITS, Dataset
 from trainer.data.groups import Sample, groups_or_singletons, rows_of
 from trainer.data.sampling import Subset, class_counts, index_column, whole_of
 from trainer.errors import InputError
+from trainer.export.footprint import Footprint
 from trainer.host import progress
 from trainer.tasks.scores import Scores
 from trainer.workspace.model_folder import VALIDATED_ON, ModelFolder, damage
@@ -92,6 +93,7 @@ def judge(
     scores: Scores,
     sample: Sample,
     is_given: bool = False,
+    footprint: Footprint | None = None,
 ) -> Judgement:
     """Puts the model through the gate. `scores` are those of the `sample` of test images.
 
@@ -119,15 +121,18 @@ def judge(
     knows_data = not is_given or bool(
         np.isin(index_column(dataset, "train", "image_id"), folder.trained_on()).all()
     )
+    misfit = limits.replaceable(champion, footprint, plan.settings)
     past = gate.Past(
         shrunk_since(champion, class_counts(dataset)),
         knows_data and has_new_data(champion, dataset),
-        _best(plan, registry, champion, originals, exposure, seen),
+        None if misfit else _best(plan, registry, champion, originals, exposure, seen),
         tested_counts(champion),
     )
     rival_scores = _score_version(plan, champion, originals, sample)
-    verdict = gate.decide(scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past)
-    if bar := rollback_block_reason(registry, folder):
+    verdict = gate.decide(
+        scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past, misfit
+    )
+    if bar := rollback_block_reason(registry, folder, plan.settings):
         verdict.checks.insert(0, Check(passed=False, reason=bar))
     best_version = past.best.version if past.best else champion.version
     return Judgement(verdict, None if verdict.is_best else best_version)
@@ -146,6 +151,8 @@ def _best(
         return None
     try:
         best = registry.get(number)
+        if limits.misfit_of(best, plan.settings):  # a model that fits is not held to one that does not
+            return None
         seen = seen | exposure.of(ModelFolder.open(best.model), best)
         promotions = promotions_since(registry, number, champion)
         return gate.Best(number, _score_version(plan, best, originals, exposure.sample), seen, promotions)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trainer.prediction.classifier import Classifier
 
 Batch = tuple[np.ndarray, np.ndarray]
+EXAMPLES = 16  # enough for their scores to show a fault in an export
 
 
 class Outputs:
@@ -28,6 +29,7 @@ class Outputs:
         self.model, self.dataset, self.config = model, originals.dataset, model.config()
         self.originals, self._workspace = originals, workspace
         self._first_logits: dict[str, np.ndarray] = {}
+        self._examples: list[tuple[np.ndarray, np.ndarray]] = []
 
     def of_first(self, count: int, split: str, title: str) -> Batch:
         """The logits and features of a split's first images. The logits are kept, so that `logits` reuses them."""
@@ -51,13 +53,23 @@ class Outputs:
         if not len(rows):
             return
         if as_stored:
-            batches = batches_for(self._classifier, self.dataset, split, rows)
+            batches = batches_for(self.classifier, self.dataset, split, rows)
         else:
-            batches = batches_of_files(self._classifier, self.originals, split, rows)
+            batches = batches_of_files(self.classifier, self.originals, split, rows)
         with progress.bar(title, len(rows)) as advance:
             for images in batches:
-                yield self._classifier.logits_and_features(images)
+                logits, features = self.classifier.logits_and_features(images)
+                self._examples += zip(images[: EXAMPLES - len(self._examples)].copy(), logits, strict=False)
+                yield logits, features
                 advance(len(images))
+
+    def examples(self) -> tuple[np.ndarray, np.ndarray]:
+        """A few images as the model sees them, and their logits. The network runs only if it has seen too few."""
+        if len(self._examples) < EXAMPLES:
+            rows = np.argsort(self.dataset.index("train")["shard"], kind="stable")[:EXAMPLES]
+            list(self.of("train", "Checking the export", rows, as_stored=True))
+        images, logits = map(np.stack, zip(*self._examples, strict=True))
+        return images, logits
 
     def features_in_training(self, rows: np.ndarray, title: str) -> np.ndarray:
         """The features of these stored training images. For a linear probe they are its stored embeddings."""
@@ -68,7 +80,7 @@ class Outputs:
         return np.concatenate([features for _, features in self.of("train", title, rows, as_stored=True)])
 
     @functools.cached_property
-    def _classifier(self) -> "Classifier":
+    def classifier(self) -> "Classifier":
         from trainer.prediction.classifier import Classifier
 
         return Classifier(self.model.location)

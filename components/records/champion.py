@@ -9,11 +9,12 @@ import numpy as np
 from components.records.gate_result import BY_HAND, describe_shrinking, shrunk_classes
 from components.records.registry import Registry, Version
 from components.records.run_plan import RunPlan
-from components.records.run_record import find_record, last_finished, records
+from components.records.run_record import RunRecord, find_record, last_finished, records
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.data.sampling import index_blocks
 from trainer.errors import CorruptDataError, InputError
+from trainer.export.footprint import limits_of
 from trainer.settings import Settings
 from trainer.workspace import PLAN, Workspace
 from trainer.workspace.model_folder import ModelFolder, damage
@@ -151,9 +152,11 @@ def shares_recipe(plan: RunPlan, run_id: str) -> bool:
     return earlier is not None and bool(plan.recipe) and earlier.recipe == plan.recipe
 
 
-def rollback_block_reason(registry: Registry, folder: ModelFolder) -> str:
+def rollback_block_reason(registry: Registry, folder: ModelFolder, settings: Settings) -> str:
     """Why no run may promote these weights: they were the default once, and were rolled back. Otherwise ""."""
     ended = list(records(registry.workspace))
+    if _was_replaced_under_other_limits(registry.workspace, ended, folder, settings):
+        return ""
     # A version can also be uploaded by a run that is then overtaken, and never get the alias.
     defaults = {number for record in ended for number in (record.version, record.champion_version)}
     for version in registry.versions():
@@ -165,6 +168,24 @@ def rollback_block_reason(registry: Registry, folder: ModelFolder) -> str:
             return _only_by_hand(version.version, command)
     deleted = (record.version for record in ended if record.default_model == folder.location)
     return next((_only_by_hand(number, BY_HAND) for number in deleted if number), "")
+
+
+def _was_replaced_under_other_limits(
+    workspace: Workspace, ended: list[RunRecord], folder: ModelFolder, settings: Settings
+) -> bool:
+    """Whether a run with other limits on size or latency took the default from this model, and not a person."""
+    ended = sorted(ended, key=lambda record: record.finished)
+    held = [place for place, record in enumerate(ended) if record.default_model == folder.location]
+    if not held:
+        return False
+    replacing = (
+        record
+        for record in ended[held[-1] + 1 :]
+        if (record.outcome, record.champion_version) == ("promoted", ended[held[-1]].version)
+    )
+    record = next(replacing, None)
+    plan = RunPlan.find(storage.join(workspace.run(record.run_id), PLAN)) if record else None
+    return plan is not None and limits_of(plan.settings) != limits_of(settings)
 
 
 def _only_by_hand(number: int, command: str) -> str:

@@ -10,6 +10,7 @@ from components.records.run_record import Evaluation, find_record
 from components.records.workers import find_any_crash
 from trainer import storage
 from trainer.errors import PermanentError
+from trainer.export.footprint import Footprint
 from trainer.host.parallel import bounded_map
 from trainer.settings import digest
 from trainer.tasks.metrics import Metrics
@@ -37,6 +38,7 @@ class Overview:
     metrics: Metrics | None = None
     validation: Metrics | None = None
     training: TrainingSummary | None = None
+    footprint: Footprint | None = None
     reasons: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -59,6 +61,7 @@ def _overview(workspace: Workspace, run_id: str) -> Overview:
         if record := find_record(workspace, run_id):
             for name in vars(run).keys() & type(record).model_fields.keys():
                 setattr(run, name, getattr(record, name))
+            run.footprint = record.footprint
             if plan and plan.settings.endpoint != "none":
                 if failure := find_failure(folder):
                     run.warnings = [*run.warnings, f"Deploying failed: {failure.message}"]
@@ -78,7 +81,11 @@ def _without_record(run: Overview, workspace: Workspace) -> None:
     folder = workspace.run(run.run_id)
     if evaluation := Evaluation.find(storage.join(folder, EVALUATION)):
         run.dataset, run.model, run.report = evaluation.dataset, evaluation.model, evaluation.report
-        run.training, run.warnings = evaluation.training, evaluation.warnings
+        run.training, run.warnings, run.footprint = (
+            evaluation.training,
+            evaluation.warnings,
+            evaluation.footprint,
+        )
         setattr(run, "validation" if evaluation.is_trial else "metrics", evaluation.metrics)
     elif job := Job.find(storage.join(folder, JOB)):
         run.dataset, run.key = job.data, job.key

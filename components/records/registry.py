@@ -9,12 +9,13 @@ from pydantic import BaseModel, Field, model_validator
 from components.template_config import TemplateConfig
 from trainer import migrations, storage
 from trainer.errors import InputError
+from trainer.export.footprint import WithFootprint
 from trainer.storage.documents import Document
 from trainer.tasks.metrics import Metrics
 from trainer.workspace import Workspace
 
 
-class Lineage(Document):
+class Lineage(Document, WithFootprint):
     """Where a version came from."""
 
     FORMAT = "shardline.lineage"

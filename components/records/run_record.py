@@ -11,6 +11,7 @@ from components.records.registry import Registry
 from components.records.run_plan import RunPlan
 from components.records.sample_sizes import SampleSizes
 from trainer import storage
+from trainer.export.footprint import WithFootprint
 from trainer.host.parallel import bounded_map
 from trainer.storage.documents import Document
 from trainer.tasks.metrics import under_own_name
@@ -42,7 +43,7 @@ class Trust(BaseModel):
     precision: float | None  # of those
 
 
-class Appendix(BaseModel):
+class Appendix(WithFootprint):
     """What a run found beside the verdict, and where."""
 
     data_report: str = ""

@@ -12,7 +12,7 @@ from components.audit.vectors import known_leaks, space_for, vectors_of
 from components.datasets import data_report
 from components.datasets.browsing import Images
 from components.datasets.originals import Originals
-from components.evaluation import calibrating, run_report
+from components.evaluation import calibrating, limits, run_report
 from components.evaluation.exporting import copy_threshold, ensure_export
 from components.evaluation.judging import judge, seen_by
 from components.evaluation.new_images import new_images
@@ -36,6 +36,7 @@ from trainer.data.groups import Sample, rows_of, with_copy_in_train
 from trainer.embeddings import EmbeddingSpec
 from trainer.errors import InputError
 from trainer.export import onnx_folder
+from trainer.export.footprint import fields_of
 from trainer.host import progress
 from trainer.prediction.calibration import Calibration
 from trainer.tasks.metrics import shortened, small_confusion
@@ -90,25 +91,33 @@ def evaluate_run(
                 notes.append(
                     f"{count:,} {split} images do not count, because the model has seen them or a copy."
                 )
-        calibration, by_split = _calibrate_and_score(plan, folder, originals, split, leaked, extras)
+        outputs = Outputs(folder, originals, plan.workspace)
+        calibration, by_split = _calibrate_and_score(plan, outputs, split, leaked, extras)
         write_predictions(plan.file(PREDICTIONS), images, by_split, leaked)
         sample = Sample.of(dataset, split, leaked)
         scores = counted(by_split[split], dataset, sample)
         if sizes := SampleSizes.of(dataset, originals.uses_stored):
             notes.append(sizes.summary)
+        calibration_result, warnings = _set_threshold(plan, folder, calibration, scores, split)
+        if not scores.standing.unanswered:
+            warnings += extras.attempt("export", ensure_export, folder, dataset, outputs) or []
+        del outputs  # its network is freed before any other is built
+        footprint = extras.attempt(
+            "size and latency", limits.footprint_of_export, folder, plan.settings.max_latency_ms
+        )
         if plan.settings.trial:  # no gate, no champion and no test image
             champion, verdict, best_version = None, GateResult(checks=[]), None
+            if footprint and (excess := footprint.exceeds(plan.settings)):
+                warnings.append(f"The model does not fit: {excess}.")
         else:
             registry = registry_of_run(plan)
             champion = standing_champion(registry)
             verdict, best_version = judge(
-                plan, registry, champion, folder, originals, scores, sample, is_given
+                plan, registry, champion, folder, originals, scores, sample, is_given, footprint
             )
+            verdict.checks += limits.checks_of(footprint, plan.settings)
             verdict = _on_the_users_files(verdict, originals, sample)
         verdict.checks += [Check(passed=True, reason=note) for note in notes]
-        calibration_result, warnings = _set_threshold(plan, folder, calibration, scores, split)
-        if verdict.passed and not plan.settings.trial:
-            warnings += extras.attempt("export", ensure_export, folder, dataset) or []
         added = (
             extras.attempt("look at the new images", new_images, plan, champion, originals)
             if champion
@@ -155,6 +164,7 @@ def evaluate_run(
             calibration=calibration_result,
             drift=added.comparison.summary if added else "",
             export=onnx_folder.folder_in(folder.location) if onnx_folder.has_export(folder.location) else "",
+            **fields_of(footprint),
         )
         page = run_report.render_report(plan, evaluation, scores, images, sample.rows, added)
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
@@ -172,11 +182,10 @@ def _opened(data: str, downloads: str, plan: RunPlan) -> Dataset:
 
 
 def _calibrate_and_score(
-    plan: RunPlan, model: ModelFolder, originals: Originals, split: str, leaked: np.ndarray, extras: _Extras
+    plan: RunPlan, outputs: Outputs, split: str, leaked: np.ndarray, extras: _Extras
 ) -> tuple[Calibration | None, dict[str, Scores]]:
-    """Calibrates, and scores validation and `split`. The network is built once, and freed before any other is."""
-    outputs = Outputs(model, originals, plan.workspace)
-    sample = Sample.of(originals.dataset, trials.SPLIT, leaked)
+    """Calibrates, and scores validation and `split`."""
+    sample = Sample.of(outputs.dataset, trials.SPLIT, leaked)
     calibration = extras.attempt("calibration", calibrating.calibrate, outputs, sample)
     splits = dict.fromkeys((trials.SPLIT, split))
     return calibration, {name: scores_of(plan, outputs, name) for name in splits}
@@ -259,6 +268,8 @@ def _log(evaluation: Evaluation, metric: Metric, metrics: Any, confusion: Any) -
         f"{evaluation.split}_images": measured.count,
         "images_per_second": evaluation.training.images_per_second,
         "gpu_hours": evaluation.training.gpu_hours,
+        "model_mb": evaluation.model_mb,
+        "latency_ms": evaluation.latency_ms,
     }
     if evaluation.sample:
         figures[f"{evaluation.split}_images_sampled_from"] = getattr(

@@ -12,6 +12,7 @@ from components.records.run_plan import RunPlan
 from components.records.run_record import Evaluation, Outcome, RunRecord, find_record, mark_finished, now
 from trainer import storage
 from trainer.errors import InputError
+from trainer.export.footprint import fields_of
 from trainer.workspace import EVALUATION, RECORD, model_folder
 
 
@@ -80,7 +81,7 @@ def _promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | No
 
 
 def _export(model: str) -> None:
-    """Exports a model that has no export yet, such as a rejected one.
+    """Exports a model that has no export yet, such as one whose export ran out of memory.
 
     One that does not resize with Pillow gets none.
     """
@@ -157,7 +158,7 @@ def _settle(
     if not verdict.passed:
         return ending("rejected", champion, verdict.reasons, settled=True)
     # Since the evaluation, another run may have promoted this model and a person rolled it back.
-    if bar := rollback_block_reason(registry, model_folder.ModelFolder.open(evaluation.model)):
+    if bar := rollback_block_reason(registry, model_folder.ModelFolder.open(evaluation.model), plan.settings):
         return ending("rejected", champion, [bar], settled=True)
 
     version = registry.add(_lineage(plan, evaluation), evaluation.metrics, plan.deployment)
@@ -196,4 +197,5 @@ def _lineage(plan: RunPlan, evaluation: Evaluation) -> Lineage:
         report=evaluation.report,
         class_counts=evaluation.class_counts,
         best_version=evaluation.best_version,
+        **fields_of(evaluation.footprint),
     )

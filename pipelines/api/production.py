@@ -7,9 +7,10 @@ from pipelines.api import calls
 from pipelines.api.calls import Location, public
 from pipelines.api.places import find_model, locate_model, model_names_in
 from pipelines.api.results import RejectedFile, Result
+from trainer.export.footprint import WithFootprint, fields_of
 
 
-class Export(Result):
+class Export(Result, WithFootprint):
     model: str
     folder: str
     onnx: str
@@ -90,6 +91,7 @@ def export(
         example=storage.join(target, EXAMPLE),
         warnings=warnings,
         **made.model_dump(include={"agreement", "checked_images", "int8"}),
+        **fields_of(made.footprint),
     )
 
 

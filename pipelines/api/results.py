@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from trainer.export.footprint import WithFootprint
+
 
 class Result(BaseModel):
     """The base of all results. Keys that are not declared are kept, and are attributes too."""
@@ -67,7 +69,7 @@ class Sample(Result):
     stored_copies: bool
 
 
-class Evaluation(Metrics):
+class Evaluation(Metrics, WithFootprint):
     model: str
     sample: Sample | None = None
     source: str = ""
@@ -151,7 +153,7 @@ class Deployed(Result):
     warnings: list[str]
 
 
-class Run(Result):
+class Run(Result, WithFootprint):
     """A custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
 
     outcome: str = ""
@@ -291,7 +293,7 @@ class Predictions(Result):
     version: int | None = None
 
 
-class ModelVersion(Result):
+class ModelVersion(Result, WithFootprint):
     """A version that no run registered has only the first three fields."""
 
     version: int

@@ -8,6 +8,7 @@ from pipelines.api.calls import Location, optional_text, public
 from pipelines.api.places import find_registry
 from pipelines.api.results import Result
 from trainer.errors import InputError, did_you_mean
+from trainer.export.footprint import WithFootprint, fields_of
 
 if TYPE_CHECKING:
     from components.records.overview import Overview
@@ -16,7 +17,7 @@ LAST = "last"
 MEASURES = ("accuracy", "mean_average_precision")
 
 
-class RunSummary(Result):
+class RunSummary(Result, WithFootprint):
     run_id: str
     outcome: str  # promoted, rejected, unchanged, trial, trained, failed, unfinished or unreadable
     version: int | None  # the default version once the run had ended
@@ -139,6 +140,7 @@ def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
         **{name: value for name, value in vars(run).items() if name in RunSummary.model_fields},
         seconds=seconds,
         **figures,
+        **fields_of(run.footprint),
         data=run.plan.data if run.plan else None,
         settings=settings,
     )

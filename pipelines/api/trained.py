@@ -1,4 +1,4 @@
-"""For a model that has been trained: evaluate, predict, its versions, and clean.
+"""For a model that has been trained: evaluate, predict, load, its versions, and clean.
 
 `model` is a model folder, "default" or a version. `out` is the folder given to `run`; without it, the registry
 is the configured project's. `trust_code` lets a folder from elsewhere run the code that it brings.
@@ -12,8 +12,11 @@ from pipelines.api import calls, results
 from pipelines.api.calls import Data, Location, public
 from pipelines.api.places import find_model, find_registry, find_version
 from trainer.errors import InputError, PermanentError
+from trainer.export.footprint import fields_of
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from components.records.registry import Registry, Version
 
 MOST_DAYS = 36500
@@ -30,8 +33,9 @@ def evaluate(
     **settings: Any,
 ) -> results.Evaluation:
     """Scores every labelled image of `data`, or the test split of a prepared dataset."""
-    from components.evaluation import on_demand
+    from components.evaluation import limits, on_demand
     from trainer.settings import parse_settings
+    from trainer.workspace.model_folder import ModelFolder
 
     folder, _ = find_model(model, out, config, settings, trust_code=trust_code, may_use_export=False)
     project = calls.configuration(config)
@@ -52,6 +56,7 @@ def evaluate(
         warnings=found.warnings,
         source=found.source,
         sample=results.Sample(**found.sample.model_dump()) if found.sample else None,
+        **fields_of(limits.footprint_of_export(ModelFolder.open(folder))),
     )
     return calls.reworded(result, data, source)
 
@@ -110,6 +115,28 @@ def predict_each(
                 yield results.Prediction(**fields)
 
     return each()
+
+
+@public()
+def load(
+    model: Location | int,
+    *,
+    out: Location | None = None,
+    config: Location | None = None,
+    model_name: str | None = None,
+    trust_code: bool = False,
+) -> "nn.Module":
+    """The network as a PyTorch module on the CPU, ready to predict. Its `pretrained_cfg` is as timm would give it."""
+    folder, _ = find_model(
+        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=False
+    )
+    from trainer.prediction.classifier import Classifier
+
+    classifier = Classifier(folder)
+    network: Any = classifier.network.cpu()
+    own = classifier.config.pretrained_cfg | {"label_names": classifier.config.classes}
+    network.pretrained_cfg = getattr(network, "pretrained_cfg", {}) | own
+    return network
 
 
 @public()

@@ -1,6 +1,7 @@
 """Results in words, for the commands that print alike."""
 
 from pipelines.api.results import Deployed, Run, Training
+from trainer.export.footprint import WithFootprint
 
 
 def run_summary(run: Run) -> str:
@@ -10,7 +11,7 @@ def run_summary(run: Run) -> str:
     lines = [f"\n{headline}.", *run.reasons, *places(data=run.source)]
     if run.data_report:
         lines.append(f"          Its report is {run.data_report}")
-    lines += [*places(findings=run.audit, review=run.review), *accuracy(run)]
+    lines += [*places(findings=run.audit, review=run.review), *accuracy(run), *size(run)]
     lines += places(scores=run.calibration.summary if run.calibration else "", drift=run.drift)
     if run.training and run.outcome != "unchanged":
         lines += [*candidates(run.training), *speed(run.training)]
@@ -44,6 +45,10 @@ def accuracy(run: Run) -> list[str]:
     if run.leaks and run.leaks.count:
         lines.append(f"          {run.leaks.count:,} {split} image(s) have a copy in train, and do not count")
     return lines
+
+
+def size(result: WithFootprint) -> list[str]:
+    return places(size=result.footprint.summary) if result.footprint else []
 
 
 def candidates(training: Training) -> list[str]:

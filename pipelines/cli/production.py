@@ -44,9 +44,8 @@ def export(config_file: str | None, assignments: Sequence[str], as_json: bool, *
     with stdout_kept_for(as_json):
         result = api.export(**given, **_where(config_file, assignments))
     agreement = f"{result.agreement:.1%} of {result.checked_images:,} images get PyTorch's label"
-    finish(
-        as_json, result, "\n".join(printing.places(onnx=result.onnx, example=result.example, check=agreement))
-    )
+    lines = printing.places(onnx=result.onnx, example=result.example, check=agreement)
+    finish(as_json, result, "\n".join(lines + printing.size(result)))
 
 
 @click.command()

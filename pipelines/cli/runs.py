@@ -54,7 +54,7 @@ def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
     """A header, and a row for each run. Scores on different datasets are not comparable, so those show."""
     datasets = [storage.name(run.dataset) if run.dataset else ABSENT for run in shown]
     several = len(set(datasets) - {ABSENT}) > 1
-    header = ["run", "started (UTC)", "outcome", "validation", "test", "time"]
+    header = ["run", "started (UTC)", "outcome", "validation", "test", "size", "latency", "time"]
     grid = [[*header, *["dataset"] * several, *differing]]
     for run, dataset in zip(shown, datasets, strict=True):
         grid.append(
@@ -64,6 +64,8 @@ def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
                 f"promoted, version {run.version}" if run.outcome == "promoted" else run.outcome,
                 _score(run.validation_accuracy, run.validation_mean_average_precision),
                 _score(run.test_accuracy, run.test_mean_average_precision),
+                run.footprint.size if run.footprint else ABSENT,
+                run.footprint.latency if run.footprint else ABSENT,
                 _duration(run.seconds),
                 *[dataset] * several,
                 *(_typed(run.settings.get(name, ABSENT)) for name in differing),
@@ -77,6 +79,7 @@ def _facts(run: RunDetails) -> list[tuple[str, str]]:
     changed = {name: _typed(value) for name, value in run.settings.items() if value != defaults[name]}
     facts = {
         "training time": run.training_seconds and _duration(run.training_seconds),
+        "latency measured on": run.latency_cpu,
         "settings": run.settings and (format_overrides(changed) if changed else "the defaults"),
         **{name: getattr(run, name) for name in ("data", "dataset", "model", "report", "folder")},
     }

@@ -61,6 +61,8 @@ def evaluate(
         f"{measure} {value:.2%} (95%: {low:.1%} to {high:.1%}) on {metrics.count:,} images{top5}, "
         f"macro F1 {metrics.macro_f1:.3f}",
     ]
+    if metrics.footprint:
+        lines.append(metrics.footprint.summary)
     classes = list(metrics.per_class.items())
     if len(classes) > CLASSES_SHOWN:
         lines.append(f"The weakest {CLASSES_SHOWN} of {len(classes):,} classes (--json has them all):")

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -79,6 +80,7 @@ def test_the_command_scores_every_test_image(runs, tmp_path):
 def test_what_a_models_own_code_prints_stays_out_of_a_commands_result(runs, monkeypatch, name):
     monkeypatch.setattr(colours, "CODE", colours.CODE.replace("    return", "    print('Built')\n    return"))
     rejected = runs.run(["red"], min_accuracy=0.99)
+    shutil.rmtree(rejected.export)  # which would run none of its code
     arguments, start = {
         "evaluate": (["evaluate", rejected.model, rejected.dataset, "--json"], "{"),
         "predict": (["predict", rejected.model, runs.data, "--json"], "{"),

@@ -1,7 +1,9 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -52,14 +54,14 @@ def test_the_example_and_the_server_give_pytorchs_answers_without_it(runs):
     assert {len(row["top"]) for row in served} == {3}
 
 
-def test_only_a_model_that_is_promoted_is_exported(runs):
-    assert isinstance(Predictor(runs.run().model).engine, Runtime)
+def test_a_run_exports_its_model_once_and_promotion_makes_up_for_a_lost_export(runs, monkeypatch):
+    traced = Mock(wraps=exporting.traced)
+    monkeypatch.setattr(exporting, "traced", traced)
+    assert runs.run(trial=True).export and isinstance(Predictor(runs.run().model).engine, Runtime)
+    assert traced.call_count == 1
     rejected = runs.run(blind=["red"])
-    assert (rejected.outcome, rejected.export, onnx_folder.has_export(rejected.model)) == (
-        "rejected",
-        "",
-        False,
-    )
+    assert rejected.outcome == "rejected"
+    shutil.rmtree(rejected.export)
     shardline.promote_model(run=rejected.run_id, out="out")
     assert onnx_folder.has_export(rejected.model)
     assert Path(shardline.export(1, "out").onnx).is_relative_to(
@@ -97,3 +99,13 @@ def test_int8_makes_the_file_smaller(runs, monkeypatch, architecture):
     made = shardline.export(model, "small", int8=True, dataset=runs.dataset.location)
     assert made.int8 and "other CPUs" in made.warnings[0]
     assert Path(made.onnx).stat().st_size < 0.8 * Path("whole", onnx_folder.GRAPH).stat().st_size
+
+
+def test_a_model_with_int8_weights_is_exported_so_and_can_still_be_quantised(runs, monkeypatch):
+    model = write_timm_model("model", "test_vit", runs.dataset.classes, int8_weights=True)
+    made = shardline.export(model, "onnx", dataset=runs.dataset.location)
+    assert (made.agreement, made.int8, made.warnings) == (1, False, [])
+    assert made.model_mb < 0.6 * Path(model, "model.safetensors").stat().st_size / 1e6
+    monkeypatch.setattr(exporting, "INT8_AGREEMENT", 0.5)
+    monkeypatch.setattr(exporting, "INT8_LOSS", 1)
+    assert shardline.export(model, "integers", int8=True, dataset=runs.dataset.location).int8

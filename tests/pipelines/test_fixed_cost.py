@@ -75,7 +75,7 @@ def test_one_network_sees_each_held_out_image_once(runs, monkeypatch, calibrated
         lambda self, images: seen.extend([self] * len(images)) or logits(self, images),
     )
     monkeypatch.setattr(calibrating, "MOST_IMAGES", calibrated_on)
-    record = runs.run(["red"], min_accuracy=0.99)  # rejected, so not exported
+    record = runs.run(["red"], min_accuracy=0.99)
     assert (len(set(seen)), len(seen)) == (1, 100)  # calibrating samples all of so small a train split
     rows = list(csv.DictReader(Path(record.predictions).read_text().splitlines()))
     assert len(rows) == 100 - runs.dataset.count("train")

@@ -38,8 +38,16 @@ def _random_weights(architecture, seed):
 
 
 def write_timm_model(
-    location, architecture, classes, image_size=32, shorter_side=48, fit="crop", resize="pillow"
+    location,
+    architecture,
+    classes,
+    image_size=32,
+    shorter_side=48,
+    fit="crop",
+    resize="pillow",
+    int8_weights=False,
 ):
+    from trainer.export.int8_weights import round_weights
     from trainer.networks import models
     from trainer.workspace import model_folder
 
@@ -52,6 +60,9 @@ def write_timm_model(
     with torch.no_grad():  # timm starts many weights at zero, which would hide differences in the input
         for parameter in network.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
+    if int8_weights:
+        config.int8_weights = True
+        round_weights(network)
     files = {
         model_folder.WEIGHTS: safetensors.torch.save(network.state_dict()),
         model_folder.CONFIG: config.to_bytes(),

@@ -1,10 +1,11 @@
-"""A model as ONNX, in a folder that runs without PyTorch. A promoted model has one inside its own folder."""
+"""A model as ONNX, in a folder that runs without PyTorch. A run leaves one in the folder of its model."""
 
 import contextlib
 import hashlib
 
 from trainer import storage
 from trainer.errors import CorruptDataError
+from trainer.export.footprint import Footprint
 from trainer.storage.documents import Document
 from trainer.workspace.model_folder import Preprocessing
 
@@ -30,6 +31,7 @@ class Description(Document):
     int8: bool = False
     agreement: float
     checked_images: int
+    footprint: Footprint | None = None  # as measured where it was exported
 
 
 def folder_in(model: str) -> str:
