@@ -143,8 +143,7 @@ def test_a_slow_timing_neither_rejects_a_model_nor_unseats_a_champion(run, timin
     assert run(SLOPPY, max_latency_ms=10).outcome == "rejected"
     timings(11.5)  # both are only tolerated
     assert run(SLOPPY, seed=1, max_latency_ms=9.9).outcome == "rejected"
-    timings(5, 11.5)
-    assert run(SLOPPY, max_latency_ms=9.9).outcome == "promoted"
+    assert run(SLOPPY, max_latency_ms=9.9).outcome == "promoted"  # it was exported at 5 ms
 
 
 def test_load_gives_a_module_that_answers_as_predict_does():
