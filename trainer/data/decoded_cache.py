@@ -40,5 +40,22 @@ def pixel_offsets(index: np.ndarray, capacity: int) -> np.ndarray:
     return np.where(ends <= capacity, ends - sizes, UNCACHED)
 
 
+def places(index: np.ndarray, capacity: int, added: range) -> tuple[np.ndarray | None, np.ndarray]:
+    """Returns the offsets of each image's flag and of its pixels. Without `added` rows, a flag's is its row.
+
+    The `added` rows have their flags and pixels after all others, which so keep the places that they have alone.
+    """
+    if not added:
+        return None, pixel_offsets(index, capacity)
+    others, own = np.delete(index, added), index[added.start : added.stop]
+    start = needed_bytes(others)
+    offsets = pixel_offsets(own, capacity - start)
+    offsets[offsets != UNCACHED] += start
+    return (
+        np.insert(np.arange(len(others)), added.start, start + np.arange(len(own))),
+        np.insert(pixel_offsets(others, capacity), added.start, offsets),
+    )
+
+
 def _sizes(index: np.ndarray) -> np.ndarray:
     return index["height"].astype(np.int64) * index["width"] * 3

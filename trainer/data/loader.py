@@ -24,6 +24,7 @@ from trainer.data.loader_worker import LoaderWorker, Setup, squares
 from trainer.data.memory_budget import LENT_SLOTS, Budget, budget_for
 from trainer.data.order import SampleOrder, Samples
 from trainer.data.streaming import refuse_small_cache, window_for
+from trainer.data.unlabelled import unlabelled_rows
 from trainer.data.window import Blocks, Window, WindowOrder
 from trainer.errors import InputError
 from trainer.host import machine, progress
@@ -142,6 +143,7 @@ class Loader(contextlib.ExitStack):
             self._depth = budget.depth
             shape = (self._depth + LENT_SLOTS, batch_size, image_size, image_size, 3)
             descriptors = [decoded_cache.shared_memory(math.prod(shape))]
+            self._cache_flags: np.ndarray | None = None
             self._cache_offsets: np.ndarray | None = None
             if cache and len(self.index):
                 descriptors.append(self._open_cache(cache, budget))
@@ -287,7 +289,8 @@ class Loader(contextlib.ExitStack):
             starts = np.full(len(images), decoded_cache.UNCACHED)
         else:
             starts = self._cache_offsets[request.rows]
-        return np.column_stack([*columns[:2], places, *columns[2:], request.rows, starts, request.crops])
+        flags = request.rows if self._cache_flags is None else self._cache_flags[request.rows]
+        return np.column_stack([*columns[:2], places, *columns[2:], flags, starts, request.crops])
 
     def _open_cache(self, cache: bool | str, budget: Budget) -> int:
         if isinstance(cache, str):
@@ -297,7 +300,8 @@ class Loader(contextlib.ExitStack):
         else:
             capacity = min(decoded_cache.needed_bytes(self.index), budget.own_cache)
             descriptor = decoded_cache.shared_memory(max(1, capacity))  # an empty file cannot be mapped
-        self._cache_offsets = decoded_cache.pixel_offsets(self.index, capacity)
+        added = self._spans.get("train", range(0))[unlabelled_rows(self._dataset).start :]
+        self._cache_flags, self._cache_offsets = decoded_cache.places(self.index, capacity, added)
         return descriptor
 
 

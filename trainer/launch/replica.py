@@ -13,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from trainer.data import decoded_cache
 from trainer.data.dataset import TRAINING_SPLITS, Dataset, local_copies
+from trainer.data.unlabelled import with_unlabelled
 from trainer.errors import InputError
 from trainer.host import machine, processes, progress
 from trainer.host.machine import Scratch
@@ -78,8 +79,10 @@ def _prepare_data(job: Job, downloads: str) -> Scratch:
         return Scratch(downloads)
     dataset = Dataset.open(job.data, downloads, job.settings.disk_cache_gb)
     scratch = Scratch(downloads, disk_cache_gb=dataset.cache_bytes / 1e9)
-    shards = [shard for split in TRAINING_SPLITS for shard in dataset.shard_locations(split)]
-    with local_copies([] if dataset.is_streamed else shards, folder=downloads):
+    whole = with_unlabelled(dataset, job.unlabelled)
+    fetched = dataset if whole.is_streamed else whole
+    shards = [shard for split in TRAINING_SPLITS for shard in fetched.shard_locations(split)]
+    with local_copies([] if fetched.is_streamed else shards, folder=downloads):
         pass
     needed = sum(decoded_cache.needed_bytes(dataset.index(split)) for split in TRAINING_SPLITS)
     affordable = decoded_cache.affordable_bytes() // machine.replicas_here()
@@ -87,6 +90,8 @@ def _prepare_data(job: Job, downloads: str) -> Scratch:
     if wanted == "auto":
         wanted = needed <= affordable and job.settings.epochs > 1
     if wanted and os.path.isdir("/proc/self/fd"):
+        if job.unlabelled:  # they get the memory that the labelled images leave
+            needed += decoded_cache.needed_bytes(Dataset.open(job.unlabelled).index("train"))
         descriptor = decoded_cache.shared_memory(min(needed, affordable))
         # One write, because another thread is printing too.
         sys.stdout.write(
