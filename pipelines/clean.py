@@ -53,6 +53,7 @@ class _Run(NamedTuple):
     version: int | None = None  # the default version once it had ended
     keeps_checkpoints: bool = False  # a user's loop may hold more in them than in its model
     unprepared: bool = False  # it ended, or was abandoned, before its prepare step had finished
+    unlabelled: str = ""  # the version of the unlabelled images that it trains on
 
 
 def clean_workspace(
@@ -140,6 +141,7 @@ def _clean(
     datasets |= {
         storage.name(item.dataset) for item in (*(version.lineage for version in kept), last) if item
     }
+    datasets |= {run.unlabelled for run in runs if run.open}  # only a training reads them
     locations = {storage.join(workspace.datasets, name) for name in datasets if name}
     answered = set(storage.list_folders(cache_folder(workspace)))
     for location, size in delete_datasets(workspace, locations, dry_run, started, confirm):
@@ -216,7 +218,14 @@ def _inspect(workspace: Workspace, run_id: str, cutoff: float) -> _Run:
     written = max(map(_written, (folder, workspace.checkpoints(job.key), workspace.model(job.key))))
     is_open = running or written >= (cutoff if ended else min(cutoff, lately))
     keeps = trainer_for(job.settings).is_users_loop
-    return _Run(run_id, job.key, storage.name(job.data), open=is_open, keeps_checkpoints=keeps)
+    return _Run(
+        run_id,
+        job.key,
+        storage.name(job.data),
+        open=is_open,
+        keeps_checkpoints=keeps,
+        unlabelled=storage.name(job.unlabelled),
+    )
 
 
 def _other_model(workspace: Workspace, run: _Run, last: RunRecord | None) -> _Run | None:

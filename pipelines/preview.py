@@ -4,7 +4,7 @@ from typing import Any
 
 from components import hardware
 from components.datasets.corrections import corrections_for
-from components.datasets.listing import Listing
+from components.datasets.listing import Listing, scan_unlabelled
 from components.datasets.work_units import workers_for
 from components.evaluation import gate
 from components.jobs.auto_job import Machines, resolved
@@ -47,6 +47,7 @@ def preview(
     platform = platform_of(template_config)
     found = plan.survey(data, settings, platform, root, registry=lambda: registry)
     workspace = Workspace.of(template_config.root or "gs://your-bucket/shardline", settings.model_name)
+    data_bytes = found.total_bytes
     if not isinstance(found, Listing):
         trained_on, duration = data, Duration(None, "Only you know how long your loop takes.")
         parts = [_own_records(data, found, settings)]
@@ -63,8 +64,11 @@ def preview(
             ({}, _workers(found, settings, rented=not root)),
             _training(settings, actual, training, machines),
         ]
+        if unlabelled := scan_unlabelled(data, settings):
+            parts.insert(1, _unlabelled(unlabelled))
+            data_bytes += unlabelled.total_bytes
     job = new_job(settings, trained_on, workspace, UNKNOWN, key=UNKNOWN)
-    parts += [_hardware(job, platform, found.total_bytes), _hours(settings, duration)]
+    parts += [_hardware(job, platform, data_bytes), _hours(settings, duration)]
     if deploys(settings):
         billed = billing(settings, region)
         parts.append(({"endpoint": billed}, [f"Endpoint  {billed}"]))
@@ -100,6 +104,13 @@ def _images(found: Listing, settings: Settings, training: int, registry: Registr
     return fields, [
         f"Data      {found.count:,} images in {found.class_count:,} classes, {found.total_bytes / 1e6:,.1f} MB",
         f"          {found.source}",
+    ]
+
+
+def _unlabelled(found: Listing) -> Described:
+    size = f"{found.total_bytes / 1e6:,.1f} MB"
+    return {"unlabelled_images": found.count}, [
+        f"          {found.count:,} unlabelled images, {size}, in {found.data}"
     ]
 
 

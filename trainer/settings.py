@@ -432,8 +432,8 @@ class Settings(BaseModel):
         return class_name in names_in(self.retire_classes)
 
     def of_groups(self, *groups: Group) -> dict[str, Any]:
-        """The values that go into a key. Those left out count through the data's fingerprint or its conversion."""
-        values = self.model_dump(exclude={*_OF_READING, "group_pattern", "value_range"})
+        """The values that go into a key. Those left out count through the images' fingerprints or conversion."""
+        values = self.model_dump(exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled"})
         return {name: value for name, value in values.items() if group_of(name) in groups}
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from components.datasets.state import TABLES, State, versions
+from components.datasets.unlabelled_copies import FOLDER
 from trainer import storage
 from trainer.data.dataset import MANIFEST
 from trainer.host.parallel import bounded_map
@@ -16,12 +17,18 @@ def delete_datasets(
     older_than: float,
     confirm: Callable[[], None] = lambda: None,
 ) -> list[tuple[str, int]]:
-    """Removes other versions, the shards that only they use and abandoned staging, with their sizes.
+    """Removes other versions, of unlabelled images too, the shards that only they use and abandoned staging.
 
     The latest version and the split history always stay, and so does all that was written after `older_than`.
-    `confirm` is called before each deletion, and raises if deleting is no longer safe.
+    `confirm` is called before each deletion, and raises if deleting is no longer safe. Returns each one's size.
     """
-    datasets = workspace.datasets
+    folders = (workspace.datasets, storage.join(workspace.datasets, FOLDER))
+    return [removed for folder in folders for removed in _delete(folder, keep, dry_run, older_than, confirm)]
+
+
+def _delete(
+    datasets: str, keep: set[str], dry_run: bool, older_than: float, confirm: Callable[[], None]
+) -> list[tuple[str, int]]:
     found = versions(datasets)
     latest = State.read(datasets)[0].header
     # By fingerprint, since one folder has many spellings.

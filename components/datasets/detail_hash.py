@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from components.datasets.perceptual_hash import FLAT, LUMA, PATTERN, SIDE
+from components.datasets.perceptual_hash import FLAT, LUMA, PATTERN, SIDE, are_alike
 
 KEPT = 12
 DETAIL = np.dtype([("key", "<u8"), ("detail", "i1", (KEPT, KEPT))])  # by image id
@@ -86,17 +86,39 @@ def edited_pairs(
 
     Both have one label: a mirror image under another label, such as left for right, is another picture.
     """
-    looks, found = hashes[:, PATTERN:].astype(np.int16), [np.empty((0, 2), np.int64)]
-    order = np.lexsort((looks[:, :3].sum(axis=1), labels))
+    found = [np.empty((0, 2), np.int64)]
+    order = np.lexsort((hashes[:, PATTERN : PATTERN + 3].sum(axis=1), labels))
     for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        for original, copy, is_mirrored in _candidates(details, rows, wanted):
-            near = (np.abs(looks[original] - looks[copy]) <= EDITED_COLOUR_AND_SHAPE).all(axis=1)
-            if near.any():
-                originals = _waves(details[original[near]])
-                originals[is_mirrored[near]] *= _MIRRORING
-                matches = _best_crops(originals, details[copy[near]]) >= EDITED
-                found.append(np.column_stack([original, copy])[near][matches])
+        found += [_edits_among(details, hashes, *some) for some in _candidates(details, rows, wanted)]
     return np.concatenate(found)
+
+
+def copies_between(details: np.ndarray, hashes: np.ndarray, count: int) -> np.ndarray:
+    """Pairs of one of the first `count` rows and a later row, of which one is the other saved again or edited."""
+    first, second = np.split(np.arange(len(details)), [count])
+    own, others = _views(details[first]), _views(details[second])
+    edited = _edits_among(details, hashes, *_nearest(own, others[:1], first, second))
+    copy, original, is_mirrored = _nearest(own[:1], others, first, second)
+    originals = _edits_among(details, hashes, original, copy, is_mirrored)
+    # Among look-alikes, only the whole of the finer hash tells which is the same picture.
+    whole = _unit(details.reshape(1, len(details), -1))
+    nearest = np.column_stack(_nearest(whole[:, first], whole[:, second], first, second, least=0)[:2])
+    alike = nearest[are_alike(hashes[nearest[:, 0]], hashes[nearest[:, 1]])]
+    return np.unique(np.concatenate([edited, originals[:, ::-1], alike]), axis=0)
+
+
+def _edits_among(
+    details: np.ndarray, hashes: np.ndarray, original: np.ndarray, copy: np.ndarray, is_mirrored: np.ndarray
+) -> np.ndarray:
+    """The pairs of those candidates that a close look confirms."""
+    gaps = hashes[original, PATTERN:].astype(np.int16) - hashes[copy, PATTERN:]
+    near = (np.abs(gaps) <= EDITED_COLOUR_AND_SHAPE).all(axis=1)
+    pairs = np.column_stack([original, copy])[near]
+    if not len(pairs):
+        return pairs
+    originals = _waves(details[pairs[:, 0]])
+    originals[is_mirrored[near]] *= _MIRRORING
+    return pairs[_best_crops(originals, details[pairs[:, 1]]) >= EDITED]
 
 
 def _candidates(
@@ -121,7 +143,11 @@ def _views(details: np.ndarray, count: int = len(_ROUGH_VIEWS)) -> np.ndarray:
 
 
 def _nearest(
-    own: np.ndarray, others: np.ndarray, own_rows: np.ndarray, other_rows: np.ndarray
+    own: np.ndarray,
+    others: np.ndarray,
+    own_rows: np.ndarray,
+    other_rows: np.ndarray,
+    least: float = CANDIDATE,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One side has every view, and the other only the first."""
     by_view = own @ others.transpose(0, 2, 1)
@@ -129,7 +155,7 @@ def _nearest(
     best[own_rows[:, None] == other_rows] = -1
     count = min(CANDIDATES, len(other_rows))
     nearest = np.argpartition(-best, count - 1, axis=1)[:, :count]
-    first, place = np.nonzero(np.take_along_axis(best, nearest, axis=1) >= CANDIDATE)
+    first, place = np.nonzero(np.take_along_axis(best, nearest, axis=1) >= least)
     second = nearest[first, place]
     return own_rows[first], other_rows[second], by_view[:, first, second].argmax(axis=0) >= len(_ROUGH_CROPS)
 

@@ -84,9 +84,9 @@ def find_copies(engine: Engine, known_edits: np.ndarray, has_searched: bool) -> 
     sizes = engine.rows("SELECT label, count(*) AS images FROM images GROUP BY ALL")
     class_sizes = np.bincount(sizes["label"], sizes["images"])
 
-    in_crowd = _in_crowds(components(len(ids), alike), labels, class_sizes)[alike[:, 0]]
+    in_crowd = in_crowds(components(len(ids), alike), labels, class_sizes)[alike[:, 0]]
     is_same = are_same_picture(details, alike)
-    is_same &= ~_in_crowds(components(len(ids), alike[is_same]), labels, class_sizes)[alike[:, 0]]
+    is_same &= ~in_crowds(components(len(ids), alike[is_same]), labels, class_sizes)[alike[:, 0]]
     is_copy = is_same | ~in_crowd
     plain = components(len(ids), alike[is_copy])
     chained = components(len(ids), plain[edited])
@@ -128,7 +128,7 @@ def _edits(engine: Engine, has_searched: bool) -> Iterator[np.ndarray]:
     engine.drop("patterned")
 
 
-def _in_crowds(group: np.ndarray, labels: np.ndarray, class_sizes: np.ndarray) -> np.ndarray:
+def in_crowds(group: np.ndarray, labels: np.ndarray, class_sizes: np.ndarray) -> np.ndarray:
     """For each row: whether its group is large, and holds most of a class or images of several classes.
 
     Either way, what tells its images' classes is too slight for the hash. A gone image has the label -1.

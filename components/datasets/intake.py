@@ -12,7 +12,7 @@ from components.datasets.engine import Engine, table_of
 from components.datasets.listing import Listing
 from components.datasets.mapping import Survey
 from components.datasets.state import State
-from components.sources.rows import Reject, is_companion, located, refuse_few_classes, refuse_many_rejects
+from components.sources.rows import Reject, is_companion, located, refuse_many_rejects
 from components.sources.unsupported import remedies_for
 from trainer import storage
 from trainer.errors import InputError
@@ -30,14 +30,20 @@ class Intake:
     """The engine's table `wanted` has the rows that are to be converted next, at first all the unread ones."""
 
     def __init__(
-        self, engine: Engine, listing: Listing, settings: Settings, datasets: str, last: State
+        self,
+        engine: Engine,
+        listing: Listing,
+        settings: Settings,
+        datasets: str,
+        last: State,
+        survey: Survey | None = None,
     ) -> None:
         self._engine, self._listing, self._settings = engine, listing, settings
         self._datasets, self._last = datasets, last
         self.converted = 0  # distinct images
         put_listing(engine, listing)
         last.load("records", "last_records", engine, datasets)
-        self.survey = survey = Survey(listing, settings, last.header)
+        self.survey = survey = survey or Survey(listing, settings, last.header)
         if not last.header.conversion and listing.count > SURVEYED_FIRST:
             survey.look_ahead()
         self.catalogue = self._open_catalogue()
@@ -117,20 +123,14 @@ class Intake:
                 Reject(located(listing.base, path), faults[key], unreadable=not is_companion(path))
             )
         rejects.sort()
-        readable, full_list = (
-            "identified WHERE image_id > 0",
-            storage.join(self._datasets, data_report.LEFT_OUT),
-        )
+        readable = engine.count("identified WHERE image_id > 0")
+        full_list = storage.join(self._datasets, data_report.LEFT_OUT)
         try:
-            refuse_many_rejects(
-                rejects, engine.count(readable), self._settings.max_reject_fraction, full_list
-            )
+            refuse_many_rejects(rejects, readable, self._settings.max_reject_fraction, full_list)
         except InputError as error:
             error.remedies = [*remedies_for(rejects, self._settings), *error.remedies]
             data_report.write_left_out(full_list, rejects, [])
             raise
-        labels = engine.column(f"SELECT DISTINCT label FROM {readable}")
-        refuse_few_classes(listing.data, listing.classes_among(labels), rejects)
         return rejects
 
     def _open_catalogue(self) -> Catalogue:

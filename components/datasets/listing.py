@@ -18,6 +18,7 @@ from components.sources.rows import (
     located,
     some_of,
 )
+from components.sources.unlabelled import refuse_same
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings, digest
@@ -235,8 +236,19 @@ def scan(data: str, settings: Settings, datasets: str = "") -> Listing:
     """
     from components.datasets.scanning import listed  # it builds on this module
 
-    indexes = storage.join(datasets, "indexes") if datasets else ""
-    return listed(storage.absolute(data), settings, indexes, is_for_training=True)
+    refuse_same(data, settings)
+    return listed(storage.absolute(data), settings, _indexes_in(datasets), is_for_training=True)
+
+
+def scan_unlabelled(data: str, settings: Settings, datasets: str = "") -> Listing | None:
+    """As `scan`, for the images of the setting `unlabelled` if it is set. They all get one class."""
+    from components.datasets.scanning import listed_unlabelled
+
+    return None if settings.unlabelled == "none" else listed_unlabelled(data, settings, _indexes_in(datasets))
+
+
+def _indexes_in(datasets: str) -> str:
+    return storage.join(datasets, "indexes") if datasets else ""
 
 
 def scan_for_scoring(data: str, settings: Settings) -> Listing:

@@ -13,6 +13,7 @@ from components.datasets.convert import OUT_OF_RANGE, PixelRules, Source, conver
 from components.datasets.listing import Listing
 from components.datasets.state import State, StateHeader
 from trainer import storage
+from trainer.data.dataset import Manifest
 from trainer.data.images import UnreadableImage, to_pixels
 from trainer.data.pixel_values import SIXTEEN_BITS, Levels, Signal
 from trainer.errors import InputError, remedy
@@ -215,6 +216,21 @@ class Survey:
 
         sources = sources_of(pool, chosen)
         return list(itertools.chain.from_iterable(bounded_map(measure, sources, machine.cpu_count())))
+
+
+class Settled(Survey):
+    """The mapping of a dataset version, for other images that must be stored as its own are. They have no say in it."""
+
+    def __init__(self, listing: Listing, settings: Settings, manifest: Manifest) -> None:
+        fields = manifest.model_dump(include={"restart_markers", *PixelMapping.model_fields})
+        super().__init__(listing, settings.model_copy(update={"value_range": "auto"}), StateHeader(**fields))
+        self.ignores_alpha, self.seeks_band = manifest.ignores_alpha, False
+
+    def settle(self, rows: np.ndarray) -> None:
+        """Images that need another mapping stay unread."""
+
+    def look_ahead(self) -> None:
+        """There is nothing to settle."""
 
 
 def is_stored_wrongly(listing: Listing, settings: Settings, datasets: str) -> bool:

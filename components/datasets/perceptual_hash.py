@@ -79,6 +79,14 @@ def alike_pairs(engine: Engine) -> np.ndarray:
     return pairs[np.lexsort((pairs[:, 1], pairs[:, 0], -np.concatenate(cosines)))]
 
 
+def are_alike(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each row of two arrays of hashes: whether its two pictures look the same. A blank one is like no other."""
+    gaps = np.abs(first[:, PATTERN:].astype(np.int16) - second[:, PATTERN:])
+    with np.errstate(invalid="ignore"):
+        cosines = _cosines(first[:, :PATTERN], second[:, :PATTERN])
+    return (gaps <= SAME_COLOUR_AND_SHAPE).all(axis=1) & (cosines >= SAME_PATTERN)
+
+
 def _sketches(hashes: np.ndarray) -> np.ndarray:
     """For each image that has a pattern: its place in each order, and its colours and shape as one number."""
     hashes = hashes[hashes["likeness"][:, :PATTERN].any(axis=1)]

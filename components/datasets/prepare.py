@@ -11,15 +11,13 @@ from components.datasets.image_groups import write_groups
 from components.datasets.intake import Intake
 from components.datasets.listing import Listing
 from components.datasets.selection import Selection, select
-from components.datasets.state import Changes, State, StateHeader
-from components.sources.rows import Reject
+from components.datasets.state import Changes, State, StateHeader, with_retries
+from components.sources.rows import Reject, refuse_few_classes
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.host import progress
 from trainer.settings import Settings
 from trainer.workspace import Workspace
-
-ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
@@ -37,25 +35,14 @@ def prepare(
 ) -> Prepared:
     """`corrections` are a run's frozen ones. Without them, the workspace's are used, as the settings change them."""
     if corrections is not None:
-        return _committed(_Preparation(listing, settings, workspace.datasets, corrections))
+        return _Preparation(listing, settings, workspace.datasets, corrections).committed()
     decisions = Decisions(workspace, settings, listing)
-    prepared = _committed(_Preparation(listing, settings, workspace.datasets, decisions.corrections))
+    prepared = _Preparation(listing, settings, workspace.datasets, decisions.corrections).committed()
     # Only now, so that a file which leaves nothing to train on does not stop later commands too.
     warnings = decisions.remember()
     for warning in warnings:
         progress.warn(warning)
     return replace(prepared, warnings=prepared.warnings + warnings)
-
-
-def _committed(preparation: "_Preparation") -> Prepared:
-    for _ in range(ATTEMPTS - 1):
-        state, generation = State.read(preparation.datasets)
-        try:
-            return preparation.attempt(state, generation)
-        except (storage.Conflict, FileNotFoundError):
-            # Another run committed first, and may have cleared staged chunks that both were using.
-            continue
-    return preparation.attempt(*State.read(preparation.datasets))
 
 
 class _Preparation:
@@ -64,7 +51,10 @@ class _Preparation:
         self.listing, self.settings, self.datasets = listing, settings, datasets
         self.converted = 0
 
-    def attempt(self, last: State, generation: int) -> Prepared:
+    def committed(self) -> Prepared:
+        return with_retries(self.datasets, self._attempt)
+
+    def _attempt(self, last: State, generation: int) -> Prepared:
         with Engine() as engine:
             intake = Intake(engine, self.listing, self.settings, self.datasets, last)
             try:
@@ -79,6 +69,8 @@ class _Preparation:
         while True:  # twice, when a file that was read before has lost its pixels
             intake.convert_wanted()
             catalogue, rejects = intake.catalogue, intake.checked_rejects()
+            labels = engine.column("SELECT DISTINCT label FROM identified WHERE image_id > 0")
+            refuse_few_classes(listing.data, listing.classes_among(labels), rejects)
             catalogue.complete_hashes(intake.are_hashes_stale)
             selection = select(engine, listing, self.corrections, last, self.datasets, self.settings)
             fingerprint = selection.fingerprint(catalogue.conversion)
@@ -99,19 +91,16 @@ class _Preparation:
             usual_values=intake.survey.usual_values,
             is_measured=True,
             has_edited_copies=True,
-            shards=existing or shards.write_layout(listing, selection, catalogue, last.header),
+            shards=existing
+            or shards.write_layout(listing, selection.classes, selection.members, catalogue, last.header),
             faults=catalogue.forget_unlisted(),
             changes=_changes(last.header, selection, fingerprint, catalogue.conversion),
         )
-        state = State.of(header, selection.copies.edited, engine, self.datasets)
-        try:
-            state.commit(self.datasets, generation)
-        except storage.Conflict:
-            state.delete_tables(self.datasets)
-            raise
+        State.of(header, selection.copies.edited, engine, self.datasets).succeed(
+            last, self.datasets, generation
+        )
         if not existing:
             shards.publish(location, engine, header, self.settings)
-        last.delete_tables(self.datasets)
         catalogue.clear_staging()
 
         rejects = sorted(rejects + selection.conflicts + selection.dropped)

@@ -1,6 +1,7 @@
 """Turns a source into a listing: in memory if it is small, and in parts if it is not."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from components.sources.path_groups import group_by_paths
 from components.sources.recognise import read_source
 from components.sources.rows import ANY_SPLIT, NO_SPLIT, TEST, TRAIN, VALIDATION, Rows, is_companion
 from components.sources.task_choice import read_for_task
+from components.sources.unlabelled import read_unlabelled
+from trainer import storage
 from trainer.data.dataset import SPLITS
 from trainer.errors import InputError
 from trainer.settings import Settings
@@ -46,6 +49,19 @@ def listed(data: str, settings: Settings, indexes: str, is_for_training: bool) -
         return _listing(data, reading, settings, indexes, is_for_training)
 
 
+def listed_unlabelled(data: str, settings: Settings, indexes: str) -> Listing:
+    location = storage.absolute(settings.unlabelled)
+    read = functools.partial(read_source, read=functools.partial(read_unlabelled, data=data))
+    with _seldom_collecting():
+        found, containers = read_anywhere(location, settings, read, indexes)
+    reading = _in_one_batch(found, containers)
+    try:
+        listing = _listing(location, reading, settings, indexes, is_for_training=False)
+    except InputError as error:
+        raise InputError(f"In unlabelled={location}: {error}", remedies=error.remedies) from None
+    return listing.with_fields(source=f"Read {location}: {listing.count:,} unlabelled image(s).")
+
+
 @contextlib.contextmanager
 def _seldom_collecting() -> Iterator[None]:
     """Python's garbage collector would otherwise go over the entries again and again."""
@@ -65,6 +81,10 @@ def _read_whole(data: str, settings: Settings, indexes: str) -> _Reading:
     unsupported.refuse_among(found)
     settling.settle(found, settings)
     group_by_paths(found, settings)
+    return _in_one_batch(found, containers)
+
+
+def _in_one_batch(found: Rows, containers: list[Container]) -> _Reading:
     batch = np.empty(len(found.paths), GATHERED)
     batch["key"], batch["size"], batch["group"] = found.keys, found.sizes, found.groups
     batch["label"], batch["split"] = found.labels, found.splits

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from components.datasets import history, splits
+from components.datasets import history, splits, unlabelled_copies
 from components.datasets.catalogue import listing_of
 from components.datasets.corrections import Corrections, id_number
 from components.datasets.duplicates import Copies, Groups, find_copies, join_units
@@ -108,6 +108,7 @@ def select(
     engine.put("labels", table_of(listed=used["label"], label=class_ids, stratum=strata.astype(np.uint32)))
 
     history.find_replaced(engine)
+    learnt = unlabelled_copies.send_learnt_to_train(engine, datasets)
     _make_images(engine)
     is_inferred = are_inferred(
         engine.column(
@@ -123,6 +124,7 @@ def select(
     _refuse_empty_splits(engine, listing, settings, is_inferred)
     engine.drop("images")
     history.update(engine)
+    unlabelled_copies.link_learnt(engine, learnt)
     across_splits = engine.count("of_copies WHERE agreed AND every = 0")
     return Selection(
         engine, classes, label_sets, members, copies, conflicts, dropped, warnings, across_splits

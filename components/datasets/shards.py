@@ -14,7 +14,6 @@ import numpy as np
 from components.datasets.catalogue import Catalogue
 from components.datasets.engine import BATCH_ROWS, Engine, table_of
 from components.datasets.listing import Listing
-from components.datasets.selection import Selection
 from components.datasets.state import RECORD, StateHeader
 from trainer import storage
 from trainer.data.dataset import INDEX_ROW, MANIFEST, SPLITS, Manifest, Shard, Split, image_record, jpeg_of
@@ -22,6 +21,7 @@ from trainer.host import progress
 from trainer.host.parallel import bounded_map
 from trainer.settings import Settings
 from trainer.storage import columns
+from trainer.tasks.label_sets import LabelSets
 
 SHARD_BYTES = 64 << 20
 # When a split that gains images has this many small shards, they are merged.
@@ -60,8 +60,9 @@ def existing_layout(location: str, catalogue: Catalogue) -> list[Shard] | None:
 
 
 def write_layout(
-    listing: Listing, selection: Selection, catalogue: Catalogue, last: StateHeader
+    listing: Listing, classes: list[str], label_sets: LabelSets, catalogue: Catalogue, last: StateHeader
 ) -> list[Shard]:
+    """Stores the engine's `selected` images. `label_sets` has the class ids for each value of their `label`."""
     engine, shards = catalogue.engine, list(last.shards)
     engine.make(
         "stored",
@@ -82,10 +83,8 @@ def write_layout(
         for (_, jpeg), (height, width, label, path) in zip(
             members, rows[["height", "width", "label", "path"]].tolist(), strict=True
         ):
-            ids = selection.members.of_image(label)
-            framed.append(
-                image_record(jpeg, height, width, ids, [selection.classes[id_] for id_ in ids], path)
-            )
+            ids = label_sets.of_image(label)
+            framed.append(image_record(jpeg, height, width, ids, [classes[id_] for id_ in ids], path))
         members.clear()
         data, records = b"".join(framed), table_of(**{name: rows[name] for name in RECORD.names or ()})
         records["length"] = list(map(len, framed))

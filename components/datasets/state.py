@@ -3,8 +3,9 @@
 import contextlib
 import hashlib
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -22,6 +23,8 @@ from trainer.tasks.task import TaskName
 
 STATE, TABLES = "state.npz", "tables"
 MOST_ROWS_INSIDE = 500_000  # a longer table is a Parquet file of its own
+ATTEMPTS = 20
+Result = TypeVar("Result")
 
 # An index row whose `shard` counts over all splits, with a hash of the record's file name.
 RECORD = np.dtype([*INDEX_ROW.descr, ("name", "<u8"), ("split", "u1")])
@@ -153,10 +156,31 @@ class State:
         for file in self.header.tables.values():
             storage.delete(storage.join(datasets, TABLES, file))
 
+    def succeed(self, last: "State", datasets: str, generation: int) -> None:
+        """Commits this state in place of the `last`, and deletes the tables of whichever of the two is not kept."""
+        try:
+            self.commit(datasets, generation)
+        except storage.Conflict:
+            self.delete_tables(datasets)
+            raise
+        last.delete_tables(datasets)
+
     def commit(self, datasets: str, generation: int) -> None:
         tables = {name: table for name, table in vars(self).items() if name != "header"}
         packed = arrays.pack(self.header, **tables)
         storage.write_bytes(storage.join(datasets, STATE), packed, generation)
+
+
+def with_retries(datasets: str, attempt: Callable[[State, int], Result]) -> Result:
+    """Calls `attempt` with the state and its generation, and again whenever another run has committed meanwhile."""
+    for _ in range(ATTEMPTS - 1):
+        state, generation = State.read(datasets)
+        try:
+            return attempt(state, generation)
+        except (storage.Conflict, FileNotFoundError):
+            # The other run may also have cleared staged chunks that both were using.
+            continue
+    return attempt(*State.read(datasets))
 
 
 def versions(datasets: str) -> list[tuple[Dataset, float]]:

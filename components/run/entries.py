@@ -19,6 +19,7 @@ from components.records.workers import CONVERT, record_end
 from components.run.runtime import one_message, running, start_run, using_workspace
 from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset
+from trainer.data.unlabelled import with_unlabelled
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.trainers.trainer import trainer_for
@@ -70,7 +71,9 @@ def prepare(run: str, data_report: dsl.HTML, dataset: dsl.Dataset) -> Any:
 def train(run: str) -> str:
     with running(run, "train") as run_plan:
         job = run_plan.job()
-        size = Dataset.open(job.data).size if trainer_for(job.settings).uses_dataset else run_plan.data_bytes
+        size = run_plan.data_bytes
+        if trainer_for(job.settings).uses_dataset:
+            size = with_unlabelled(Dataset.open(job.data), job.unlabelled).size
         return platform_of_run(run_plan).train(job, size)
 
 

@@ -10,7 +10,7 @@ import trainer
 from components.datasets.convert import conversion_key
 from components.datasets.corrections import Corrections
 from components.datasets.decisions import Decisions
-from components.datasets.listing import Listing, scan
+from components.datasets.listing import Listing, scan, scan_unlabelled
 from components.datasets.mapping import is_stored_wrongly
 from components.datasets.work_units import plan_units
 from components.jobs.auto_job import can_fetch_backbone
@@ -35,7 +35,17 @@ from trainer.networks import user_code
 from trainer.settings import Settings, digest
 from trainer.storage import backend
 from trainer.trainers.trainer import trainer_for
-from trainer.workspace import CORRECTIONS, JOB, LISTING, PLAN, PREPARATION, UNITS, Workspace, model_folder
+from trainer.workspace import (
+    CORRECTIONS,
+    JOB,
+    LISTING,
+    PLAN,
+    PREPARATION,
+    UNITS,
+    UNLABELLED_LISTING,
+    Workspace,
+    model_folder,
+)
 from trainer.workspace.job import Job
 
 MOST_REPEATS = 3  # a fault that outlasts these is not a passing one, and each starts the training machines
@@ -81,7 +91,9 @@ def refuse_managed(data: str) -> None:
 
 
 def files_named_by(settings: Settings) -> dict[str, str]:
-    files = {name: getattr(settings, name) for name in ("code", "initial_weights", "corrections")}
+    files = {
+        name: getattr(settings, name) for name in ("code", "initial_weights", "corrections", "unlabelled")
+    }
     if storage.is_absolute(settings.embedding_model):  # or else it is on the hub
         files["embedding_model"] = settings.embedding_model
     return {name: location for name, location in files.items() if location != "none"}
@@ -109,6 +121,8 @@ def plan_run(
     registry = functools.partial(platform.open_registry, workspace)
     found = survey(data, settings, platform, root, workspace.datasets, registry)
     listing = found if isinstance(found, Listing) else None
+    unlabelled = None if listing is None else scan_unlabelled(data, settings, workspace.datasets)
+    added = [] if unlabelled is None else [unlabelled]
     decisions = None if listing is None else Decisions(workspace, settings, listing)
     corrections = decisions.corrections if decisions else Corrections()
     decided = [corrections.model_dump()] if corrections.decisions else []
@@ -134,14 +148,15 @@ def plan_run(
         training_code=version,
         libraries=library_versions(),
         data_fingerprint=found.fingerprint,
-        data_count=found.count,
-        data_bytes=found.total_bytes,
+        data_count=found.count + sum(images.count for images in added),
+        data_bytes=found.total_bytes + sum(images.total_bytes for images in added),
         signature=digest(
             found.fingerprint,
             # The decisions count, and not the file that they came from.
             settings.of_groups("data", "training", "gate") | {"corrections": "none"},
             *inputs,
             *decided,
+            *(images.fingerprint for images in added),
         ),
         recipe=digest(settings.of_groups("training"), *inputs),
     )
@@ -158,6 +173,9 @@ def plan_run(
         if corrections.decisions:
             corrections.save(plan.file(CORRECTIONS))
         progress.say(found.source)
+        if unlabelled is not None:
+            unlabelled.save(plan.file(UNLABELLED_LISTING))
+            progress.say(unlabelled.source)
     for warning in plan.warnings:
         progress.warn(warning)
     if changed:

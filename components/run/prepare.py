@@ -7,6 +7,7 @@ from components import hardware
 from components.datasets.convert import PASSING_FAULTS
 from components.datasets.listing import Listing
 from components.datasets.prepare import prepare
+from components.datasets.unlabelled import prepare_unlabelled
 from components.evaluation import gate
 from components.jobs import auto_job
 from components.jobs.training_job import machines_of, new_job, training_key, try_on_cpu, with_starting_weights
@@ -22,7 +23,7 @@ from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
 from trainer.trainers.trainer import trainer_for
-from trainer.workspace import JOB, LISTING, PREPARATION, UNITS, model_folder
+from trainer.workspace import JOB, LISTING, PREPARATION, UNITS, UNLABELLED_LISTING, model_folder
 from trainer.workspace.job import Job
 
 # An epoch needs some 25 steps to learn in, and with under 32 images a step a device mostly waits for the others.
@@ -54,6 +55,12 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     trials.refuse_unscorable(dataset, settings)
     warnings = list(prepared.warnings)
 
+    unlabelled, rejected, size = "", prepared.rejected, dataset.size
+    if settings.unlabelled != "none":
+        added = prepare_unlabelled(Listing.load(plan.file(UNLABELLED_LISTING)), settings, dataset)
+        unlabelled, rejected, size = added.location, rejected + added.rejected, size + added.size
+        warnings += added.warnings
+
     def warn(text: str) -> None:
         progress.warn(text)
         warnings.append(text)
@@ -66,7 +73,8 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     platform = platform_of_run(plan)
     champion = platform.open_registry(plan.workspace).champion()
     job = draft_job(plan, dataset.location)
-    if finished := _finished_model(plan, dataset, champion):
+    job.unlabelled = unlabelled
+    if finished := _finished_model(plan, dataset, unlabelled, champion):
         job.key = storage.name(finished)
     else:
         # The plan step has warned of a damaged champion, which only force=true gets past.
@@ -86,14 +94,12 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
             progress.warn(f"Training again, because {fault}.")
             job.key = digest(job.key, "again")
         try_on_cpu(job, dataset, device_count(settings))
-    unread = [reject.path for reject in prepared.rejected if reject.reason in PASSING_FAULTS]
-    return _settle(plan, job, dataset.size, warnings, unread[:MOST_UNREAD]), storage.read_bytes(
-        prepared.report
-    )
+    unread = [reject.path for reject in rejected if reject.reason in PASSING_FAULTS]
+    return _settle(plan, job, size, warnings, unread[:MOST_UNREAD]), storage.read_bytes(prepared.report)
 
 
-def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -> str | None:
-    """A finished model with this run's data and recipe: the last run's, the champion's or a trial's.
+def _finished_model(plan: RunPlan, dataset: Dataset, unlabelled: str, champion: Version | None) -> str | None:
+    """A finished model with this run's images and recipe: the last run's, the champion's or a trial's.
 
     Its key cannot be computed again, because it depends on the champion or the force token of that time.
     """
@@ -106,6 +112,7 @@ def _finished_model(plan: RunPlan, dataset: Dataset, champion: Version | None) -
         if (
             job
             and storage.name(job.data) == dataset.manifest.fingerprint
+            and storage.name(job.unlabelled) == storage.name(unlabelled)
             and shares_recipe(plan, earlier.run_id)
             and not model_folder.damage(model := plan.workspace.model(job.key))
             and has_searched_enough(plan, model_folder.ModelFolder.open(model).completion.training, dataset)

@@ -8,7 +8,7 @@ import errno
 import functools
 from collections.abc import Callable
 
-from components.sources import class_names, unsupported
+from components.sources import class_names, in_parts, unsupported
 from components.sources.changes import refuse_changed
 from components.sources.combining import read_tables
 from components.sources.finder import Finder, looks_like_image
@@ -24,6 +24,7 @@ from components.sources.sidecars import Neighbours
 from components.sources.source_files import files_in, folders_above
 from components.sources.split_lists import apply_split_lists
 from components.sources.table_source import read_table
+from components.sources.unlabelled import without_unlabelled
 from trainer import storage
 from trainer.errors import InputError, Remedy, did_you_mean
 from trainer.settings import Settings
@@ -74,8 +75,13 @@ def _read_listed(data: str, settings: Settings) -> Rows:
 
 def read_folder(base: str, files: list[Entry], settings: Settings) -> Rows:
     """Reads a folder, or an archive that stands for one, from its listed files."""
-    kept = without_excluded(files, settings)
-    if files and not kept:
+    labelled = without_unlabelled(base, files, settings)  # a table may still name the others
+    if files and not labelled and not in_parts.view.get():
+        raise InputError(
+            f"Every file in {base} lies in unlabelled={settings.unlabelled}. Pass labelled images as the data."
+        )
+    kept = without_excluded(labelled, settings)
+    if labelled and not kept:
         raise InputError(f"exclude={settings.exclude} leaves out every file in {base}. Narrow it.")
     neighbours = Neighbours(base, kept, settings)
     finder = Finder(base, lambda: files, exclusion(settings))
@@ -96,8 +102,8 @@ def read_folder(base: str, files: list[Entry], settings: Settings) -> Rows:
     rows.accounted_for |= joined
     neighbours.doubt_unused(rows, lambda path: _ways_to_use(located(base, path), finder, settings))
     doubt_lots(rows)
-    if len(kept) < len(files):
-        rows.source += f", without {len(files) - len(kept):,} excluded file(s)"
+    if len(kept) < len(labelled):
+        rows.source += f", without {len(labelled) - len(kept):,} excluded file(s)"
     elif settings.exclude != "none":
         rows.warnings.append(f"exclude={settings.exclude} matches no file in {base}.")
     return rows

@@ -98,6 +98,8 @@ def prepare(
     data: Data, out: Location, *, config: Location | None = None, **settings: Any
 ) -> results.Prepared:
     """Converts `data` to TFRecord shards. `run` with the same `out` reuses them."""
+    from components.datasets.listing import scan_unlabelled
+    from components.datasets.unlabelled import prepare_unlabelled
     from components.records import workspace_lock
     from trainer.data.dataset import SPLITS
     from trainer.settings import parse_settings
@@ -106,8 +108,11 @@ def prepare(
     chosen = parse_settings(calls.raw_settings(project, settings))
     with calls.data_text(data, out) as source:
         listing, workspace = _listed(source, out, chosen, project.root)
+        unlabelled = scan_unlabelled(source, chosen, workspace.datasets)
         with workspace_lock.shared(workspace, "`shardline prepare`"):
             prepared = _prepared(listing, chosen, workspace)
+            if unlabelled:
+                prepared.warnings.extend(prepare_unlabelled(unlabelled, chosen, prepared.dataset).warnings)
     dataset = prepared.dataset
     result = results.Prepared(
         source=listing.source,

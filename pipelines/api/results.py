@@ -217,6 +217,7 @@ class Plan(Result):
     class_count: int | None = None
     batch_size: int | None = None
     steps: int | None = None
+    unlabelled_images: int | None = None
     candidates: list[dict[str, Any]] = []  # what model=auto would try
     endpoint: str = ""  # what it would rent, in a sentence
 

@@ -153,7 +153,8 @@ class _Doctor:
         # With a bucket, this machine's files are uploaded at the start of a run.
         files = {} if storage.is_bucket(root) else files_named_by(self.settings)
         places = {"root": root} | ({"data": self.data} if self.data else {})
-        platform_of(self.template_config).check_locations(**places, **files)
+        places |= {} if self.settings.unlabelled == "none" else {"unlabelled": self.settings.unlabelled}
+        platform_of(self.template_config).check_locations(**places | files)
         for name, location in places.items():
             where = "in a bucket" if storage.is_bucket(location) else f"on the volume {self.cluster.volume}"
             yield Finding("ok", f"{name} is {location}, {where}.")

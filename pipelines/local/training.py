@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from components.audit.vectors import known_leaks
+from components.datasets.listing import scan_unlabelled
 from components.datasets.originals import Originals
+from components.datasets.unlabelled import prepare_unlabelled
 from components.evaluation import calibrating
 from components.evaluation.outputs import Outputs
 from components.jobs import training_job
@@ -129,6 +131,8 @@ def job_for(data: str, out: str, settings: Settings, run_id: str, rented: bool =
     version = training_version()
     if dataset := Dataset.open(data) if trainer_for(settings).uses_dataset else None:
         check_model(settings.model)
+        if listing := scan_unlabelled(job.data, settings, storage.parent(dataset.location)):
+            job.unlabelled = prepare_unlabelled(listing, settings, dataset).location
     else:
         job.data_fingerprint = OwnRecords.scan(job.data).fingerprint
 

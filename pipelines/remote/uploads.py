@@ -26,6 +26,10 @@ def upload_trainer_package(root: str, changes: Changes) -> dict[str, str]:
 def with_files_uploaded(root: str, raw_settings: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
     """The settings, with a local `code`, `initial_weights` or `corrections` exchanged for its copy in the bucket."""
     settings = dict(raw_settings)
+    if is_local_path(folder := str(raw_settings.get("unlabelled", ""))):
+        raise InputError(
+            f"unlabelled={folder} is on this machine. Like the data, copy those images to a bucket, and name them there."
+        )
     if is_local_path(code := str(raw_settings.get("code", ""))):
         packed = user_code.pack(code)
         settings["code"] = upload_once(root, hashlib.sha256(packed).hexdigest(), "code.zip", packed, changes)

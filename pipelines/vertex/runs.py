@@ -82,6 +82,8 @@ def pipeline_job(
     training_image(machine_for(settings), template_config)
     for location in files_named_by(settings).values():
         datasets.refuse_other_store(location)
+    if storage.is_bucket(settings.unlabelled):
+        _require_bucket(settings.unlabelled)
     if template.is_custom_loop != trainer_for(settings).is_users_loop:
         raise InputError(ENTRY_POINT_RULE)
     if deploys(settings) and not template.has_deploy_step:

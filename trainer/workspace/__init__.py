@@ -17,6 +17,7 @@ from trainer.workspace.layout import (
     REPORT,
     REVIEW,
     UNITS,
+    UNLABELLED_LISTING,
     Workspace,
 )
 
@@ -37,5 +38,6 @@ __all__ = [
     "REPORT",
     "REVIEW",
     "UNITS",
+    "UNLABELLED_LISTING",
     "Workspace",
 ]

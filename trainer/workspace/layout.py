@@ -9,6 +9,7 @@ from trainer.storage.documents import Document
 PLAN = "plan.json"
 LISTING_PARTS = "listing.parts"  # a folder, for a listing that is too large for one file
 LISTING = "listing"
+UNLABELLED_LISTING = "unlabelled-listing"
 CORRECTIONS = "corrections.json"
 UNITS = "units"  # the workers' work units, until the dataset is prepared
 PREPARATION = "preparation.json"
