@@ -25,7 +25,7 @@ _MAY_BE_NONE = (
     *("label_pattern", "group_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _OF_READING = ("encoding", "blank_labels", "minus_one", "similar_classes")
-_LOWER_CASE = ("hardware", "class_weights", "precision", "fit", "endpoint_machine", *_OF_READING)
+_LOWER_CASE = ("hardware", "class_weights", "precision", "fit", "alpha", "endpoint_machine", *_OF_READING)
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -72,6 +72,11 @@ class Settings(BaseModel):
     )
     background: str = _setting(
         "data", "#ffffff", "Colour behind transparent pixels, as #rrggbb.", pattern=r"^#[0-9a-fA-F]{6}$"
+    )
+    alpha: Literal["auto", "transparency", "ignore"] = _setting(
+        "data",
+        "auto",
+        "A fourth band is transparency, or a measurement to ignore. auto: transparency, but the run stops if in doubt.",
     )
     value_range: str = _setting(
         "data",

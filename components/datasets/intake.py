@@ -90,7 +90,7 @@ class Intake:
         """Those images that need a mapping wait until it has been settled on a sample of them."""
         if not self._engine.count("wanted"):
             return
-        survey, ignored_alpha = self.survey, self.survey.ignores_alpha
+        survey = self.survey
         self._convert()
         while len(unsettled := self._rows_with(self.catalogue.passing, UNSETTLED)):
             before = survey.rules
@@ -101,12 +101,8 @@ class Intake:
             self.catalogue.passing = {
                 key: fault for key, fault in self.catalogue.passing.items() if fault != UNSETTLED
             }
-            # A first range changes no image that was converted without one, but dropping a band does.
+            # A first range changes no image that was converted without one.
             self.catalogue.conversion = survey.conversion
-            if survey.ignores_alpha != ignored_alpha:
-                self.catalogue, ignored_alpha = self._open_catalogue(), True
-                self.catalogue.identify()
-                self.want("identified ANTI JOIN pixels USING (image_id)")
             self._convert()
         self.catalogue.identify()
 

@@ -38,12 +38,16 @@ class Survey:
     def __init__(self, listing: Listing, settings: Settings, last: StateHeader) -> None:
         self._listing, self._settings, self._last = listing, settings, last
         self._plain = conversion_key(settings, last.restart_markers, NO_MAPPING)
-        # Naming a background says that the fourth band is transparency.
-        self._may_ignore_alpha = settings.background.lower() == _BACKGROUND
         self._stored = last.mapping  # the one that gives the pixels that are stored
         self.value_range, self.usual_values = last.value_range, last.usual_values or last.value_range
-        self.ignores_alpha = last.ignores_alpha and self._may_ignore_alpha
-        self.seeks_band = self._may_ignore_alpha and not self.ignores_alpha
+        alpha, names_background = settings.alpha, settings.background.lower() != _BACKGROUND
+        self.has_transparency = alpha == "transparency" or (alpha == "auto" and last.has_transparency)
+        # Naming a background says that the fourth band is transparency.
+        self.ignores_alpha = alpha == "ignore" or (
+            alpha == "auto" and last.ignores_alpha and not names_background
+        )
+        self.seeks_band = not (self.has_transparency or self.ignores_alpha or names_background)
+        self._doubtful: list[str] = []  # the sampled files whose fourth band may be a measurement
         if last.value_range and settings.typed_range not in (None, last.value_range):
             self._settle_range(self._sample(self._not_jpegs()), last.value_range)
 
@@ -61,15 +65,6 @@ class Survey:
         if self._last.conversion == self._plain and self.mapping == self._stored:
             return self._plain
         return conversion_key(self._settings, self._last.restart_markers, self.mapping)
-
-    @property
-    def warnings(self) -> list[str]:
-        if self.ignores_alpha and not self._last.ignores_alpha:
-            return [
-                "The images' fourth band looks like a measurement and not like transparency, so only the first "
-                "three are used. If it is transparency, set background to a colour other than #ffffff."
-            ]
-        return []
 
     def settle(self, rows: np.ndarray) -> None:
         """Completes the mapping for these rows of the listing, which could not be converted without it."""
@@ -183,8 +178,20 @@ class Survey:
         self.usual_values = _covering(self.value_range, found)
 
     def _settle_alpha(self, sample: Sample) -> None:
+        """Takes the fourth band for transparency if few images look otherwise. Smoke and infrared look the same."""
         kinds = [signal.alpha for _, signal in sample]
-        self.ignores_alpha = kinds.count("band") > max(kinds.count("transparency"), BAND_SHARE * len(kinds))
+        if kinds.count("band") > max(kinds.count("transparency"), BAND_SHARE * len(kinds)):
+            example = min(self._doubtful)
+            remedies = [
+                remedy("Take it for transparency, with the background behind it.", alpha="transparency"),
+                remedy("Take it for a measurement, and use only the first three bands.", alpha="ignore"),
+            ]
+            raise InputError(
+                f"{kinds.count('band')} of {len(kinds)} sampled images, such as {example}, have a fourth band that is "
+                "seldom opaque. It may be soft transparency, as of smoke or glass, or a measurement such as "
+                "infrared. Set alpha=transparency, or alpha=ignore to use only the first three bands.",
+                remedies=remedies[::-1] if example.lower().endswith((".tif", ".tiff")) else remedies,
+            )
         self.seeks_band = False
 
     def _not_jpegs(self) -> np.ndarray:
@@ -210,6 +217,8 @@ class Survey:
             with contextlib.suppress(UnreadableImage):
                 data, settings = loaded(source).data or b"", self._settings
                 to_pixels(data, settings.shorter_side, settings.background, NO_MAPPING, signals.append)
+                if signals and signals[0].alpha == "band":
+                    self._doubtful.append(source.location)
                 label = int(listed["label"][source.row])
                 return [(label, signals[0] if signals else Signal(None, "none", False))]
             return []

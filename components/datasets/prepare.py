@@ -89,6 +89,7 @@ class _Preparation:
             value_range=intake.survey.value_range,
             ignores_alpha=intake.survey.ignores_alpha,
             usual_values=intake.survey.usual_values,
+            has_transparency=intake.survey.has_transparency,
             is_measured=True,
             has_edited_copies=True,
             shards=existing
@@ -106,7 +107,7 @@ class _Preparation:
         rejects = sorted(rejects + selection.conflicts + selection.dropped)
         dataset = Dataset.open(location)
         page, warnings = data_report.write_report(
-            dataset, listing, selection, header, rejects, selection.warnings + intake.survey.warnings
+            dataset, listing, selection, header, rejects, selection.warnings
         )
         write_sources(dataset, listing, engine)
         write_groups(dataset, selection)

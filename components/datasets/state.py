@@ -59,6 +59,7 @@ class StateHeader(Document, PixelMapping):
     # Settled as a workspace begins, so that all its models and versions have one encoder's pixels.
     restart_markers: bool = False
     is_measured: bool = False  # the stored images were checked for the mapping that they need
+    has_transparency: bool = False  # the setting `alpha` has said so
     has_edited_copies: bool = False  # they have been sought among the latest version's images
     shards: list[Shard] = []
     faults: dict[int, str] = {}

@@ -260,13 +260,27 @@ def scene(number):
 
 def test_a_fourth_band_that_is_a_measurement_hides_nothing():
     with_alpha(scene, lambda number: frame(number, 10, 40, "u1"))
-    dataset = prepared("data").dataset
+    dataset = prepared("data", **refusal().remedies[1]["settings"]).dataset
     assert_signal(dataset)
+    assert prepared("data").dataset == dataset
     rules = models.describe_for(Settings(model="own:model", image_size=24), dataset).preprocessing
     seen, fields = square_of(Path("data/dim/0.png").read_bytes(), rules), rules.model_dump()
     assert np.array_equal(seen, scene(0)[..., ::-1])
     assert np.array_equal(example.square(example.opened("data/dim/0.png", fields), fields), seen)
     assert levels(prepared("data", background="#000000").dataset, "dim")[0] < 5
+
+
+@pytest.mark.parametrize("was_stored", [False, True])
+def test_soft_transparency_stops_the_run_until_it_is_named(was_stored, monkeypatch):
+    with_alpha(scene, lambda number: frame(number, 10, 100, "u1"))
+    if was_stored:
+        stored_unmeasured(monkeypatch)
+    error = refusal()
+    assert "data/bright/1.png" in str(error)
+    assert levels(prepared("data", **error.remedies[0]["settings"]).dataset, "dim")[0] > 240
+    put(Path("data"), "dim/new.png", file_of(np.dstack([scene(30), frame(30, 10, 100, "u1")]), ".png"))
+    assert prepared("data").converted == 1
+    assert_signal(prepared("data", alpha="Ignore").dataset)
 
 
 def test_a_cut_out_keeps_its_transparency():
