@@ -93,13 +93,16 @@ def edited_pairs(
     return np.concatenate(found)
 
 
-def copies_between(details: np.ndarray, hashes: np.ndarray, count: int) -> np.ndarray:
-    """Pairs of one of the first `count` rows and a later row, of which one is the other saved again or edited."""
+def copies_between(details: np.ndarray, hashes: np.ndarray, count: int, least: float) -> np.ndarray:
+    """Pairs of one of the first `count` rows and a later row, of which one is the other saved again or edited.
+
+    `least` is the cosine that an edited copy must reach.
+    """
     first, second = np.split(np.arange(len(details)), [count])
     own, others = _views(details[first]), _views(details[second])
-    edited = _edits_among(details, hashes, *_nearest(own, others[:1], first, second))
+    edited = _edits_among(details, hashes, *_nearest(own, others[:1], first, second), least)
     copy, original, is_mirrored = _nearest(own[:1], others, first, second)
-    originals = _edits_among(details, hashes, original, copy, is_mirrored)
+    originals = _edits_among(details, hashes, original, copy, is_mirrored, least)
     # Among look-alikes, only the whole of the finer hash tells which is the same picture.
     whole = _unit(details.reshape(1, len(details), -1))
     nearest = np.column_stack(_nearest(whole[:, first], whole[:, second], first, second, least=0)[:2])
@@ -108,7 +111,12 @@ def copies_between(details: np.ndarray, hashes: np.ndarray, count: int) -> np.nd
 
 
 def _edits_among(
-    details: np.ndarray, hashes: np.ndarray, original: np.ndarray, copy: np.ndarray, is_mirrored: np.ndarray
+    details: np.ndarray,
+    hashes: np.ndarray,
+    original: np.ndarray,
+    copy: np.ndarray,
+    is_mirrored: np.ndarray,
+    least: float = EDITED,
 ) -> np.ndarray:
     """The pairs of those candidates that a close look confirms."""
     gaps = hashes[original, PATTERN:].astype(np.int16) - hashes[copy, PATTERN:]
@@ -118,7 +126,7 @@ def _edits_among(
         return pairs
     originals = _waves(details[pairs[:, 0]])
     originals[is_mirrored[near]] *= _MIRRORING
-    return pairs[_best_crops(originals, details[pairs[:, 1]]) >= EDITED]
+    return pairs[_best_crops(originals, details[pairs[:, 1]]) >= least]
 
 
 def _candidates(

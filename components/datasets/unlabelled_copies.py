@@ -3,12 +3,13 @@
 The unlabelled images have a state of their own, whose `history` is every image that a training was ever given.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from components.datasets.detail_hash import DETAIL, are_same_picture, copies_between
+from components.datasets.detail_hash import DETAIL, EDITED, are_same_picture, copies_between
 from components.datasets.duplicates import in_crowds
 from components.datasets.engine import Engine, table_of
 from components.datasets.perceptual_hash import PATTERN, PERCEPTUAL_HASH, SAME_COLOUR_AND_SHAPE
@@ -26,6 +27,8 @@ FOLDER = "unlabelled"  # under datasets/
 # All pairs of two sets are compared up to this many. Beyond it, an image meets those nearest to it in brightness.
 MOST_PAIRS = 1_000_000_000
 BLOCK, WINDOW, MOST_THREADS = 256, 1024, 4
+# Below EDITED, since it is better to lose a few unlabelled images than to train on a test image's crop.
+MAYBE_EDITED = 0.93
 CROWD_SAMPLE = 20_000  # labelled images, which show whether a picture is a common one
 _BRIGHTNESS = sum(SAME_COLOUR_AND_SHAPE[:3])  # the most by which copies differ
 _HASHED = np.dtype([("image_id", "<u8"), PERCEPTUAL_HASH.descr[1], DETAIL.descr[1]])
@@ -76,7 +79,7 @@ def find_unusable(engine: Engine, dataset: Dataset) -> None:
         "FROM readable SEMI JOIN labelled USING (image_id) ANTI JOIN held_out USING (image_id)",
     )
     others = "readable ANTI JOIN repeats_of_train USING (image_id) ANTI JOIN held_out USING (image_id)"
-    pairs = _resembling(engine, _Images(others), _Images("held_out", "labelled_"))
+    pairs = _resembling(engine, _Images(others), _Images("held_out", "labelled_"), MAYBE_EDITED)
     # To lose an unlabelled image costs little, so the same picture is left out however common it is.
     in_crowd, _ = _in_crowds(engine, pairs["other"], "labelled", "labelled_")
     engine.put("copies", table_of(image_id=pairs["one"][pairs["is_same"] | ~in_crowd]))
@@ -144,13 +147,15 @@ def _in_crowds(
     return alike[places], same[places]
 
 
-def _resembling(engine: Engine, first: _Images, second: _Images) -> np.ndarray:
+def _resembling(engine: Engine, first: _Images, second: _Images, least: float = EDITED) -> np.ndarray:
     """Pairs of an image of the `first` and one of the `second`, of which either may be a copy of the other."""
     found = [np.empty(0, _PAIR)]
     for some in first.batches(engine):
         for others in second.batches(engine):
             blocks = _blocks(some, others)
-            found += bounded_map(_compare, blocks, min(MOST_THREADS, machine.cpu_count()))
+            found += bounded_map(
+                functools.partial(_compare, least), blocks, min(MOST_THREADS, machine.cpu_count())
+            )
     return np.concatenate(found)
 
 
@@ -174,8 +179,8 @@ def _blocks(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray,
             yield first[start : start + BLOCK], near[at : at + WINDOW]
 
 
-def _compare(sides: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+def _compare(least: float, sides: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
     rows = np.concatenate(sides)
-    pairs = copies_between(rows["detail"], rows["likeness"], len(sides[0]))
+    pairs = copies_between(rows["detail"], rows["likeness"], len(sides[0]), least)
     one, other = rows["image_id"][pairs].T
     return table_of(one=one, other=other, is_same=are_same_picture(rows["detail"], pairs))[one != other]

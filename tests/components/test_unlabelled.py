@@ -148,7 +148,7 @@ def test_a_fixed_cameras_other_shots_are_no_copies():
     for number in range(60):
         put(DATA, f"{'ab'[number % 2]}/{number}.jpg", shot(number))
         put(POOL, f"{number + 100}.jpg", shot(number + 100))
-    assert both()[1].count > 50
+    assert both()[1].count > 40
     for number in range(200, 260):
         put(DATA, f"{'ab'[number % 2]}/{number}.jpg", shot(number))
     assert {split for number, split in splits_of(prepared(DATA).dataset).items() if number >= 200} == set(
