@@ -89,7 +89,8 @@ def edited_pairs(
     found = [np.empty((0, 2), np.int64)]
     order = np.lexsort((hashes[:, PATTERN : PATTERN + 3].sum(axis=1), labels))
     for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        found += [_edits_among(details, hashes, *some) for some in _candidates(details, rows, wanted)]
+        for original, copy, is_mirrored in _candidates(details, rows, wanted):
+            found.append(_edits_among(details, hashes, original, copy, is_mirrored, EDITED))
     return np.concatenate(found)
 
 
@@ -116,7 +117,7 @@ def _edits_among(
     original: np.ndarray,
     copy: np.ndarray,
     is_mirrored: np.ndarray,
-    least: float = EDITED,
+    least: float,
 ) -> np.ndarray:
     """The pairs of those candidates that a close look confirms."""
     gaps = hashes[original, PATTERN:].astype(np.int16) - hashes[copy, PATTERN:]

@@ -79,10 +79,12 @@ class _Preparation:
             if existing or not intake.want("selected ANTI JOIN pixels USING (image_id)"):
                 break
 
+        classes, members = selection.classes, selection.members
+        layout = existing or shards.write_layout(listing, classes, members, catalogue, last.header)
         header = StateHeader(
             fingerprint=fingerprint,
             task=listing.task.name,
-            classes=selection.classes,
+            classes=classes,
             label_sets=selection.label_sets,
             conversion=catalogue.conversion,
             restart_markers=last.header.restart_markers,
@@ -92,14 +94,12 @@ class _Preparation:
             has_transparency=intake.survey.has_transparency,
             is_measured=True,
             has_edited_copies=True,
-            shards=existing
-            or shards.write_layout(listing, selection.classes, selection.members, catalogue, last.header),
+            shards=layout,
             faults=catalogue.forget_unlisted(),
             changes=_changes(last.header, selection, fingerprint, catalogue.conversion),
         )
-        State.of(header, selection.copies.edited, engine, self.datasets).succeed(
-            last, self.datasets, generation
-        )
+        state = State.of(header, selection.copies.edited, engine, self.datasets)
+        state.succeed(last, self.datasets, generation)
         if not existing:
             shards.publish(location, engine, header, self.settings)
         catalogue.clear_staging()

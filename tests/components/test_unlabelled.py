@@ -17,7 +17,7 @@ from components.datasets.listing import scan, scan_unlabelled
 from components.datasets.unlabelled import prepare_unlabelled
 from components.evaluation.judging import seen_by
 from components.run.plan import plan_run
-from components.run.prepare import prepare_run
+from components.run.prepare import _finished_model, prepare_run
 from components.sources import in_parts
 from components.sources import unlabelled as reader
 from components.template_config import TemplateConfig
@@ -283,6 +283,8 @@ def test_new_unlabelled_images_start_a_run_and_clean_frees_the_old_ones():
         jobs.append(plan.job())
     assert [Dataset.open(job.unlabelled).count("train") for job in (first.job(), *jobs)] == [10, 11, 12]
     assert {job.data for job in jobs} == {first.job().data}
+    reused = [_finished_model(plan, runs.dataset, job.unlabelled, None) for job in (first.job(), *jobs)]
+    assert reused == [first.job().model, None, None]
     clean_workspace(runs.registry, None, 14, dry_run=False)
     assert not os.path.exists(first.job().unlabelled)
     assert [len(contents(Dataset.open(job.unlabelled))) for job in jobs] == [11, 12]
