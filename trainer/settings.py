@@ -25,7 +25,7 @@ _MAY_BE_NONE = (
     *("label_pattern", "group_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _OF_READING = ("encoding", "blank_labels", "minus_one", "similar_classes")
-_LOWER_CASE = ("hardware", "class_weights", "precision", "fit", "endpoint_machine", *_OF_READING)
+_LOWER_CASE = ("hardware", "class_weights", "precision", "fit", "alpha", "endpoint_machine", *_OF_READING)
 
 
 def _setting(group: Group, default: Any, description: str, **rules: Any) -> Any:
@@ -72,6 +72,11 @@ class Settings(BaseModel):
     )
     background: str = _setting(
         "data", "#ffffff", "Colour behind transparent pixels, as #rrggbb.", pattern=r"^#[0-9a-fA-F]{6}$"
+    )
+    alpha: Literal["auto", "transparency", "ignore"] = _setting(
+        "data",
+        "auto",
+        "A fourth band is transparency, or a measurement to ignore. auto: transparency, but the run stops if in doubt.",
     )
     value_range: str = _setting(
         "data",
@@ -432,8 +437,8 @@ class Settings(BaseModel):
         return class_name in names_in(self.retire_classes)
 
     def of_groups(self, *groups: Group) -> dict[str, Any]:
-        """The values that go into a key. Those left out count through the data's fingerprint or its conversion."""
-        values = self.model_dump(exclude={*_OF_READING, "group_pattern", "value_range"})
+        """The values that go into a key. Those left out count through the images' fingerprints or conversion."""
+        values = self.model_dump(exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled"})
         return {name: value for name, value in values.items() if group_of(name) in groups}
 
 
