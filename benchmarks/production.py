@@ -11,7 +11,7 @@ import timm
 import torch
 from PIL import Image
 
-from benchmarks.time_to_accuracy import labelled
+from benchmarks.quality.splits import labelled
 from components.evaluation.drift import compare
 from tests.support import shardline
 from trainer.prediction.confidence import calibration_error

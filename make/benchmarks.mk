@@ -1,6 +1,6 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
-	time-to-accuracy small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
+	quality small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
 	scale scale-entries scale-workers scale-streaming scale-accuracy
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
@@ -45,10 +45,10 @@ benchmark-serve: install
 benchmark-accuracy: install
 	$(BIN)/python -m benchmarks.accuracy $(NEED_PHOTOS) $(OPTIONS)
 
-# DATA is class folders or a table of file names and classes, or several of these.
-benchmark-time-to-accuracy: install
-	$(BIN)/python -m benchmarks.time_to_accuracy $(NEED_DATA) $(OPTIONS)
+benchmark-quality: install .envs/autogluon/installed
+	$(BIN)/python -m benchmarks.quality "$(or $(SETS),$(error Set SETS to the folder that holds the sets))" $(OPTIONS)
 
+# DATA is class folders or a table of file names and classes, or several of these.
 benchmark-augmentation: install
 	$(BIN)/python -m benchmarks.augmentation $(NEED_DATA) $(OPTIONS)
 

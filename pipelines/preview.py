@@ -10,6 +10,7 @@ from components.evaluation import gate
 from components.jobs.auto_job import Machines, resolved
 from components.jobs.duration import Duration, likely_duration
 from components.jobs.own_records import OwnRecords
+from components.jobs.search_budget import Budget, wants_student
 from components.jobs.training_job import machines_of, new_job
 from components.platforms.locations import data_location
 from components.platforms.platform import Platform, platform_of
@@ -23,14 +24,17 @@ from components.run.prepare import device_count, spare_hardware
 from components.template_config import TemplateConfig
 from pipelines.local.settings import for_this_machine
 from trainer import storage
+from trainer.export.footprint import has_limits
 from trainer.host import progress
 from trainer.settings import Settings, parse_settings
+from trainer.trainers.trainer import trainer_for
 from trainer.training import recipe
 from trainer.workspace import PLAN, Workspace, model_folder
 from trainer.workspace.job import Job
 
 UNKNOWN = "known-at-run-time"
 RATE_SETTINGS = ("model", "image_size", "hardware", "replicas", "batch_size")
+SHOWN_OF_A_CANDIDATE = {"name", "kind", "model", "image_size", "epochs", "seconds"}
 Described = tuple[dict[str, Any], list[str]]  # fields of the result, and lines of its summary
 
 
@@ -58,6 +62,8 @@ def preview(
         )
         training = max(1, round(found.count * (1 - settings.validation_fraction - settings.test_fraction)))
         trained_on = storage.join(workspace.datasets, UNKNOWN)
+        if has_limits(settings):
+            _check_limits(actual, found.class_count, Budget(actual, training, *machines))
         duration = likely_duration(actual, training, found.count, machines, _measured_rate(actual, registry))
         parts = [
             _images(found, settings, training, registry),
@@ -76,6 +82,20 @@ def preview(
     for fields, _ in parts:
         result |= fields
     return result, "\n".join(line for _, lines in parts for line in lines)
+
+
+def _check_limits(settings: Settings, class_count: int, budget: Budget) -> None:
+    """Refuses what can be refused with no weights at hand: a timm model that is named, or any student."""
+    from components.jobs import limits, lineup
+    from trainer.networks import models
+
+    measuring, size = limits.Limits(settings, class_count), settings.image_size
+    if trainer_for(settings).searches:
+        if settings.allows("student") and not measuring.first_fitting(lineup.students(budget)):
+            measuring.refuse()
+    elif not models.is_custom(settings.model):
+        classes = list(map(str, range(class_count)))
+        measuring.check_named(models.describe(settings.model, classes, size, size, "#ffffff"), None)
 
 
 def _own_records(data: str, found: OwnRecords, settings: Settings) -> Described:
@@ -137,11 +157,16 @@ def _training(settings: Settings, actual: Settings, images: int, machines: Machi
     fields = {
         "batch_size": batch_size,
         "steps": sum(item.epochs for item in candidates) * (images // batch_size),
-        "candidates": [item.model_dump(exclude={"weights", "licence"}) for item in candidates],
+        "candidates": [item.model_dump(include=SHOWN_OF_A_CANDIDATE) for item in candidates],
     }
     return fields, [
         "Training  The best of these on validation:",
         *(f"          {item}" for item in candidates),
+        *(
+            ["          A small student of the best of these, if one is needed"]
+            if wants_student(settings)
+            else []
+        ),
     ]
 
 

@@ -15,13 +15,22 @@ from trainer.errors import InputError
 from trainer.networks import models, weights
 from trainer.session.devices import Device
 from trainer.settings import Settings
+from trainer.workspace.model_folder import Preprocessing
 
 
 class Embedder:
-    def __init__(self, space: EmbeddingSpec, network: nn.Module, device: Device, settings: Settings) -> None:
-        self._rules, self._device, self._name = space.preprocessing, device, settings.embedding_model
+    def __init__(
+        self,
+        rules: Preprocessing,
+        network: nn.Module,
+        device: Device,
+        settings: Settings,
+        vectors_of: Callable[[nn.Module, torch.Tensor], torch.Tensor] = models.features_of,
+    ) -> None:
+        self.rules, self._device, self._name = rules, device, settings.embedding_model
+        self._vectors_of = vectors_of
         self._network = network.eval().to(device.torch)
-        self._normalise = models.Normalise(self._rules, device.layout_for(network)).to(device.torch)
+        self._normalise = models.Normalise(self.rules, device.layout_for(network)).to(device.torch)
         self.is_on_cpu = device.torch.type == "cpu"
         self.batch_size = 16 if self.is_on_cpu else 128
 
@@ -37,13 +46,13 @@ class Embedder:
             torch.cuda.is_available()
         ):  # not a `Gpu`, which would change cuDNN's settings for the whole process
             device.torch, device.half_type = torch.device("cuda"), None
-        return cls(space, network, device, settings)
+        return cls(space.preprocessing, network, device, settings)
 
     def embed(
         self, loader: Loader, chunks: Sequence[np.ndarray], folder: str, on_batch: Callable[[int], None]
     ) -> Iterator[int]:
         """Saves one file in `folder` for each chunk of the loader's rows, and yields its number of images."""
-        requests = [list(loader.shown(rows, self._rules)) for rows in chunks]
+        requests = [list(loader.shown(rows, self.rules)) for rows in chunks]
         batches = loader.read(request for of_chunk in requests for request in of_chunk)
         for rows, of_chunk in zip(chunks, requests, strict=True):
             parts = []
@@ -57,7 +66,7 @@ class Embedder:
     def _vectors(self, images: torch.Tensor) -> np.ndarray:
         """uint8 N x 3 x H x W in, float16 N x features out."""
         with self._device.autocast():
-            features = models.features_of(self._network, self._normalise(self._device.put(images)))
+            features = self._vectors_of(self._network, self._normalise(self._device.put(images)))
         self._device.end_step()
         vectors = features.float().cpu().half()
         if not vectors.isfinite().all():

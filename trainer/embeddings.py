@@ -1,6 +1,7 @@
 """One vector for each image from a frozen backbone, made once and kept in datasets/embeddings/<space>/.
 
-A space is one backbone, size and way of storing the images. Its files never change.
+A space is one backbone, size and way of storing the images. Its files never change. Each of its subfolders holds
+the wider vectors of a layer probe.
 """
 
 import hashlib
@@ -77,7 +78,8 @@ def gather(
     folder: str, ids: np.ndarray, on_progress: Callable[[], object] = lambda: None
 ) -> tuple[np.ndarray, np.ndarray]:
     """A float16 row for each id, and the ids whose row is blank."""
-    files = sorted(entry.path for entry in storage.list_files(folder) if entry.path.endswith(".npz"))
+    names = (entry.path for entry in storage.list_files(folder))
+    files = sorted(name for name in names if name.endswith(".npz") and "/" not in name)
     order, found = np.argsort(ids), np.zeros(len(ids), bool)
     vectors = np.zeros((len(ids), 0), np.float16)
     for chunk in bounded_map(_load, (storage.join(folder, file) for file in files), threads=16):

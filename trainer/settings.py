@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -15,6 +15,10 @@ Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, le=1_000_000_000)]
 # A group says what a change of the setting invalidates: see docs/settings.md.
 Group = Literal["run", "data", "training", "gate", "machines", "serving"]
+# docs/training.md describes each.
+CandidateKind = Literal["layers", "linear", "published", "backbone", "student", "ensemble"]
+ALL_KINDS = get_args(CandidateKind)
+KINDS_OF_WORDS = {"auto": ALL_KINDS, "timm": ("linear", "published", "backbone", "student")}
 
 CENTRE_CROP_FRACTION = 0.875
 MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
@@ -155,7 +159,8 @@ class Settings(BaseModel):
     candidates: str = _setting(
         "training",
         "auto",
-        "The kinds of model that model=auto may choose, with commas between them. timm: those that plain timm loads.",
+        "What model=auto may choose: auto, timm (all that plain timm loads), or some of layers, linear, published, "
+        "backbone, student and ensemble, with commas between them.",
     )
     max_model_mb: float = _setting(
         "training", 0.0, "The largest exported ONNX file, in millions of bytes; 0 is no limit.", ge=0
@@ -375,7 +380,7 @@ class Settings(BaseModel):
     def _accept_any_letter_case(cls, values: Any) -> Any:
         tidied = dict(values)
         for name, value in values.items():
-            if name in ("retire_classes", "exclude") and isinstance(value, list | tuple):
+            if name in ("retire_classes", "exclude", "candidates") and isinstance(value, list | tuple):
                 tidied[name] = format_names(map(str, value))
             if not isinstance(value, str):
                 continue
@@ -401,6 +406,14 @@ class Settings(BaseModel):
         except (re.error, OverflowError):
             pass
         raise ValueError("not a regular expression with a group")
+
+    @field_validator("candidates")
+    @classmethod
+    def _names_kinds(cls, text: str) -> str:
+        words = sorted({word.strip() for word in text.lower().split(",")} - {""})
+        if not words or set(words) - {*ALL_KINDS, *KINDS_OF_WORDS}:
+            raise ValueError("not kinds of candidate")
+        return ",".join(words)
 
     @field_validator("encoding")
     @classmethod
@@ -432,6 +445,9 @@ class Settings(BaseModel):
         if self.stored_size != "auto":
             return self.stored_size
         return max(256, round(self.image_size / CENTRE_CROP_FRACTION))
+
+    def allows(self, kind: CandidateKind) -> bool:
+        return any(kind in KINDS_OF_WORDS.get(word, (word,)) for word in self.candidates.split(","))
 
     def retires(self, class_name: str) -> bool:
         return class_name in names_in(self.retire_classes)

@@ -1,4 +1,4 @@
-"""Compares ways to get a model on the same splits of several sets: their test accuracy, and their time as whole processes.
+"""Compares ways to get a model on the same splits of several sets, by test accuracy and by time as whole processes.
 
 An arm is `auto`, settings such as `max_model_mb=20`, a peer (`timm` or `autogluon`), or `rival`, which runs the
 `shardline` command in the variable RIVAL. Each result is added to a file, so an interrupted benchmark continues.

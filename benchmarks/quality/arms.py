@@ -18,7 +18,7 @@ SET_CHILD_SUBREAPER = 36
 
 
 def run(arm: str, images: Path, seed: int, seconds: float) -> dict:
-    """`seconds` is AutoGluon's time limit. The result's `right` says of each test image whether it was answered rightly."""
+    """`seconds` is AutoGluon's time limit. The result's `right` marks the test images with the right answer."""
     with tempfile.TemporaryDirectory() as out:
         if arm == "timm":
             words = [sys.executable, HERE / "plain_timm.py", images, seed]

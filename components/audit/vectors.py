@@ -19,7 +19,8 @@ CORES_FOR_EACH_WORKER = 8
 
 def space_for(settings: Settings, dataset: Dataset, workspace: Workspace) -> EmbeddingSpec:
     """The embeddings that a run with these settings would use on this machine, so that the run finds them made."""
-    from components.jobs.auto_job import Machines, on_backbone, resolved
+    from components.jobs.auto_job import Machines, resolved
+    from components.jobs.lineup import on_backbone
     from components.jobs.search_budget import backbone_for
     from trainer.networks import backbones, models
 

@@ -18,6 +18,7 @@ from trainer.data.dataset import MANIFEST, Dataset
 from trainer.errors import CorruptDataError, InputError, PermanentError
 from trainer.export import onnx_folder, ownership
 from trainer.export.footprint import Footprint, measure
+from trainer.export.onnx_folder import INT8_AGREEMENT, INT8_LOSS
 from trainer.host import machine, progress
 from trainer.prediction.calibration import Calibration, Threshold, temperature_of
 from trainer.tasks.label_sets import LabelSets
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 LEAST_AGREEMENT, LARGEST_GAP = 0.995, 0.01  # of labels, and between any two scores
 MOST_CHECKED, DRAWN = 1000, 16
-INT8_SAMPLES, INT8_AGREEMENT, INT8_LOSS = 128, 0.97, 0.01
+INT8_SAMPLES = 128
 INT8_WARNING = "int8 gives other answers on other CPUs. Check its accuracy on the machine that will run it."
 NEVER_SURE = 2.0
 

@@ -72,7 +72,7 @@ class Outputs:
         return images, logits
 
     def features_in_training(self, rows: np.ndarray, title: str) -> np.ndarray:
-        """The features of these stored training images. For a linear probe they are its stored embeddings."""
+        """The features of these stored training images. For a probe they are its stored embeddings."""
         if folder := _own_embeddings(self.model, self.dataset, self._workspace):
             vectors, missing = embeddings.gather(folder, self.dataset.index("train")["image_id"][rows])
             if not len(missing):
@@ -86,10 +86,20 @@ class Outputs:
         return Classifier(self.model.location)
 
 
+def _begins_with(model: ModelFolder, space: EmbeddingSpec) -> bool:
+    """Whether the model's features are those of the unchanged backbone."""
+    config = model.config()
+    if config.int8_weights:
+        return False
+    if config.parts:
+        return config.parts[0].is_whole and config.parts[0].weights == space.weights
+    return not model.completion.training.steps
+
+
 def _own_embeddings(model: ModelFolder, dataset: Dataset, workspace: Workspace) -> str:
     """The folder of the stored embeddings that equal this model's features, or "" if there are none."""
     space, manifest = EmbeddingSpec.of_model(model), dataset.manifest
-    if space is None or model.completion.training.steps:
+    if space is None or not _begins_with(model, space):
         return ""
     rules = space.preprocessing
     is_stored_alike = (rules.shorter_side, rules.background) == (manifest.shorter_side, manifest.background)

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from components.jobs.search_budget import backbone_for, candidates_for, covers
+from components.jobs.search_budget import COSTS, Budget, backbone_for, candidates_for, covers
 from trainer import storage
 from trainer.data.dataset import Dataset
+from trainer.data.unlabelled import with_unlabelled
 from trainer.errors import InputError
+from trainer.export.footprint import has_limits
 from trainer.settings import Settings, digest
 from trainer.trainers.trainer import trainer_for
 from trainer.workspace import Workspace
@@ -15,7 +17,7 @@ from trainer.workspace.job import Job
 from trainer.workspace.model_folder import ModelFolder, is_complete
 
 if TYPE_CHECKING:
-    from trainer.networks.backbones import Backbone
+    from components.jobs.lineup import Networks
 
 FALLBACK_MODEL = "resnet50"  # stands in for model=auto where a search cannot run
 
@@ -23,11 +25,15 @@ FALLBACK_MODEL = "resnet50"  # stands in for model=auto where a search cannot ru
 def resolved(settings: Settings, champion: str | None = None) -> Settings:
     """Replaces model=auto with a named model where the settings rule a search out.
 
-    That is so for a warm start from a ResNet `champion`, for pretrained=false and for initial_weights.
+    That is so for a warm start from a `champion` that is a ResNet or one of the search's published networks, for
+    pretrained=false and for initial_weights.
     """
     if not trainer_for(settings).searches:
         return settings
-    if champion and (config := ModelFolder.open(champion).config()).architecture.startswith("resnet"):
+    # Only a search can keep to limits and kinds, or use unlabelled images.
+    needs_search = has_limits(settings) or (settings.unlabelled, settings.candidates) != ("none", "auto")
+    config = ModelFolder.open(champion).config() if champion and not needs_search else None
+    if champion and config and (config.architecture in COSTS or config.architecture.startswith("resnet")):
         changes: dict[str, object] = {"model": config.architecture}
         # A champion that a search chose keeps its image size, unless the user set another.
         if (
@@ -66,7 +72,7 @@ def has_searched_enough(
     """
     if not tried or covers(tried, machines.candidates(settings, dataset)):
         return True
-    return covers(tried, _fetch_candidates(settings, dataset, workspace.inputs, machines)[0])
+    return covers(tried, _fetched(settings, dataset, workspace.inputs, machines)[0])
 
 
 def with_candidates(
@@ -76,23 +82,29 @@ def with_candidates(
 
     `key_for` turns a description of the starting weights into a training key.
     """
-    workspace = Workspace(job.output)
-    wanted, faults = _fetch_candidates(job.settings, dataset, workspace.inputs, machines)
+    from components.jobs.lineup import within_limits
+
+    workspace, settings = Workspace(job.output), job.settings
+    wanted, networks = _fetched(settings, dataset, workspace.inputs, machines)
     if not wanted:
-        is_transient = any(isinstance(fault, OSError) for fault in faults)
-        message = f"model=auto has no candidate. {' '.join(map(str, faults))}"
+        is_transient = any(isinstance(fault, OSError) for fault in networks.faults)
+        message = f"model=auto has no candidate. {' '.join(map(str, networks.faults))}"
         raise OSError(message) if is_transient else InputError(message)
-    for fault in faults:
-        warn(f"model=auto goes on without one of its networks, and the next run tries it again. {fault}")
-    explicit = sorted(job.settings.model_fields_set & {"epochs", "image_size"})
+    explicit = sorted(settings.model_fields_set & {"epochs", "image_size", "freeze"})
+    backbone = [item.weights for item in wanted[:1] if not item.epochs]
     # Searches on the same data and settings share the first half of their keys, whatever their budgets.
-    family = key_for(digest(sorted({item.weights for item in wanted if item.kind == "linear"}), explicit))[:8]
+    family = key_for(digest(backbone, explicit, storage.name(job.unlabelled)))[:8]
     key = _earlier_search(workspace, family, wanted) or (
         family + digest(family, [item.model_dump(exclude={"seconds"}) for item in wanted])[:8]
     )
-    stored = CandidateList(candidates=wanted).save_once(
-        storage.join(workspace.checkpoints(key), CANDIDATES_FILE)
-    )
+    location = storage.join(workspace.checkpoints(key), CANDIDATES_FILE)
+    # Timings decide what fits, so they are taken once.
+    if (stored := CandidateList.find(location)) is None:
+        budget = Budget(settings, with_unlabelled(dataset, job.unlabelled).count("train"), *machines)
+        lineup = within_limits(wanted, settings, len(dataset.classes), budget, networks)
+        stored = CandidateList(candidates=lineup).save_once(location)
+    for fault in networks.faults:
+        warn(f"model=auto goes on without one of its networks, and the next run tries it again. {fault}")
     return job.model_copy(update={"key": key, "lineup": stored.candidates})
 
 
@@ -106,26 +118,22 @@ def wants_backbone(settings: Settings) -> bool:
 
 
 def can_fetch_backbone(settings: Settings, workspace: Workspace) -> bool:
-    return _fetch_backbone(settings, workspace.inputs)[0] is not None
+    from components.jobs.lineup import Networks
+
+    return Networks(settings, workspace.inputs).backbone(settings.embedding_model) is not None
 
 
 def with_backbone(job: Job, warn: Callable[[str], None]) -> Job:
     """Adds the backbone that embeds the images for the audit to the job of a named model."""
     if not wants_backbone(settings := job.settings):
         return job
-    backbone, faults = _fetch_backbone(settings, Workspace(job.output).inputs)
-    for fault in faults:
+    from components.jobs.lineup import Networks, on_backbone
+
+    networks = Networks(settings, Workspace(job.output).inputs)
+    backbone = networks.backbone(settings.embedding_model)
+    for fault in networks.faults:
         warn(f"The audit can look for copies only by their hashes, and the next run tries again. {fault}")
     return job.model_copy(update={"backbone": backbone and on_backbone(backbone_for(settings), backbone)})
-
-
-def on_backbone(candidate: Candidate, backbone: "Backbone") -> Candidate:
-    """Fills a candidate in with a stored backbone's architecture, weights and licence, and a size that fits it."""
-    from trainer.networks import backbones
-
-    size = backbones.fitting_size(backbone.architecture, candidate.image_size)
-    changes = {"model": backbone.architecture, "weights": backbone.weights, "licence": backbone.licence}
-    return candidate.model_copy(update={**changes, "image_size": size})
 
 
 def _earlier_search(workspace: Workspace, family: str, wanted: list[Candidate]) -> str | None:
@@ -141,35 +149,12 @@ def _earlier_search(workspace: Workspace, family: str, wanted: list[Candidate]) 
     return None
 
 
-def _fetch_backbone(settings: Settings, inputs: str) -> "tuple[Backbone | None, list[Exception]]":
-    """Stores the backbone. If the default one cannot be fetched, returns the error; if the user's cannot, raises it."""
-    from trainer.networks import backbones, hub
-
-    try:
-        return backbones.store_backbone(settings.embedding_model, inputs), []
-    except (InputError, hub.HubUnavailableError) as fault:
-        if settings.embedding_model != Settings().embedding_model:
-            raise
-        return None, [fault]
-
-
-def _fetch_candidates(
+def _fetched(
     settings: Settings, dataset: Dataset, inputs: str, machines: Machines
-) -> tuple[list[Candidate], list[Exception]]:
-    """Fetches the candidates' weights. Returns the candidates that have them, and the errors of the others."""
-    from trainer.networks import hub, models, weights
+) -> "tuple[list[Candidate], Networks]":
+    """The candidates that the budget allows and whose weights could be stored."""
+    from components.jobs.lineup import Networks
 
-    (backbone, faults), found = _fetch_backbone(settings, inputs), []
-    for candidate in machines.candidates(settings, dataset, embeds=backbone is not None):
-        if backbone and candidate.kind != "published":
-            found.append(on_backbone(candidate, backbone))
-            continue
-        own = settings.model_copy(update={"model": candidate.model})
-        try:
-            file = weights.store_published(models.describe_for(own, dataset), inputs)
-        except (InputError, hub.HubUnavailableError) as fault:
-            faults.append(fault)
-            continue
-        changes = {"weights": storage.name(file), "licence": models.licence_of(candidate.model)}
-        found.append(candidate.model_copy(update=changes))
-    return found, faults
+    networks = Networks(settings, inputs)
+    embeds = networks.backbone(settings.embedding_model) is not None
+    return networks.with_weights(machines.candidates(settings, dataset, embeds)), networks

@@ -35,16 +35,14 @@ def likely_duration(
         return count * max(cost / rate, 1 / (IMAGES_A_SECOND_FOR_A_DEVICE * devices) if devices else 0)
 
     def seconds_of(candidate: Candidate) -> float:
-        is_published = candidate.kind == "published"
-        cost = search_budget.COSTS[candidate.model] if is_published else search_budget.backbone_cost(settings)
-        cost *= (candidate.image_size / 224) ** 2
-        if candidate.kind == "linear":
-            return seconds_for(likely_embedded(images), cost)
-        return seconds_for(candidate.epochs * training, PASSES_IN_A_STEP * cost)
+        cost = search_budget.cost_of(candidate.model) * (candidate.image_size / 224) ** 2
+        if candidate.epochs:
+            return seconds_for(candidate.epochs * training, PASSES_IN_A_STEP * cost)
+        return seconds_for(likely_embedded(images), cost)
 
     basis = f"The rate of {settings.hardware} is an estimate"
     if candidates := machines.planned(settings, training):
-        seconds = sum(map(seconds_of, candidates))
+        seconds = sum(seconds_of(item) for item in candidates if item.seconds)
     elif measured_rate:
         seconds = settings.epochs * training / measured_rate
         basis = f"The rate, {measured_rate:,.0f} images/s, was measured in the last run"
@@ -62,8 +60,6 @@ def likely_duration(
 def _cost_of(settings: Settings) -> float:
     """Returns the billions of multiply-adds in one image's forward pass."""
     size = settings.image_size
-    if settings.model in search_budget.COSTS:
-        return search_budget.COSTS[settings.model] * (size / 224) ** 2
     import torch
     from torch.utils.flop_counter import FlopCounterMode
 

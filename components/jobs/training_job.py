@@ -10,6 +10,8 @@ from components.jobs import auto_job
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.data.streaming import refuse_small_cache, window_for
+from trainer.data.unlabelled import with_unlabelled
+from trainer.export.footprint import has_limits
 from trainer.host import machine, progress
 from trainer.settings import Settings, digest
 from trainer.trainers.trainer import trainer_for
@@ -107,6 +109,11 @@ def with_starting_weights(
             )
         job = auto_job.with_candidates(job, dataset, key_for, machines_of(rented, replica_cpus), warn)
     else:
+        if has_limits(settings):
+            from components.jobs.limits import Limits
+
+            code = storage.read_bytes(job.code) if job.code else None
+            Limits(settings, len(dataset.classes)).check_named(models.describe_for(settings, dataset), code)
         job.key = key_for(_store_start(job, dataset, champion, warn))
         job = auto_job.with_backbone(job, warn)
     _check_disk_cache(job, dataset)
@@ -121,22 +128,22 @@ def with_starting_weights(
 
 def _check_disk_cache(job: Job, dataset: Dataset) -> None:
     """Refuses a disk_cache_gb that the training would refuse, before its machines are rented."""
-    from trainer.trainers.model_search import job_of
-
     settings = job.settings
     if settings.disk_cache_gb == "auto" or model_folder.is_complete(job.model):
         return
     cache_bytes, processes = round(settings.disk_cache_gb * 1e9), settings.processes_per_replica
     devices = settings.replicas * (machine_for(settings).devices if processes == "auto" else processes)
-    for part in [job_of(job, item) for item in job.lineup if item.kind != "linear"] if job.lineup else [job]:
+    students = {item.key for item in job.lineup if item.kind == "student"}
+    for part in [job.job_of(item) for item in job.lineup if item.epochs] if job.lineup else [job]:
+        images = with_unlabelled(dataset, job.unlabelled if part.key in students else "")
         if model_folder.is_complete(part.model):
             continue
         if begun := recipe.Recipe.find(storage.join(part.checkpoints, recipe.RECIPE_FILE)):
             batch_size, window = begun.batch_size, begun.window
         else:
-            batch_size = recipe.batch_size_for(settings, dataset.count("train"), devices, job.accelerator)
-            window = window_for(dataset, batch_size, cache_bytes)
-        refuse_small_cache(dataset, window, batch_size, cache_bytes, devices, settings.replicas)
+            batch_size = recipe.batch_size_for(settings, images.count("train"), devices, job.accelerator)
+            window = window_for(images, batch_size, cache_bytes)
+        refuse_small_cache(images, window, batch_size, cache_bytes, devices, settings.replicas)
 
 
 def _store_start(job: Job, dataset: Dataset, champion: str | None, warn: Callable[[str], None]) -> str:
@@ -166,21 +173,20 @@ def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:
     import torch
 
     from trainer.networks import models, weights
-    from trainer.trainers.model_search import job_of
 
     if job.backbone:
-        try_on_cpu(job_of(job, job.backbone), dataset, devices)
+        try_on_cpu(job.job_of(job.backbone), dataset, devices)
     if job.lineup:
-        # The fine-tuned backbone is the linear candidate's network.
+        # The others are made from these networks.
         for candidate in job.lineup:
-            if candidate.kind != "backbone":
-                try_on_cpu(job_of(job, candidate), dataset, devices)
+            if not candidate.sources and candidate.kind != "backbone":
+                try_on_cpu(job.job_of(candidate), dataset, devices)
         return
     settings = job.settings
     recipe.refuse_idle_devices(
         recipe.batch_size_for(settings, dataset.count("train"), devices, job.accelerator), devices
     )
-    config = models.describe_for(settings, dataset)
+    config = models.with_parts(models.describe_for(settings, dataset), job.parts)
     network = models.build(config, storage.read_bytes(job.code) if job.code else None)
     weights.load_starting_weights(network, config, job)
     with models.reporting_model_errors(config, images=2), torch.no_grad():

@@ -6,7 +6,7 @@ from components.template_config import TemplateConfig
 
 # Raise this when the same data and settings start to give another model: every workspace then trains once more.
 # tests/trainer/test_loss_curves.py fails when it should have been raised.
-TRAINING_VERSION = 1
+TRAINING_VERSION = 2
 LIBRARIES = ("torch", "timm", "numpy", "pillow")
 
 

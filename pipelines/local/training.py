@@ -31,7 +31,7 @@ from trainer.networks import user_code
 from trainer.prediction.model_code import remember_workspace
 from trainer.settings import Settings
 from trainer.tasks.metrics import Metrics, under_own_name
-from trainer.trainers.trainer import check_model, trainer_for
+from trainer.trainers.trainer import trainer_for
 from trainer.workspace import JOB, Workspace, model_folder
 from trainer.workspace.failure import find_failure
 from trainer.workspace.job import Job
@@ -65,7 +65,7 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
         "model": job.model,
         "checkpoints": job.checkpoints,
         "logs": job.logs,
-        **under_own_name(summary.model_dump(exclude={"lineup"}), measure),
+        **under_own_name(summary.model_dump(exclude={"lineup", "frozen_accuracy", "int8_fault"}), measure),
     }
 
 
@@ -130,7 +130,7 @@ def job_for(data: str, out: str, settings: Settings, run_id: str, rented: bool =
     job = training_job.new_job(settings, storage.absolute(data), workspace, run_id, code=code)
     version = training_version()
     if dataset := Dataset.open(data) if trainer_for(settings).uses_dataset else None:
-        check_model(settings.model)
+        trainer_for(settings).check(settings)
         if listing := scan_unlabelled(job.data, settings, storage.parent(dataset.location)):
             job.unlabelled = prepare_unlabelled(listing, settings, dataset).location
     else:

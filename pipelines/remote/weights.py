@@ -1,9 +1,10 @@
 """Puts a run's pretrained weights into its workspace from this machine, so that the run needs no model hub."""
 
+import functools
 from collections.abc import Callable
 
 from components.jobs import auto_job
-from components.jobs.search_budget import resnet_for
+from components.jobs.search_budget import backbones_for, published_for
 from pipelines.remote.reporting import Changes
 from trainer import storage
 from trainer.errors import InputError
@@ -39,18 +40,18 @@ def prefetch_weights(settings: Settings, workspace: Workspace, changes: Changes)
 
 
 def _missing(settings: Settings, inputs: str) -> dict[str, Callable[[], object]]:
-    from trainer.networks import backbones, models, weights
+    from components.jobs.lineup import headless
+    from trainer.networks import backbones, weights
 
     missing: dict[str, Callable[[], object]] = {}
+    searches = trainer_for(settings).searches
     if auto_job.starts_from_published(settings):
-        name = resnet_for(settings) if trainer_for(settings).searches else settings.model
-        # The stored weights have no head, so they depend on the image size alone.
-        config = models.describe(name, ["a", "b"], settings.image_size, settings.image_size, "#ffffff")
-        if not storage.exists(weights.published_location(config, inputs)):
-            missing[name] = lambda: weights.store_published(config, inputs)
-    backbone = settings.embedding_model
-    if not backbones.is_available_offline(backbone, inputs):
-        missing[backbone if backbone not in missing else f"{backbone} for embeddings"] = lambda: (
-            backbones.store_backbone(backbone, inputs)
-        )
+        for name in published_for(settings) if searches else [settings.model]:
+            config = headless(name, settings)
+            if not storage.exists(weights.published_location(config, inputs)):
+                missing[name] = functools.partial(weights.store_published, config, inputs)
+    for name in backbones_for(settings) if searches else [settings.embedding_model]:
+        if not backbones.is_available_offline(name, inputs):
+            described = name if name not in missing else f"{name} for embeddings"
+            missing[described] = functools.partial(backbones.store_backbone, name, inputs)
     return missing

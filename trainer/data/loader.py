@@ -42,6 +42,7 @@ class Request(NamedTuple):
     size: int = 0  # the side of the images, at most the loader's image_size; 0 means that size
     rules: Preprocessing | None = None  # if given, the model's own preprocessing replaces the crops
     blocks: Blocks | None = None  # where a window's order has the rows; otherwise they are fetched alone
+    gives_rows: bool = False  # the batch has each image's row in place of its label
 
 
 def batches(
@@ -212,7 +213,7 @@ class Loader(contextlib.ExitStack):
     def read(self, requests: Iterable[Request]) -> Iterator[Batch]:
         """Yields one batch for each request, in order. Call it only once for each loader."""
         free = deque(range(len(self._slots)))
-        pending: deque[tuple[_Process | _Inline, int, int, np.ndarray]] = deque()
+        pending: deque[tuple[_Process | _Inline, int, int, Request]] = deque()
         lent: set[int] = set()
         workers, requests = itertools.cycle(self._workers), iter(requests)
         if self._blocks:
@@ -229,10 +230,11 @@ class Loader(contextlib.ExitStack):
                     raise ValueError(f"A loader of {self._image_size} px cannot give {request.size} px.")
                 slot, size = free.popleft(), request.size or self._image_size
                 worker.send((slot, size, self._samples(request, places), request.rules))
-                pending.append((worker, slot, size, request.rows))
+                pending.append((worker, slot, size, request))
 
         def receive() -> Batch:
-            worker, slot, size, rows = pending.popleft()
+            worker, slot, size, request = pending.popleft()
+            rows = request.rows
             worker.wait()
             if self._blocks:
                 self._blocks.release()
@@ -244,7 +246,7 @@ class Loader(contextlib.ExitStack):
                 pixels = pixels.copy()
                 free.append(slot)
             send_more(waits=False)
-            labels = self.index["label"][rows].astype(np.int64)
+            labels = (rows if request.gives_rows else self.index["label"][rows]).astype(np.int64)
             return torch.from_numpy(pixels).permute(0, 3, 1, 2), torch.from_numpy(labels)
 
         send_more(waits=True)

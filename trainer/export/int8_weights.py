@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from trainer.networks.layer_probe import LayerProbe
+
 LEVELS = 127  # on each side of zero
 FEWEST_WEIGHTS = 4096
 FEWEST_WEIGHTS_OF_A_HEAD = 2**17  # half a megabyte
@@ -21,9 +23,11 @@ def round_weights(network: nn.Module) -> None:
 
     Small layers, depthwise convolutions, the stem and the head keep their precision: they save little and lose much.
     """
-    layers = [layer for layer in network.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    # A layer probe's head has weights of very different sizes in each channel.
+    rounded = network.parts if isinstance(network, LayerProbe) else network
+    layers = [layer for layer in rounded.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
     for layer in layers:
-        fewest = FEWEST_WEIGHTS_OF_A_HEAD if layer is layers[-1] else FEWEST_WEIGHTS
+        fewest = FEWEST_WEIGHTS_OF_A_HEAD if layer is layers[-1] and rounded is network else FEWEST_WEIGHTS
         if layer.weight.numel() >= fewest and layer.weight.shape[1] > STEM_CHANNELS:
             steps, scales = _on_grid(layer.weight.detach().float().cpu().numpy(), axis=0)
             layer.weight.copy_(torch.from_numpy(steps * scales))

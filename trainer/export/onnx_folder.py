@@ -12,6 +12,7 @@ from trainer.workspace.model_folder import Preprocessing
 FOLDER = "export"
 GRAPH, DESCRIPTION, EXAMPLE = "model.onnx", "export.json", "example.py"
 INPUT, OUTPUTS = "images", ["probabilities", "features"]
+INT8_AGREEMENT, INT8_LOSS = 0.97, 0.01  # of the answers and of the score, for any int8 model to be kept
 
 
 class Description(Document):

@@ -14,9 +14,10 @@ from torch import nn
 from trainer.data.dataset import Dataset
 from trainer.errors import InputError, did_you_mean
 from trainer.host import gpu_faults
-from trainer.networks import user_code
+from trainer.networks import layer_probe, user_code
 from trainer.pixel_mapping import NO_MAPPING, PixelMapping
 from trainer.settings import CENTRE_CROP_FRACTION, Settings
+from trainer.workspace.candidates import Part
 from trainer.workspace.model_folder import ModelConfig, Preprocessing
 
 UNKNOWN_LICENCE = "unknown"
@@ -106,6 +107,20 @@ def describe_for(settings: Settings, dataset: Dataset) -> ModelConfig:
     return config.model_copy(update={"task": dataset.task.name})
 
 
+def part_of(architecture: str, weights: str, image_size: int, layers: list[str]) -> Part:
+    own = describe(architecture, [], image_size, image_size, "#ffffff")
+    mean, std = own.preprocessing.mean, own.preprocessing.std
+    return Part(
+        model=architecture, weights=weights, layers=layers, model_args=own.model_args, mean=mean, std=std
+    )
+
+
+def with_parts(config: ModelConfig, parts: list[Part]) -> ModelConfig:
+    """Turns the description of a timm network into that of a layer probe, if there are any parts."""
+    changes = {"architecture": layer_probe.ARCHITECTURE, "parts": parts, "model_args": {}}
+    return config.model_copy(update=changes) if parts else config
+
+
 def licence_of(architecture: str) -> str:
     """Returns the licence of a model's published weights, as timm states it."""
     published = timm.get_pretrained_cfg(architecture)
@@ -128,6 +143,8 @@ def main_and_auxiliary(outputs: Any) -> list[torch.Tensor]:
 
 def build(config: ModelConfig, code: bytes | None = None) -> nn.Module:
     """Builds the network with new, random weights."""
+    if config.parts:
+        return layer_probe.LayerProbe(config.parts, config.preprocessing, config.num_classes)
     if not is_custom(config.architecture):
         return timm.create_model(config.architecture, num_classes=config.num_classes, **config.model_args)
     factory = user_code.load_function(config.architecture, code)
@@ -194,11 +211,16 @@ def head_parameters(network: nn.Module, class_count: int) -> dict[str, nn.Parame
 
 @contextlib.contextmanager
 def head_inputs(network: nn.Module, class_count: int) -> Iterator[list[torch.Tensor]]:
-    """Yields a list that collects the classifier's input in each forward pass, as images x features."""
+    """Yields a list that collects the classifier's input in each forward pass, as images x features.
+
+    Of a layer probe's, it keeps only the deepest features.
+    """
     given: list[torch.Tensor] = []
 
     def keep(_: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        given.append(inputs[0] if inputs[0].dim() <= 2 else inputs[0].flatten(2).mean(dim=2))
+        features = inputs[0] if inputs[0].dim() <= 2 else inputs[0].flatten(2).mean(dim=2)
+        is_probe = isinstance(network, layer_probe.LayerProbe)
+        given.append(features[:, : network.embedding_width] if is_probe else features)
 
     with contextlib.ExitStack() as hooks:
         for name in sorted(head_parameters(network, class_count))[:1]:

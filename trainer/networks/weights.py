@@ -65,6 +65,9 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
     """
     if not (job.champion or job.weights):
         return
+    if config.parts:
+        _load_parts(network, config, storage.parent(job.weights))
+        return
     head = models.head_parameters(network, config.num_classes)
     # A random head would send noise into the trained layers. A user's own may not survive zeros.
     if not models.is_custom(config.architecture):
@@ -109,6 +112,25 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
             f"spare or of another shape, such as {', '.join(missing[:3])}. {remedy}"
         )
     network.load_state_dict(fitting, strict=False)
+
+
+def _load_parts(probe: nn.Module, config: ModelConfig, inputs: str) -> None:
+    for number, part in enumerate(config.parts):
+        network, file = probe.get_submodule(f"parts.{number}.network"), storage.join(inputs, part.weights)
+        stored = resampled(safetensors.torch.load(storage.read_bytes(file)), network, head=())
+        # A part that is cut short needs only some of them.
+        if missing := network.load_state_dict(stored, strict=False).missing_keys:
+            raise InputError(
+                f"The weights in {file} do not fit {part.model}: {len(missing)} tensors are missing, such as "
+                f"{', '.join(missing[:3])}. Check embedding_model."
+            )
+
+
+def finished_network(model: ModelFolder) -> nn.Module:
+    """The network of a model that has no code of its own, with its weights, ready to answer."""
+    network = models.build(model.config())
+    network.load_state_dict(safetensors.torch.load(model.read(model_folder.WEIGHTS)))
+    return network.eval()
 
 
 def resampled(weights: Weights, network: nn.Module, head: Container[str]) -> Weights:

@@ -10,14 +10,22 @@ from trainer.settings import Settings
 IMBALANCE = 5  # the ratio of the largest class to the smallest from which class_weights=auto weights them
 
 
-class Objective(Protocol):
-    prior: torch.Tensor  # each class's logit before anything is known of an image
-
+class Loss(Protocol):
     def targets(self, labels: torch.Tensor) -> torch.Tensor:
         """Turns a batch of stored labels into the targets of the loss, on the same device."""
 
     def losses(self, logits: torch.Tensor, targets: torch.Tensor, smoothing: float = 0.0) -> torch.Tensor:
         """Each image's loss, with the class weights applied."""
+
+
+class Objective(Loss, Protocol):
+    prior: torch.Tensor  # each class's logit before anything is known of an image
+
+    def ideal_outputs(self, targets: torch.Tensor) -> torch.Tensor:
+        """What a perfect model answers, as images x classes: for example 1 for the right class and 0 for the others."""
+
+    def distillation_losses(self, logits: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        """Each image's loss against a teacher's logits."""
 
     def blank_tally(self) -> torch.Tensor: ...
 

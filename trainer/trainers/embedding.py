@@ -34,28 +34,43 @@ class Embedded(NamedTuple):
     images_per_second: float
 
 
-def embed(session: Session, dataset: Dataset) -> Embedded:
-    """Embeds the images with the model of the session's job. Each rank makes its share, and gets all the vectors."""
+def embed(session: Session, dataset: Dataset, folder: str = "") -> Embedded:
+    """Embeds the images with the model of the session's job. Without a `folder`, the model's own store keeps them."""
     config = described(session, dataset)
     network, space = models.build(config), embeddings.EmbeddingSpec.of(session.job.weights, config)
     load_starting_weights(network, config, session.job)
-    embedder = Embedder(space, network, session.accelerator, session.settings)
-    folder = space.folder(Workspace(session.whole_job.output).embeddings)
-    ids = np.concatenate([dataset.index(split)["image_id"] for split in TRAINING_SPLITS])
+    embedder = Embedder(config.preprocessing, network, session.accelerator, session.settings)
+    folder = folder or space.folder(Workspace(session.whole_job.output).embeddings)
+    rows = np.arange(sum(map(dataset.count, TRAINING_SPLITS)))
+    return Embedded(network, *stored_or_made(session, dataset, rows, embedder, folder, "Embedding"))
+
+
+def image_ids(dataset: Dataset) -> np.ndarray:
+    return np.concatenate([dataset.index(split)["image_id"] for split in TRAINING_SPLITS])
+
+
+def stored_or_made(
+    session: Session, dataset: Dataset, rows: np.ndarray, embedder: Embedder, folder: str, doing: str
+) -> tuple[np.ndarray, int, float]:
+    """The vectors of these rows of train and validation, how many were new, and how many were made in a second.
+
+    Each rank makes its share, and gets them all.
+    """
+    ids = image_ids(dataset)[rows]
     order, limit = np.argsort(ids), session.settings.device_batch_size
     batch_size = embedder.batch_size if limit == "auto" else min(embedder.batch_size, limit)
 
     def make_share(wanted: np.ndarray, stored: set[str]) -> int:
         share = embeddings.in_chunks(wanted)[session.rank :: session.world_size]
         chunks = [
-            order[np.searchsorted(ids, chunk, sorter=order)]
+            rows[order[np.searchsorted(ids, chunk, sorter=order)]]
             for chunk in share
             if embeddings.chunk_name(chunk) not in stored
         ]
         if total := sum(map(len, chunks)):
             with (
-                loader_for(session, dataset, batch_size, space.preprocessing) as loader,
-                progress.bar("Embedding", total, shown=session.rank == 0) as advance,
+                loader_for(session, dataset, batch_size, embedder.rules) as loader,
+                progress.bar(doing, total, shown=session.rank == 0) as advance,
             ):
 
                 def on_batch(count: int) -> None:
@@ -68,7 +83,7 @@ def embed(session: Session, dataset: Dataset) -> Embedded:
         return total
 
     begun, wanted = time.monotonic(), _missing_at_start(session, dataset, folder, ids)
-    session.say(f"Embedding {len(wanted):,} of {len(ids):,} images")
+    session.say(f"{doing} {len(wanted):,} of {len(ids):,} images")
     made = make_share(wanted, {entry.path for entry in storage.list_files(folder)})
     rate = session.sum(made)[0] / (time.monotonic() - begun)
 
@@ -79,7 +94,7 @@ def embed(session: Session, dataset: Dataset) -> Embedded:
         vectors, missing = embeddings.gather(folder, ids, session.heartbeat)
     if len(missing):
         raise CorruptDataError(f"{folder} lost files during this run. Run it again.")
-    return Embedded(network, vectors, len(wanted), rate)
+    return vectors, len(wanted), rate
 
 
 def _missing_at_start(session: Session, dataset: Dataset, folder: str, ids: np.ndarray) -> np.ndarray:

@@ -1,150 +1,158 @@
-"""Trains a model search's candidates in turn, and exports the best.
+"""Trains a model search's candidates in turn, and exports the best that may be chosen.
 
 Each has checkpoints and a model folder of its own under the job's checkpoints, so a resume skips the finished ones.
 """
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import NamedTuple
 
 import safetensors.torch
 
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.embeddings import SPACE
+from trainer.errors import InputError, remedy
 from trainer.session import Session
-from trainer.trainers import near_copies
-from trainer.trainers.trainer import LINEAR_PROBE
+from trainer.trainers import rounding, search_rules
+from trainer.trainers.trainer import OF_CANDIDATES
 from trainer.training import loop
-from trainer.workspace import Workspace, model_folder
+from trainer.workspace import model_folder
 from trainer.workspace.candidates import Candidate
 from trainer.workspace.job import Job
-from trainer.workspace.model_folder import CandidateResult, Epoch, ModelFolder, TrainingSummary
-
-SMALLEST_LEAD = 0.002
-# Of two equal models, one wins all of three disagreements once in eight times.
-NEARLY_PERFECT, FEWEST_MISTAKES_TO_BEAT = 0.96, 4
-FAIR_CHANCE = 1 / 3  # of its epochs
-# How far behind a candidate may be, for each whole training still ahead of it: in the leader's mistakes, plus points.
-CATCHING_UP, CATCHING_UP_MARGIN = 1.5, 0.075
+from trainer.workspace.model_folder import CandidateResult, ModelFolder
 
 
-def standing(tried: CandidateResult) -> float:
-    """Cross-validation is the steadier figure, and validation the one on the rivals' images, so both count."""
-    figures = [
-        figure for figure in (tried.validation_accuracy, tried.cross_validated_accuracy) if figure is not None
-    ]
-    return sum(figures) / len(figures) if figures else 0.0
-
-
-def to_beat(leader: CandidateResult, validation_count: int) -> float:
-    """A lead of one image is a tie, which goes to the cheaper model."""
-    return standing(leader) + max(SMALLEST_LEAD, 1.001 / max(1, validation_count))
-
-
-def is_unbeatable(leader: CandidateResult, validation_count: int) -> bool:
-    """Even a rival with no mistake would lead by no more than luck often gives."""
-    mistakes = (1 - standing(leader)) * validation_count
-    is_nearly_perfect = standing(leader) >= NEARLY_PERFECT and mistakes < FEWEST_MISTAKES_TO_BEAT
-    return is_nearly_perfect or to_beat(leader, validation_count) >= 1
-
-
-def leader_of(finished: Sequence[CandidateResult], validation_count: int) -> CandidateResult:
-    """The best candidate so far. `finished` is ordered cheapest first, and a dearer one must lead clearly."""
-    leader, *others = finished
-    for other in others:
-        if standing(other) > to_beat(leader, validation_count):
-            leader = other
-    return leader
-
-
-def is_hopeless(epochs: Sequence[Epoch], planned: int, leader: CandidateResult) -> bool:
-    best = max(epoch.validation_accuracy or 0.0 for epoch in epochs)
-    hope = (1 - len(epochs) / planned) * (CATCHING_UP * (1 - standing(leader)) + CATCHING_UP_MARGIN)
-    return len(epochs) >= FAIR_CHANCE * planned and best + hope < standing(leader)
-
-
-# These describe the whole job, and not the candidate that won.
-OF_THE_JOB = {"device", "world_size", "restarts", "hours", "gpu_hours"}
+class _Finished(NamedTuple):
+    result: CandidateResult
+    folder: ModelFolder
 
 
 def train(session: Session) -> None:
-    job = session.job
-    measure = Dataset.open(job.data).task.metric.name
-    tried: list[CandidateResult] = []
-    finished: dict[str, ModelFolder] = {}
-    leader, count = None, 0
-    for candidate in job.lineup:
-        if leader and is_unbeatable(leader, count):
-            note = f"Not tried: {leader.name} makes too few mistakes for validation to show a better model."
-            tried.append(_skipped(candidate, note))
-            continue
-        own = job_of(job, candidate)
+    search = _Search(session)
+    for candidate in session.job.lineup:
+        search.try_one(candidate)
+    search.export()
+
+
+class _Search:
+    def __init__(self, session: Session) -> None:
+        self._session, self._job = session, session.job
+        self._measure = Dataset.open(session.job.data).task.metric.name
+        self._results: list[CandidateResult] = []
+        self._trained: dict[str, _Finished] = {}  # by key, in full precision. Any of them may teach
+        self._eligible: dict[str, _Finished] = {}  # those that may be chosen, as they would be exported
+        self._validated = 0
+
+    def try_one(self, candidate: Candidate) -> None:
+        teacher = self._leader(self._trained)
+        rival = teacher if candidate.unfit else self._leader(self._eligible)
+        if reason := self._reason_to_skip(candidate, rival):
+            self._results.append(_skipped(candidate, f"Not tried: {reason}."))
+            return
+        own = self._job.job_of(candidate)
+        own.to_reach = search_rules.standing(rival.result) if rival else 0.0
+        own.teacher = teacher.folder.location if teacher else ""
+        try:
+            folder = self._made(own, f"Trying {candidate}", OF_CANDIDATES[candidate.kind].train)
+        except loop.LossDiverged:
+            if rival is None:
+                raise
+            self._results.append(_skipped(candidate, "Dropped: its training diverged."))
+            return
+        self._validated = folder.completion.training.epochs[0].validation_count
+        self._trained[candidate.key] = finished = _Finished(self._result(candidate, folder), folder)
+        if candidate.int8:
+            own = own.model_copy(update={"key": f"{own.key}-int8"})
+            rounded = self._made(
+                own, "Rounding its weights to 8 bits", lambda part: rounding.train(part, folder)
+            )
+            finished = _Finished(self._result(candidate, rounded), rounded)
+        result = finished.result
+        if candidate.kind == "student" and teacher:
+            result.note = f"Taught by {teacher.result.name}. {result.note}".strip()
+        if unfit := candidate.unfit or finished.folder.completion.training.int8_fault:
+            result.note = f"Cannot be chosen: {unfit}. {result.note}".strip()
+        else:
+            self._eligible[candidate.key] = finished
+        self._results.append(result)
+        self._session.say(f"Finished {candidate.name}{_figures(result, self._measure)}")
+
+    def export(self) -> None:
+        session, winner = self._session, self._leader(self._eligible)
+        if winner is None:
+            notes = " ".join(f"{result.name}: {result.note}" for result in self._results)
+            raise InputError(
+                f"No candidate is left. {notes} Raise max_model_mb, or allow more candidates.",
+                remedies=[remedy("Search without limits.", max_model_mb=0, candidates="auto")],
+            )
+        winner.result.chosen = True
+        session.say(f"Chose {winner.result.name}")
+        folder, first = winner.folder, next(iter(self._trained.values())).folder
+        summary = folder.completion.training.of_the_model() | {
+            "candidates": self._results,
+            "lineup": self._job.lineup,
+            "embedded": first.completion.training.embedded,
+            "learning_curve": first.completion.training.learning_curve,
+        }
+        files = {name: folder.read(name) for name in folder.completion.sha256} if session.rank == 0 else {}
+        # The evaluate step audits the data with those embeddings.
+        if files and SPACE in first.completion.sha256:
+            files[SPACE] = first.read(SPACE)
+        weights = safetensors.torch.load(files.pop(model_folder.WEIGHTS)) if files else {}
+        session.export(weights, files, **summary)
+
+    def _leader(self, among: dict[str, _Finished]) -> _Finished | None:
+        leader = search_rules.leader_of([item.result for item in among.values()], self._validated)
+        return next((item for item in among.values() if item.result is leader), None)
+
+    def _reason_to_skip(self, candidate: Candidate, rival: _Finished | None) -> str:
+        if lacking := [key for key in candidate.sources if key not in self._trained]:
+            return candidate.unfit or f"it needs {self._job.candidate(lacking[0]).name}"
+        choices = [other for other in self._job.lineup if not other.unfit]
+        is_needed = any(candidate.key in other.sources for other in choices)
+        teaches = candidate.kind != "ensemble" and any(other.kind == "student" for other in choices)
+        if candidate.unfit and self._trained and not (is_needed or teaches):
+            return candidate.unfit
+        if rival is None or (is_needed and not self._eligible):
+            return ""
+        leader = rival.result
+        if search_rules.is_unbeatable(leader, self._validated):
+            return f"{leader.name} makes too few mistakes for validation to show a better model"
+        if candidate.kind == "ensemble":
+            probe, tuned = (self._trained[key].result for key in candidate.sources)
+            if not search_rules.helps_an_ensemble(tuned, probe, self._validated):
+                return f"{tuned.name} is too far behind to help"
+        frozen = next(iter(self._trained.values())).folder.completion.training.frozen_accuracy
+        learns_more = candidate.kind == "student" and self._job.unlabelled
+        is_known = candidate.epochs and candidate.model in frozen and not learns_more
+        if is_known and search_rules.is_too_far_behind(frozen[candidate.model], leader):
+            return f"frozen, it scores {frozen[candidate.model]:.3f}, which is too far behind to catch up"
+        return ""
+
+    def _made(self, own: Job, doing: str, make: Callable[[Session], None]) -> ModelFolder:
+        session = self._session
         # Rank 0 decides, so that no rank trains alone.
         if not session.sum(session.rank == 0 and model_folder.is_complete(own.model))[0]:
-            session.say(f"Trying {candidate}")
-            try:
-                _train_one(session, own, candidate, leader)
-            except loop.LossDiverged:
-                if leader is None:
-                    raise
-                tried.append(_skipped(candidate, "Dropped: its training diverged."))
-                continue
-        finished[candidate.name] = ModelFolder.open(own.model)
-        tried.append(_result(candidate, finished[candidate.name].completion.training))
-        count = finished[candidate.name].completion.training.epochs[0].validation_count
-        session.say(f"Finished {candidate.name}{_figures(tried[-1], measure)}")
-        leader = leader_of([item for item in tried if item.name in finished], count)
-    assert leader is not None
-    leader.chosen = True
-    session.say(f"Chose {leader.name}")
-    _export(session, finished, leader, tried)
+            session.say(doing)
+            with session.part(own, logs=storage.join(session.logs, own.key)) as part:
+                make(part)
+        return ModelFolder.open(own.model)
 
-
-def job_of(job: Job, candidate: Candidate) -> Job:
-    """An ordinary job for one candidate, whose workspace is the search's checkpoints folder."""
-    changes: dict[str, object] = {"model": candidate.model, "image_size": candidate.image_size}
-    changes |= {"epochs": candidate.epochs or 1}
-    weights = storage.join(Workspace(job.output).inputs, candidate.weights)
-    if candidate.kind == "backbone":
-        weights = storage.join(job_of(job, job.lineup[0]).model, model_folder.WEIGHTS)
-    return job.model_copy(
-        update={
-            "settings": job.settings.model_copy(update=changes),
-            "output": job.checkpoints,
-            "key": candidate.kind,
-            "weights": weights,
-            "licence": candidate.licence,
-            "from_linear_head": candidate.kind == "backbone",
-            "champion": "",
-            "lineup": [],
-            "backbone": None,
-        }
-    )
-
-
-def _train_one(session: Session, own: Job, candidate: Candidate, leader: CandidateResult | None) -> None:
-    with session.part(own, logs=storage.join(session.logs, candidate.kind)) as part:
-        if candidate.kind == "linear":
-            LINEAR_PROBE.train(part)
-        else:
-            give_up = (
-                functools.partial(is_hopeless, planned=candidate.epochs, leader=leader) if leader else None
-            )
-            loop.train(part, give_up, near_copies.stored(session.job))
-
-
-def _result(candidate: Candidate, summary: TrainingSummary) -> CandidateResult:
-    stopped = 0 < len(summary.epochs) < candidate.epochs
-    note = f"Stopped after epoch {len(summary.epochs)} of {candidate.epochs}." if stopped else ""
-    return CandidateResult(
-        name=candidate.name,
-        model=candidate.model,
-        image_size=candidate.image_size,
-        epochs=len(summary.epochs) if candidate.epochs else 0,
-        validation_accuracy=summary.epochs[summary.best_epoch - 1].validation_accuracy,
-        cross_validated_accuracy=summary.cross_validated_accuracy,
-        note=f"{note} {summary.sample}".strip(),
-    )
+    def _result(self, candidate: Candidate, folder: ModelFolder) -> CandidateResult:
+        summary = folder.completion.training
+        stopped = 0 < len(summary.epochs) < candidate.epochs
+        note = f"Stopped after epoch {len(summary.epochs)} of {candidate.epochs}." if stopped else ""
+        members = candidate.sources if candidate.kind == "ensemble" else []
+        return CandidateResult(
+            name=candidate.name,
+            model=candidate.model,
+            image_size=candidate.image_size,
+            epochs=len(summary.epochs) if candidate.epochs else 0,
+            validation_accuracy=summary.validation_accuracy,
+            cross_validated_accuracy=summary.cross_validated_accuracy,
+            members=[self._job.candidate(key).name for key in members],
+            note=f"{note} {summary.sample}".strip(),
+        )
 
 
 def _skipped(candidate: Candidate, note: str) -> CandidateResult:
@@ -159,24 +167,3 @@ def _figures(tried: CandidateResult, measure: str) -> str:
         "cross-validated": tried.cross_validated_accuracy,
     }
     return "".join(f", {name} {figure:.3f}" for name, figure in figures.items() if figure is not None)
-
-
-def _export(
-    session: Session, finished: dict[str, ModelFolder], winner: CandidateResult, tried: list[CandidateResult]
-) -> None:
-    folder = finished[winner.name]
-    summary = {name: value for name, value in folder.completion.training if name not in OF_THE_JOB}
-    cheapest = next(iter(finished.values()))
-    first = cheapest.completion.training
-    summary |= {
-        "candidates": tried,
-        "lineup": session.job.lineup,
-        "embedded": first.embedded,
-        "learning_curve": first.learning_curve,
-    }
-    files = {name: folder.read(name) for name in folder.completion.sha256} if session.rank == 0 else {}
-    # The evaluate step audits the data with those embeddings.
-    if files and SPACE in cheapest.completion.sha256:
-        files[SPACE] = cheapest.read(SPACE)
-    weights = safetensors.torch.load(files.pop(model_folder.WEIGHTS)) if files else {}
-    session.export(weights, files, **summary)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from trainer.errors import InputError
-from trainer.settings import Settings
+from trainer.errors import InputError, remedy
+from trainer.settings import CandidateKind, Settings
 
 if TYPE_CHECKING:
     from trainer.session import Session
@@ -39,12 +39,41 @@ def check_model(name: str) -> None:
         models.check_name(name)
 
 
-def _check_backbone(settings: Settings) -> None:
+def _refuse_what_needs_a_search(settings: Settings, cause: str, **way_out: object) -> None:
+    for name, default in (("unlabelled", "none"), ("candidates", "auto")):
+        if getattr(settings, name) != default:
+            ways = [remedy("Search for a model.", **way_out)] if way_out else []
+            raise InputError(
+                f"{name} is for the model search of model=auto, which does not run with {cause}. Leave out one of them.",
+                remedies=[*ways, remedy(f"Do without {name}.", **{name: default})],
+            )
+
+
+def _check_named_model(settings: Settings) -> None:
+    _refuse_what_needs_a_search(settings, f"model={settings.model}", model="auto")
+    check_model(settings.model)
+
+
+def _check_search(settings: Settings) -> None:
+    if not settings.pretrained or settings.initial_weights != "none":
+        cause = "initial_weights" if settings.pretrained else "pretrained=false"
+        _refuse_what_needs_a_search(settings, cause, pretrained=True, initial_weights="none")
+    if settings.unlabelled != "none" and not settings.allows("student"):
+        raise InputError(
+            f"Only a student learns from unlabelled images, and candidates={settings.candidates} has none. Add it.",
+            remedies=[remedy("Allow a student.", candidates=f"{settings.candidates},student")],
+        )
     if "/" not in settings.embedding_model:
         check_model(settings.embedding_model)
 
 
-def _refuse_trial(settings: Settings) -> None:
+def _check_custom_loop(settings: Settings) -> None:
+    _refuse_what_needs_a_search(settings, "a custom loop")
+    if settings.max_model_mb or settings.max_latency_ms:
+        raise InputError(
+            "A custom loop's model is not exported or measured. Leave out max_model_mb and max_latency_ms.",
+            remedies=[remedy("Do without limits.", max_model_mb=0, max_latency_ms=0)],
+        )
     if settings.trial:
         raise InputError("A custom loop uses no test split and no registry to begin with. Leave out trial.")
 
@@ -52,16 +81,24 @@ def _refuse_trial(settings: Settings) -> None:
 CUSTOM = Trainer(
     "custom",
     lambda settings: settings.entry_point != "none",
-    _refuse_trial,
+    _check_custom_loop,
     uses_dataset=False,
     is_users_loop=True,
 )
 MODEL_SEARCH = Trainer(
-    "model_search", lambda settings: settings.model == "auto", _check_backbone, searches=True
+    "model_search", lambda settings: settings.model == "auto", _check_search, searches=True
 )
-LINEAR_PROBE = Trainer("linear_probe")  # no setting chooses it: it is a model search's first candidate
-FINE_TUNE = Trainer("fine_tune", lambda _: True, lambda settings: check_model(settings.model))
-TRAINERS = (CUSTOM, MODEL_SEARCH, LINEAR_PROBE, FINE_TUNE)
+FINE_TUNE = Trainer("fine_tune", lambda _: True, _check_named_model)
+TRAINERS = (CUSTOM, MODEL_SEARCH, FINE_TUNE)
+# A model search trains each kind of candidate with one of these.
+OF_CANDIDATES: dict[CandidateKind, Trainer] = {
+    "layers": Trainer("layer_probe"),
+    "linear": Trainer("linear_probe"),
+    "published": FINE_TUNE,
+    "backbone": FINE_TUNE,
+    "student": Trainer("distil"),
+    "ensemble": Trainer("ensemble"),
+}
 
 
 def trainer_for(settings: Settings) -> Trainer:

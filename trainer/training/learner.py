@@ -14,7 +14,7 @@ from trainer.errors import InputError
 from trainer.host import gpu_faults, progress
 from trainer.networks import layers, models
 from trainer.session import Session, unchanged
-from trainer.tasks.objective import Objective
+from trainer.tasks.objective import Loss, Objective
 from trainer.training import batch_norm, compiling
 from trainer.training.recipe import LAYER_DECAY, Recipe, early_size_for, rate_factor
 from trainer.workspace.model_folder import ModelConfig
@@ -33,6 +33,7 @@ class Learner:
         recipe: Recipe,
         objective: Objective,
         total_steps: int,
+        loss: Loss | None = None,
     ) -> None:
         self._session, self._config, self._recipe, self._total_steps = session, config, recipe, total_steps
         self._accelerator = accelerator = session.accelerator
@@ -43,7 +44,7 @@ class Learner:
             network.to(memory_format=layout)
         self._normalise = models.Normalise(config.preprocessing, layout).to(session.device)
 
-        self.objective = objective
+        self.objective, self._loss = objective, loss or objective
         self._head = models.head_parameters(network, config.num_classes)
         self._frozen = layers.freeze(network, settings.freeze, set(self._head))
         self.train()
@@ -102,7 +103,7 @@ class Learner:
     def learn(self, step: int, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """One optimizer step. Returns this rank's part of the global batch's mean loss, still on the device."""
         session = self._session
-        images, labels = self._accelerator.put(images), self._accelerator.put(self.objective.targets(labels))
+        images, labels = self._accelerator.put(images), self._accelerator.put(self._loss.targets(labels))
         forward, passes = self._compiled.get(images.shape[-1], self._distributed), self._passes(len(images))
         total = torch.zeros((), device=session.device)
         parts = zip(images.tensor_split(passes), labels.tensor_split(passes), strict=True)
@@ -151,7 +152,7 @@ class Learner:
         with self._accelerator.autocast(), sharing:
             main, *auxiliary = models.main_and_auxiliary(network(inputs))
         losses = [
-            share * weight * self.objective.losses(logits.float(), target, settings.label_smoothing)
+            share * weight * self._loss.losses(logits.float(), target, settings.label_smoothing)
             for share, target in targets
             for weight, logits in [(1.0, main), *((AUXILIARY_WEIGHT, logits) for logits in auxiliary)]
         ]
@@ -179,7 +180,7 @@ class Learner:
         """The loss on blank images: by default, a whole pass of them."""
         count, size = count or self.pass_size, size or self._config.preprocessing.image_size
         images = torch.zeros(count, size, size, 3, dtype=torch.uint8).permute(0, 3, 1, 2)
-        labels = self.objective.targets(torch.zeros(count, dtype=torch.int64))
+        labels = self._loss.targets(torch.zeros(count, dtype=torch.int64))
         return self._summed_loss(network, self._accelerator.put(images), self._accelerator.put(labels))
 
     def _largest_pass(self, images: int) -> int:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import torch.distributed as dist
@@ -22,6 +23,7 @@ from trainer.networks import models
 from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
 from trainer.session.checkpoints import diverged
+from trainer.tasks.objective import Loss
 from trainer.training.curves import Curves
 from trainer.training.history import History
 from trainer.training.learner import Learner
@@ -44,11 +46,19 @@ class LossDiverged(DivergedError):
     """Raised on every rank at the same step, unlike the fault that a checkpoint's writer finds."""
 
 
+class Lessons(NamedTuple):
+    """What a student learns from, in place of the job's dataset and its task's loss."""
+
+    images: Dataset  # its train split may have more images
+    loss: Loss  # it is given their rows, and not their labels
+
+
 def train(
     session: Session,
     give_up: Callable[[list[Epoch]], bool] | None = None,
     near: np.ndarray | None = None,
     files: Mapping[str, bytes] | None = None,
+    lessons: Lessons | None = None,
 ) -> None:
     """`give_up` is asked after each epoch whether the rest are worth their time.
 
@@ -66,16 +76,17 @@ def train(
     load_starting_weights(network, config, job)
     models.add_prior(network, objective.prior, is_new=not (job.weights or job.champion))
 
-    recipe = _recipe(session, dataset, network)
-    order = SampleOrder(dataset.count("train"), recipe.batch_size, settings.seed)
+    images = lessons.images if lessons else dataset
+    recipe = _recipe(session, images, network)
+    order = SampleOrder(images.count("train"), recipe.batch_size, settings.seed)
     total = settings.epochs * order.steps_per_epoch
     rank_batch = math.ceil(recipe.batch_size / session.world_size)
-    loader = session.enter_context(loader_for(session, dataset, rank_batch, rules))
+    loader = session.enter_context(loader_for(session, images, rank_batch, rules))
     rows = loader.rows("validation")[counted_rows(dataset, "validation", near)]
     rows = loader.in_storage_order(rows) if recipe.window else rows
     validation = list(loader.shown(share(rows, session.rank, session.world_size), rules))
 
-    learner = Learner(session, network, config, recipe, objective, total)
+    learner = Learner(session, network, config, recipe, objective, total, lessons.loss if lessons else None)
     history = History(session.device, skips_overflows=learner.scaler.is_enabled())
     start = session.restore(
         network=network, optimizer=learner.optimizer, scaler=learner.scaler, history=history
@@ -87,7 +98,7 @@ def train(
     if recipe.window:
         session.say(
             f"Shuffling within a window of {recipe.window.images(recipe.batch_size):,} images, in blocks of "
-            f"{recipe.window.block_images:,}, to stream a dataset of {dataset.size / 1e9:.3g} GB"
+            f"{recipe.window.block_images:,}, to stream a dataset of {images.size / 1e9:.3g} GB"
         )
 
     if (early_size := learner.image_size_at(start)) != rules.image_size:
@@ -102,6 +113,7 @@ def train(
         range(start, total),
         rules.fit,
         learner.image_size_at,
+        gives_rows=lessons is not None,
     )
     batches = loader.read(requests)
     meter = Meter(session, recipe.batch_size)
@@ -142,7 +154,7 @@ def train(
     curves.close()
     session.export(
         history.best_weights,
-        {**model_files(session, config, dataset, code), **(files or {})} if session.rank == 0 else None,
+        {**model_files(session, config, images, code), **(files or {})} if session.rank == 0 else None,
         **recipe.model_dump(exclude={"window"}),
         **speed,
         epochs=history.epochs,
@@ -153,7 +165,7 @@ def train(
 
 def described(session: Session, dataset: Dataset) -> ModelConfig:
     class_counts = dataset.labels("train").counts(len(dataset.classes))
-    config = models.describe_for(session.settings, dataset)
+    config = models.with_parts(models.describe_for(session.settings, dataset), session.job.parts)
     config.untrained_classes = np.flatnonzero(class_counts == 0).tolist()
     if licence := session.job.licence:
         config.weights_licence = config.pretrained_cfg["license"] = licence
@@ -204,12 +216,13 @@ def _requests(
     steps: range,
     fit: str,
     size_at: Callable[[int], int],
+    gives_rows: bool,
 ) -> Iterator[Request]:
     """Training and validation as one stream, so that the loader works ahead across each boundary."""
     how = augmentation_for(session.settings)
     shares = loader.shuffled(order, window, steps, how, fit, session.rank, session.world_size)
     for step, request in zip(steps, shares, strict=True):
-        yield request._replace(size=size_at(step))
+        yield request._replace(size=size_at(step), gives_rows=gives_rows)
         if (step + 1) % order.steps_per_epoch == 0:
             yield from validation
 

@@ -20,6 +20,7 @@ GENTLE_RATE, LAYER_DECAY = 5e-5, 0.8
 TEXT_CROP_AREA = 0.9
 # Two sizes in all, since each is compiled anew on a GPU or TPU.
 EARLY_SIDE, SMALLEST_EARLY_SIZE, STRIDE = 0.7, 96, 32
+FEWEST_PROGRESSIVE_EPOCHS = 6  # with fewer, the learning rate has all but ended when the full size comes
 
 
 AUGMENTATIONS = {
@@ -88,7 +89,7 @@ def early_size_for(settings: Settings) -> tuple[int, int]:
     """
     size = round(EARLY_SIDE * settings.image_size / STRIDE) * STRIDE
     is_wanted = settings.progressive and not settings.patience and settings.augment not in ("text", "none")
-    if not is_wanted or size < SMALLEST_EARLY_SIZE:
+    if not is_wanted or size < SMALLEST_EARLY_SIZE or settings.epochs < FEWEST_PROGRESSIVE_EPOCHS:
         return settings.image_size, 0
     return size, settings.epochs * 2 // 3
 

@@ -3,11 +3,12 @@
 import json
 from typing import Any, Literal
 
-from trainer import migrations
+from trainer import migrations, storage
 from trainer.settings import Settings
 from trainer.storage.documents import Document
 from trainer.workspace import Workspace
-from trainer.workspace.candidates import Candidate
+from trainer.workspace.candidates import Candidate, Part
+from trainer.workspace.model_folder import WEIGHTS
 
 Accelerator = Literal["cpu", "gpu", "tpu"]
 # Set in a job that has a Vertex AI TensorBoard, to the folder that Vertex streams from.
@@ -34,6 +35,10 @@ class Job(Document):
     lineup: list[Candidate] = []  # the candidates of a model search
     backbone: Candidate | None = None  # embeds the images of a named model
     from_linear_head: bool = False  # the weights have a fitted head, so they need only light fine-tuning
+    # A search sets these for the job of a candidate.
+    parts: list[Part] = []
+    teacher: str = ""  # the model folder of the best candidate so far
+    to_reach: float = 0.0  # the validation score without which it is of no use
 
     @classmethod
     def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
@@ -50,6 +55,29 @@ class Job(Document):
     @property
     def model(self) -> str:
         return Workspace(self.output).model(self.key)
+
+    def candidate(self, key: str) -> Candidate:
+        return next(candidate for candidate in self.lineup if candidate.key == key)
+
+    def job_of(self, candidate: Candidate) -> "Job":
+        """An ordinary job for one candidate, whose workspace is this job's checkpoints folder."""
+        weights = storage.join(Workspace(self.output).inputs, candidate.weights)
+        if candidate.kind == "backbone":
+            weights = storage.join(Workspace(self.checkpoints).model("linear"), WEIGHTS)
+        return self.model_copy(
+            update={
+                "settings": candidate.settings_within(self.settings),
+                "output": self.checkpoints,
+                "key": candidate.key,
+                "weights": weights,
+                "parts": candidate.parts,
+                "licence": candidate.licence,
+                "from_linear_head": candidate.kind == "backbone",
+                "champion": "",
+                "lineup": [],
+                "backbone": None,
+            }
+        )
 
     def arguments(self) -> list[str]:
         """Returns the arguments of `python -m trainer.task`.

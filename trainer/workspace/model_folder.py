@@ -14,7 +14,7 @@ from trainer.errors import CorruptDataError, InputError
 from trainer.pixel_mapping import PixelMapping
 from trainer.storage.documents import Document
 from trainer.tasks.task import TaskName
-from trainer.workspace.candidates import Candidate
+from trainer.workspace.candidates import Candidate, Part
 
 WEIGHTS = "model.safetensors"
 CONFIG = "config.json"
@@ -22,6 +22,7 @@ TRAINED_ON = "trained_on.ids"
 VALIDATED_ON = "validated_on.ids"
 CODE = "code.zip"
 MARKER = "complete.json"
+OF_THE_JOB = {"device", "world_size", "restarts", "hours", "gpu_hours"}
 
 
 class Preprocessing(PixelMapping):
@@ -40,7 +41,9 @@ class ModelConfig(Document):
     """`architecture`, `num_classes`, `label_names`, `model_args` and `pretrained_cfg` are what timm reads."""
 
     FORMAT = "shardline.model"
-    FORMAT_VERSION = 3  # 2 adds `fit`, `resize` and `task`; 3 adds the pixel mapping
+    FORMAT_VERSION = (
+        3  # 2 adds `fit`, `resize` and `task`; 3 adds the pixel mapping, `parts` and `int8_weights`
+    )
 
     architecture: str
     classes: list[str]
@@ -52,6 +55,7 @@ class ModelConfig(Document):
     model_args: dict[str, Any] = {}
     pretrained_cfg: dict[str, Any] = {}
     weights_licence: str = ""  # of the weights that training began with; blank when it began with none
+    parts: list[Part] = []  # only for the architecture layer_probe, which timm does not know
     int8_weights: bool = False  # its weights are rounded to 8 bits, and its export stores them so
 
 
@@ -72,6 +76,7 @@ class CandidateResult(BaseModel):
     epochs: int = 0
     validation_accuracy: float | None = None  # None when it was not trained, or there is no validation split
     cross_validated_accuracy: float | None = None
+    members: list[str] = []  # of an ensemble, by name
     chosen: bool = False
     note: str = ""
 
@@ -105,6 +110,14 @@ class TrainingSummary(BaseModel):
     embedded: int = 0  # images that had no embedding yet
     cross_validated_accuracy: float | None = None
     learning_curve: list[CurvePoint] = []  # of the linear head
+    frozen_accuracy: dict[
+        str, float
+    ] = {}  # of a layer probe: the held-out metric of each of its networks alone
+    int8_fault: str = ""  # why its rounded weights failed their check
+
+    def of_the_model(self) -> dict[str, Any]:
+        """The fields that go with the weights into another model folder. The others describe the whole job."""
+        return {name: value for name, value in self if name not in OF_THE_JOB}
 
     @property
     def validation_accuracy(self) -> float | None:

@@ -34,6 +34,12 @@ class BinaryCrossEntropy:
             logits, soft, reduction="none", pos_weight=self._weights
         ).sum(dim=1)
 
+    def ideal_outputs(self, targets: torch.Tensor) -> torch.Tensor:
+        return targets.float()
+
+    def distillation_losses(self, logits: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        return F.binary_cross_entropy_with_logits(logits, teacher.sigmoid(), reduction="none").sum(dim=1)
+
     def blank_tally(self) -> torch.Tensor:
         """A tally counts the images without and with each label in each bin. Its last entry is the summed loss."""
         return torch.zeros(len(self.prior) * BINS * 2 + 1, device=self._shares.device)

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+TEMPERATURE = 2.0  # softens a teacher's answers, so that its second choices count too
+
 
 class CrossEntropy:
     def __init__(self, counts: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
@@ -18,6 +20,14 @@ class CrossEntropy:
         return self._weights[targets] * F.cross_entropy(
             logits, targets, reduction="none", label_smoothing=smoothing
         )
+
+    def ideal_outputs(self, targets: torch.Tensor) -> torch.Tensor:
+        return F.one_hot(targets, len(self.prior)).float()
+
+    def distillation_losses(self, logits: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        wanted = (teacher / TEMPERATURE).masked_fill(self._untrained, -torch.inf).softmax(dim=1)
+        gaps = F.kl_div((logits / TEMPERATURE).log_softmax(dim=1), wanted, reduction="none")
+        return TEMPERATURE**2 * gaps.sum(dim=1)
 
     def blank_tally(self) -> torch.Tensor:
         return torch.zeros(2, device=self._weights.device)
