@@ -15,16 +15,17 @@ from pathlib import Path
 from benchmarks.faults import Training, weights_of
 from pipelines.local.demo import draw_images
 from tests.support import shardline
-from tests.support.backbones import plant_resnet, tiny_backbone
+from tests.support.backbones import plant_weights, tiny_backbone
+from tests.support.colours import draw
 from trainer.host import processes
 
 CUES = {
     "while embedding": "Saved the embeddings",
     "in the linear fit": "Fitting a linear head",
-    "after the linear head": "Finished linear head",
-    "in the ResNet": "Saved the checkpoint",
-    "after the ResNet": "Finished resnet18",
-    "in the backbone": "Saved the checkpoint",
+    "after the probe": "Finished layer probe",
+    "while the teacher labels": "Labelling ",
+    "while distilling": "Saved the checkpoint",
+    "after the student": "Finished student",
     "after the choice": "Chose ",
 }
 TARGETS = ("worker", "secondary", "primary", "everything")
@@ -33,8 +34,10 @@ TARGETS = ("worker", "secondary", "primary", "everything")
 def train(folder: Path, images: Path, backbone: str, chance: random.Random | None) -> tuple[list, list]:
     """The candidates' weights and the choice, and the kills that were made."""
     dataset = shardline("prepare", images, "--out", folder)["dataset"]  # anew, so that it has no embeddings
-    plant_resnet(folder / "out")
+    plant_weights(folder / "out")
     settings = {"model": "auto", "code": "none", "embedding_model": backbone, "processes_per_replica": 1}
+    # The probe may not be chosen, so the student is not skipped for being behind it.
+    settings |= {"candidates": "student,ensemble", "unlabelled": images.with_name("unlabelled")}
     kills = []
     with contextlib.closing(
         Training(dataset, str(folder / "out"), folder / "tmp", epochs=2, **settings)
@@ -61,6 +64,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         draw_images(scratch / "images", per_class=170)
+        draw(scratch / "unlabelled", per_class=60)
         inputs = scratch / "images", tiny_backbone(scratch / "backbone")
         unbroken, _ = train(scratch / "unbroken", *inputs, None)
         for seed in range(parser.parse_args().runs):

@@ -16,22 +16,49 @@ def lineup(images, cores=0, **settings):
     ]
 
 
-LINEAR = ("linear head on dinov2-small", 224, 0)
+PROBE, LINEAR = ("layer probe on dinov2-small", 224, 0), ("linear head on dinov2-small", 224, 0)
+SMALL, ENSEMBLE = (
+    ("mobilenetv3_large_100", 224, 10),
+    ("ensemble of the layer probe and mobilenetv3_large_100", 224, 0),
+)
+LARGE, BACKBONE = ("convnext_tiny", 224, 10), ("fine-tuned dinov2-small", 224, 5)
 
 
-def test_a_gpu_tries_everything_on_200_000_images_unless_the_hours_are_few():
-    assert lineup(160_000) == [LINEAR, ("resnet50", 224, 10), ("fine-tuned dinov2-small", 224, 5)]
-    assert lineup(160_000, max_hours=1) == [LINEAR, ("resnet50", 128, 5)]
+def test_a_gpu_tries_everything_unless_the_images_are_many_or_the_hours_few():
+    assert lineup(5000) == [
+        PROBE,
+        ("layer probe on dinov2-base", 224, 0),
+        LINEAR,
+        SMALL,
+        ENSEMBLE,
+        LARGE,
+        BACKBONE,
+    ]
+    assert lineup(5000, embedding_model="facebook/dinov2-small")[:2] == [PROBE, LINEAR]
+    assert lineup(160_000) == [LINEAR, LARGE, BACKBONE]
+    assert lineup(160_000, max_hours=1) == [LINEAR, ("convnext_tiny", 128, 5)]
 
 
 def test_a_laptop_gets_less_as_the_data_grows():
-    assert [item[0].split()[0] for item in lineup(200, 2, hardware="cpu")] == [
-        "linear",
-        "resnet18",
-        "fine-tuned",
-    ]
-    assert lineup(1300, 2, hardware="cpu") == [LINEAR, ("resnet18", 128, 6)]
-    assert lineup(10_000, 2, hardware="cpu") == [(LINEAR[0], 126, 0)]
+    assert lineup(1300, 2, hardware="cpu") == [PROBE, SMALL, ENSEMBLE]
+    assert lineup(4000, 2, hardware="cpu") == [PROBE, (SMALL[0], 128, 10)]
+    assert lineup(40_000, 2, hardware="cpu") == [(PROBE[0], 126, 0)]
+
+
+def test_candidates_keeps_what_it_names_and_what_that_is_made_from():
+    def allowed(candidates):
+        found = candidates_for(Settings(hardware="cpu", candidates=candidates), 1300, 2)
+        return {item.kind: not item.unfit for item in found}
+
+    assert allowed("timm") == {"linear": True, "published": True}
+    assert allowed("layers") == {"layers": True}
+    assert allowed("Backbone") == {"linear": False, "backbone": True}
+    assert allowed(["ensemble", "linear"]) == {
+        "layers": False,
+        "linear": True,
+        "published": False,
+        "ensemble": True,
+    }
 
 
 @given(st.integers(1, 10**6), st.integers(1, 64))
@@ -42,15 +69,22 @@ def test_fine_tuning_on_a_laptop_takes_minutes(images, cores):
 
 def test_a_size_and_epochs_that_were_set_are_kept():
     assert lineup(10_000, 2, hardware="cpu", image_size=300, epochs=4) == [
-        (LINEAR[0], 300, 0),
-        ("resnet18", 300, 4),
+        (PROBE[0], 300, 0),
+        (SMALL[0], 300, 4),
+        (ENSEMBLE[0], 300, 0),
     ]
 
 
 def test_plan_prints_the_candidates(shapes):
     result = shardline("plan", shapes)
-    assert [item["kind"] for item in result["candidates"]] == ["linear", "published", "backbone"]
-    assert "resnet50 at 224 px, up to 10 epochs" in result["summary"]
+    assert {item["kind"] for item in result["candidates"]} == {
+        "layers",
+        "linear",
+        "published",
+        "ensemble",
+        "backbone",
+    }
+    assert "convnext_tiny at 224 px, up to 10 epochs" in result["summary"]
     assert "candidates" not in shardline("plan", shapes, pretrained=False)
 
 

@@ -241,6 +241,6 @@ def test_from_a_bucket_no_shard_is_downloaded(tmp_path, bucket, monkeypatch):
 
 def test_the_search_budget_counts_only_the_embedded_images():
     settings = Settings(hardware="l4", max_hours=100)
-    few, many = (candidates_for(settings, images) for images in (1000, 100_000))
+    few, many = (candidates_for(settings, images) for images in (60_000, 120_000))
     assert many[0].seconds == pytest.approx(few[0].seconds)
-    assert many[-1].seconds == pytest.approx(100 * few[-1].seconds)
+    assert many[-1].seconds == pytest.approx(2 * few[-1].seconds)

@@ -14,7 +14,7 @@ from components.run.register import register_run
 from components.run.runtime import start_run
 from components.template_config import TemplateConfig
 from pipelines import graph
-from tests.support.backbones import plant_resnet, tiny_backbone
+from tests.support.backbones import plant_weights, tiny_backbone
 from tests.support.colours import draw
 from tests.support.training import job_for, run
 from trainer.errors import InputError
@@ -23,6 +23,7 @@ from trainer.typed_text import format_overrides
 from trainer.workspace.model_folder import is_complete
 
 WORKSPACE = "out/image-classifier"
+EVERY_KIND = ["layer", "mobilenetv3_large_100", "ensemble"]
 
 
 @pytest.fixture(autouse=True)
@@ -57,24 +58,24 @@ def kinds(record):
 
 
 def test_a_larger_budget_gets_the_larger_search_and_a_smaller_one_keeps_it():
-    plant_resnet(WORKSPACE)
+    plant_weights(WORKSPACE)
     search = functools.partial(whole_run, embedding_model=tiny_backbone("backbone"))
     small = search(max_hours=1e-6)
-    assert (kinds(small), search(max_hours=1e-6)) == (["linear"], None)
+    assert (kinds(small), search(max_hours=1e-6)) == (["layer"], None)
     large = search()
-    assert kinds(large) == ["linear", "resnet18", "fine-tuned"] and large.model != small.model
+    assert kinds(large) == EVERY_KIND and large.model != small.model
     assert (search(), search(max_hours=1e-6)) == (None, None)
 
 
 def test_a_run_that_lost_a_candidate_is_repeated_once_its_weights_can_be_had():
     search = functools.partial(whole_run, embedding_model=tiny_backbone("backbone"))
-    assert (kinds(search()), search()) == (["linear", "fine-tuned"], None)
-    plant_resnet(WORKSPACE)
-    assert (kinds(search()), search()) == (["linear", "resnet18", "fine-tuned"], None)
+    assert (kinds(search()), search()) == (["layer"], None)
+    plant_weights(WORKSPACE)
+    assert (kinds(search()), search()) == (EVERY_KIND, None)
 
 
 def test_a_backbone_that_was_named_is_not_done_without(dataset):
-    plant_resnet("out")
+    plant_weights("out")
     with pytest.raises(InputError, match="Could not fetch embedding_model=someone/backbone"):
         job_for(dataset, model="auto", code="none", embedding_model="someone/backbone")
 
@@ -98,7 +99,7 @@ def test_a_lasting_fault_does_not_start_the_machines_for_ever(monkeypatch):
 
 
 def test_a_named_model_gets_its_audit_when_the_hub_is_back_and_then_starts_warm(monkeypatch):
-    plant_resnet(WORKSPACE, "test_resnet")
+    plant_weights(WORKSPACE, "test_resnet")
     named = functools.partial(whole_run, model="test_resnet", epochs=3, warm_start=True)
     first = named()
     assert (first.outcome, "could not be judged" in first.audit, named()) == ("promoted", True, None)
@@ -127,18 +128,18 @@ def test_a_file_that_was_away_for_one_run_is_taken_by_the_next():
 
 
 @pytest.mark.parametrize(
-    ("fields", "typed", "resnet"),
+    ("fields", "typed", "tuned"),
     [
         ({}, {}, (128, 3)),
         ({"epochs": 10}, {}, (128, 10)),
         ({}, {"epochs": 10, "image_size": 224}, (224, 10)),
     ],
 )
-def test_a_setting_that_is_typed_at_its_default_is_used(monkeypatch, fields, typed, resnet):
+def test_a_setting_that_is_typed_at_its_default_is_used(monkeypatch, fields, typed, tuned):
     monkeypatch.setattr("trainer.host.machine.cpu_count", lambda: 2)
-    plant_resnet(WORKSPACE)
-    prepare_run(plan := planned(fields, max_hours=0.005, **typed))
-    assert [(item.image_size, item.epochs) for item in plan.job().lineup] == [resnet]
+    plant_weights(WORKSPACE)
+    prepare_run(plan := planned(fields, max_hours=0.001, **typed))
+    assert [(item.image_size, item.epochs) for item in plan.job().lineup] == [tuned]
 
 
 def test_a_target_that_is_set_back_to_its_default_reaches_the_champion():

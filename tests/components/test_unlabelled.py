@@ -23,6 +23,7 @@ from components.sources import unlabelled as reader
 from components.template_config import TemplateConfig
 from pipelines.clean import clean_workspace
 from pipelines.remote.uploads import with_files_uploaded
+from tests.support.backbones import tiny_backbone
 from tests.support.colours import Runs, draw, write_model
 from tests.support.image_sets import contents, fill, prepared, put, saved, scene
 from tests.support.services.storage import StorageService
@@ -255,7 +256,10 @@ def test_an_archive_is_read_and_nothing_left_is_no_fault():
 
 
 def planned(run_id, data=DATA, **given):
-    settings = parse_settings(TINY | {"unlabelled": "pool", "test_fraction": 0.4} | given)
+    search = {"model": "auto", "code": "none", "embedding_model": storage.absolute("backbone")}
+    if not storage.exists("backbone/config.json"):
+        tiny_backbone("backbone")
+    settings = parse_settings(TINY | search | {"unlabelled": "pool", "test_fraction": 0.4} | given)
     return plan_run(str(data), storage.absolute("out"), settings, TemplateConfig(), run_id, "", "")
 
 

@@ -9,18 +9,17 @@ import subprocess
 import sys
 
 import pytest
-import safetensors.torch
-import timm
 import torch
 import torch.distributed as dist
 
-from tests.support.backbones import tiny_backbone
+from components.jobs import search_budget
+from tests.support.backbones import plant_weights, tiny_backbone
 from tests.support.training import interrupt, job_for, run, train, weights
 from trainer.data.loader import batches
 from trainer.errors import OutOfMemoryError
 from trainer.prediction.classifier import Classifier
 from trainer.session import Session, devices
-from trainer.trainers import model_search
+from trainer.trainers import fine_tune, search_rules
 from trainer.training import batch_norm
 from trainer.workspace.model_folder import ModelFolder
 
@@ -183,23 +182,21 @@ def test_a_real_lack_of_memory_leads_to_smaller_passes_or_one_message(dataset, c
 
 
 def test_every_candidate_of_auto_learns_and_answers_as_on_a_cpu(dataset, monkeypatch):
-    monkeypatch.setattr(model_search, "is_unbeatable", lambda *_: False)
-    monkeypatch.setattr(model_search, "is_hopeless", lambda *_, **__: False)
-    os.makedirs("out/inputs")
-    for name in ("resnet18", "resnet50"):
-        stored = timm.create_model(name, num_classes=0).state_dict()
-        safetensors.torch.save_file(stored, f"out/inputs/{name}.safetensors")
+    for rule, answer in (("is_unbeatable", False), ("is_too_far_behind", False), ("helps_an_ensemble", True)):
+        monkeypatch.setattr(search_rules, rule, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(fine_tune, "is_hopeless", lambda *_, **__: False)
+    for name in (search_budget.SMALL, search_budget.LARGE):
+        plant_weights("out", name)
     backbone = tiny_backbone(
         "backbone", architecture="test_vit" if IS_REHEARSAL else "vit_small_patch14_dinov2"
     )
-    job = job_for(
-        dataset, model="auto", code="none", embedding_model=backbone, image_size=56, epochs=6, **HERE
-    )
+    search = {"model": "auto", "code": "none", "candidates": "auto,backbone,student"}
+    job = job_for(dataset, **search, embedding_model=backbone, image_size=56, epochs=6, **HERE)
     assert all(tried.validation_accuracy is not None for tried in run(job).completion.training.candidates)
-    for kind in ("linear", "published", "backbone"):
-        location = f"{job.checkpoints}/models/{kind}"
+    for candidate in job.lineup:
+        location = f"{job.checkpoints}/models/{candidate.key}"
         epochs = ModelFolder.open(location).completion.training.epochs
-        assert kind == "linear" or epochs[-1].loss < epochs[0].loss
+        assert not candidate.epochs or epochs[-1].loss < epochs[0].loss
         model = Classifier(location)
         size = model.config.preprocessing.image_size
         images, _ = next(batches(dataset, "test", batch_size=16, image_size=size, workers=0))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import shardline
+from components.jobs.search_budget import SMALL
 from components.run.prepare import prepare_run
 from components.run.runtime import running, start_run
 from pipelines.remote.reporting import Changes
@@ -85,7 +86,7 @@ def test_a_run_that_was_started_from_here_needs_no_hub(hub, cli, start, model):
 def test_a_machine_that_cannot_reach_the_hub_still_starts_the_run(hub, cli):
     hub.refusals = [429] * ALWAYS
     assert cli("submit", DATA)["run_id"]
-    assert "The run will have to fetch the weights of resnet50 itself" in cli.said
+    assert "The run will have to fetch the weights of convnext_tiny.in12k_ft_in1k itself" in cli.said
 
 
 @pytest.mark.usefixtures("pipelines")
@@ -102,7 +103,7 @@ def test_on_kubeflow_the_weights_go_to_the_volume_only_where_it_is_mounted(hub, 
     assert not mount.exists() and "The volume is not mounted here" in capsys.readouterr().err
     Path(mount, "photos").mkdir(parents=True)
     shardline.submit(mount / "photos")
-    assert Path(mount, "shardline/image-classifier/inputs/resnet18.safetensors").exists()
+    assert Path(mount, f"shardline/image-classifier/inputs/{SMALL}.safetensors").exists()
     assert all(
         each.stat().st_mode & stat.S_IWGRP for each in (mount / "shardline", *mount.glob("shardline/*"))
     )

@@ -8,6 +8,10 @@ import safetensors.torch
 import timm
 import torch
 
+from components.jobs.search_budget import SMALL
+
+HEADS = ("fc.", "classifier.", "head.fc.")
+
 
 def tiny_backbone(folder, seed=0, licence="mit", architecture="test_vit"):
     """A timm folder with random weights, whose features still tell colours apart."""
@@ -18,7 +22,7 @@ def tiny_backbone(folder, seed=0, licence="mit", architecture="test_vit"):
     return str(Path(folder).absolute())
 
 
-def plant_resnet(workspace, architecture="resnet18"):
+def plant_weights(workspace, architecture=SMALL):
     """Where a first run would have stored the published weights."""
     from trainer import storage
 
@@ -28,7 +32,9 @@ def plant_resnet(workspace, architecture="resnet18"):
 @functools.cache
 def _headless(architecture):
     weights = _random_weights(architecture, 0)
-    return safetensors.torch.save({name: value for name, value in weights.items() if "fc." not in name})
+    return safetensors.torch.save(
+        {name: value for name, value in weights.items() if not name.startswith(HEADS)}
+    )
 
 
 @functools.cache

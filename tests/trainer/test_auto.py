@@ -1,6 +1,5 @@
-"""model=auto with tiny networks. The hub is out of reach, so a ResNet is at hand only where one is planted."""
+"""model=auto with tiny networks. The hub is out of reach, so published weights are at hand only where one is planted."""
 
-import contextlib
 import json
 from pathlib import Path
 
@@ -11,21 +10,18 @@ import timm
 import torch
 from PIL import Image
 
-from components.jobs import auto_job, search_budget
+from components.jobs import auto_job
 from tests.support import shardline
-from tests.support.backbones import plant_resnet, tiny_backbone
+from tests.support.backbones import plant_weights, tiny_backbone
 from tests.support.colours import draw, write_model
 from tests.support.image_sets import prepared
-from tests.support.training import Killed, assert_same_weights, job_for, run
+from tests.support.training import assert_same_weights, job_for, run
 from trainer.data.loader import batches
 from trainer.errors import InputError
-from trainer.launch import rank
 from trainer.networks import backbones
 from trainer.prediction.classifier import Classifier
 from trainer.settings import Settings
 from trainer.tasks.single_label.objective import CrossEntropy
-from trainer.trainers import model_search
-from trainer.workspace.model_folder import CandidateResult, Epoch, ModelFolder
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +35,7 @@ def names(model):
 
 
 def test_the_pipeline_chooses_embeds_only_what_is_new_and_gives_a_plain_timm_model(auto):
-    settings = auto | {"image_size": 30, "hardware": "cpu", "replicas": 2}
+    settings = auto | {"image_size": 30, "hardware": "cpu", "replicas": 2, "candidates": "timm,backbone"}
     first = shardline("run", draw("images", per_class=50), "--out", "out", **settings)
     assert (first["outcome"], first["metrics"]["accuracy"], first["training"]["embedded"]) == (
         "promoted",
@@ -50,7 +46,7 @@ def test_the_pipeline_chooses_embeds_only_what_is_new_and_gives_a_plain_timm_mod
     assert (linear["chosen"], linear["validation_accuracy"], linear["image_size"]) == (True, 1, 32)
     assert tuned["note"].startswith("Not tried")
     assert any(
-        "without one of its networks" in warning and "resnet18" in warning for warning in first["warnings"]
+        "without one of its networks" in warning and "mobilenetv3" in warning for warning in first["warnings"]
     )
     page = Path(first["report"]).read_text()
     assert all(part in page for part in ("Candidates", "Learning curve", "will help little", "mit"))
@@ -63,53 +59,10 @@ def test_the_pipeline_chooses_embeds_only_what_is_new_and_gives_a_plain_timm_mod
     torch.testing.assert_close(network((images / 255 - mean) / std), ours.logits(images), atol=1e-2, rtol=0)
 
     grown = prepared(draw("images", per_class=10, seed=1), "out").dataset
-    again = run(job_for(grown, "out/image-classifier", **auto | {"image_size": 30, "seed": 1}))
+    again = run(
+        job_for(grown, "out/image-classifier", **auto | {"image_size": 30, "seed": 1, "candidates": "timm"})
+    )
     assert again.completion.training.embedded == grown.count("train") + grown.count("validation") - 180
-
-
-def test_kills_at_any_point_leave_the_same_choices_and_weights(auto, dataset, capsys, monkeypatch):
-    monkeypatch.setattr(search_budget, "resnet_for", lambda _: "test_resnet")
-    monkeypatch.setitem(search_budget.COSTS, "test_resnet", search_budget.COSTS["resnet18"])
-
-    def job(place, **changes):
-        plant_resnet(f"{place}/out", "test_resnet")
-        return job_for(dataset, f"{place}/out", **auto | {"checkpoint_every_steps": 4} | changes)
-
-    beats = []
-    unbroken = job("unbroken")
-    rank.train(unbroken, lambda: beats.append(capsys.readouterr()))
-    cues = (
-        "Embedding",
-        "Saved the embeddings",
-        "Fitting",
-        "Trying test_resnet",
-        "Epoch 1",
-        "Trying fine-tuned",
-        "Chose",
-    )
-    assert all(any(cue in "".join(said) for said in beats) for cue in cues)
-
-    for cue in cues:
-        # The stored lineup stands, though these hours would allow nothing but the linear head.
-        broken = job("broken", max_hours=6 if cue == cues[0] else 1e-6)
-        heard = []
-
-        def beat(cue=cue, heard=heard):
-            heard.append(cue in "".join(capsys.readouterr()))
-            if any(heard[: None if cue == "Chose" else -1]):
-                raise Killed
-
-        with contextlib.suppress(Killed):
-            rank.train(broken, beat)
-        assert any(heard) and not Path(broken.model, "complete.json").exists(), cue
-    resumed = run(broken)
-    assert (
-        resumed.completion.training.candidates
-        == ModelFolder.open(unbroken.model).completion.training.candidates
-    )
-    for kind in ("linear", "published", "backbone"):
-        assert_same_weights(f"{broken.checkpoints}/models/{kind}", f"{unbroken.checkpoints}/models/{kind}")
-    assert_same_weights(resumed, unbroken.model)
 
 
 def test_the_test_split_takes_no_part_and_a_damaged_embedding_is_made_again(auto, shapes, tmp_path):
@@ -117,7 +70,7 @@ def test_the_test_split_takes_no_part_and_a_damaged_embedding_is_made_again(auto
     for shard in dataset.shard_locations("test"):
         Path(shard).unlink()
     first = run(job_for(dataset, **auto | {"max_hours": 1e-6, "epochs": 10}))
-    (chunk,) = Path("out").rglob("embeddings/*/*.npz")
+    (chunk,) = Path("out").rglob("embeddings/*/*/*.npz")
     chunk.write_bytes(chunk.read_bytes()[:-900] + bytes(900))
     assert_same_weights(
         run(job_for(dataset, **auto | {"force": True, "max_hours": 1e-6, "epochs": 10})), first
@@ -168,12 +121,14 @@ def test_cross_validation_keeps_the_users_groups_whole(auto, tmp_path):
     assert summary.learning_curve[-1].accuracy == summary.cross_validated_accuracy < 0.7
 
 
-def test_a_backbone_that_cannot_be_fetched_is_a_warning_while_a_resnet_is_at_hand(auto, dataset, capsys):
+def test_a_backbone_that_cannot_be_fetched_is_a_warning_while_another_network_is_at_hand(
+    auto, dataset, capsys
+):
     settings = auto | {"embedding_model": "facebook/dinov2-small", "epochs": 1}
-    with pytest.raises(InputError, match=r"no candidate.*dinov2-small.*resnet18"):
+    with pytest.raises(InputError, match=r"no candidate.*dinov2-small.*mobilenetv3"):
         job_for(dataset, **settings)
-    plant_resnet("out")
-    assert names(run(job_for(dataset, **settings))) == [("resnet18", True)]
+    plant_weights("out")
+    assert names(run(job_for(dataset, **settings))) == [("mobilenetv3_large_100", True)]
     assert "Could not fetch embedding_model=facebook/dinov2-small" in capsys.readouterr().err
 
 
@@ -232,45 +187,3 @@ def test_commands_that_presume_resnet50_keep_getting_it(dataset):
     champion = run(job_for(dataset, model="resnet10t", code="none", pretrained=False, epochs=1))
     assert auto_job.resolved(Settings(warm_start=True), champion.location).model == "resnet10t"
     assert auto_job.resolved(Settings(warm_start=True), write_model("other", ["red", "blue"])).model == "auto"
-
-
-def tried(accuracy, cross_validated=None):
-    return CandidateResult(
-        name=str(accuracy),
-        model="",
-        image_size=0,
-        validation_accuracy=accuracy,
-        cross_validated_accuracy=cross_validated,
-    )
-
-
-def test_a_tie_goes_to_the_cheaper_candidate():
-    cheap = tried(0.90)
-    assert model_search.leader_of([cheap, tried(0.91), tried(0.5)], 100) is cheap
-    assert model_search.leader_of([cheap, tried(0.92), tried(0.93)], 100).name == "0.92"
-    assert model_search.leader_of([cheap, tried(0.91)], 1000).name == "0.91"
-    assert model_search.leader_of([tried(0.90, 0.96), tried(0.93)], 100).name == "0.9"
-
-
-def test_nothing_more_is_tried_when_validation_could_not_show_a_better_model():
-    cases = [(0.97, 100), (0.95, 100), (0.97, 1000), (0.999, 10_000), (0.8, 10)]
-    assert [model_search.is_unbeatable(tried(accuracy), count) for accuracy, count in cases] == [
-        True,
-        False,
-        False,
-        True,
-        False,
-    ]
-
-
-def test_a_weak_candidate_gets_a_third_of_its_epochs():
-    def is_hopeless(*accuracies):
-        epochs = [Epoch(epoch=0, loss=1, validation_accuracy=accuracy) for accuracy in accuracies]
-        return model_search.is_hopeless(epochs, 9, tried(0.95))
-
-    assert [is_hopeless(0.5, 0.6), is_hopeless(0.5, 0.6, 0.84), is_hopeless(0.5, 0.86, 0.6)] == [
-        False,
-        True,
-        False,
-    ]
-    assert is_hopeless(*[0.86] * 4)

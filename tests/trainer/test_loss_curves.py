@@ -13,7 +13,7 @@ import tests.conftest  # noqa: F401  # it pins the CPU's arithmetic
 from components.jobs.training_version import TRAINING_VERSION
 from pipelines.local.demo import draw_images
 from tests.support import CHECKOUT
-from tests.support.backbones import plant_resnet, tiny_backbone
+from tests.support.backbones import plant_weights, tiny_backbone
 from tests.support.channels import draw_lights
 from tests.support.image_sets import prepared
 from tests.support.training import train
@@ -27,7 +27,8 @@ def curves(folder):
     shapes = prepared(folder / "shapes", folder / "single").dataset
     lights = prepared(draw_lights(folder / "lights", 48)[0], folder / "multi").dataset
     out, backbone = folder / "out", tiny_backbone(folder / "backbone")
-    plant_resnet(out)
+    plant_weights(out)
+    plant_weights(out, "resnet18")
     timms = {"code": "none", "embedding_model": backbone, "learning_rate": "auto"}
     models = {
         "defaults": train(shapes, out),
@@ -35,7 +36,9 @@ def curves(folder):
         "several labels": train(lights, out),
         # Larger batches and one epoch, since BatchNorm on few images magnifies rounding.
         "fine-tuned": train(shapes, out, **timms, model="resnet18", epochs=1, batch_size=32),
-        "linear head": train(shapes, out, **timms, model="auto", epochs=1, batch_size=32),
+        "linear head": train(shapes, out, **timms, model="auto", candidates="linear"),
+        "layer probe": train(shapes, out, **timms, model="auto", candidates="layers"),
+        "student": train(shapes, out, **timms, model="auto", candidates="student", epochs=1, batch_size=32),
     }
     found = {
         name: [

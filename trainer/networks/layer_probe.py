@@ -16,6 +16,7 @@ from trainer.workspace.model_folder import Preprocessing
 ARCHITECTURE = "layer_probe"
 LAST = "last"  # stands for the features that a network's own head would read
 DEPTHS = (1, 5 / 6, 2 / 3, 1 / 2)  # of a vision transformer's blocks
+AFTER_THE_BLOCKS = ("conv_head", "bn2", "norm_head")  # in EfficientNets and MobileNets
 
 Block = tuple[str, str, str]  # a run of features: the network, the layer, and how its positions are pooled
 
@@ -84,8 +85,9 @@ class _Reader(nn.Module):
         self.network: Any = timm.create_model(part.model, num_classes=0, **part.model_args)
         if not part.is_whole:
             self.network.blocks = self.network.blocks[: int(part.layers[0].partition(".")[2]) + 1]
-            if hasattr(self.network, "conv_head"):
-                self.network.conv_head = nn.Identity()
+            for name in AFTER_THE_BLOCKS:
+                if hasattr(self.network, name):
+                    setattr(self.network, name, nn.Identity())
         # The images come normalised for the first network.
         mean, std, own_mean, own_std = (
             torch.tensor(values).view(1, 3, 1, 1) for values in (rules.mean, rules.std, part.mean, part.std)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from components.jobs.search_budget import SMALL
 from tests.support.services.loopback import LoopbackServer, Reply, _Handler
 
 
@@ -45,7 +46,7 @@ class _WithHead(_Handler):
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """It has the default backbone and ResNet-18, with random weights."""
+    """It has the default backbone, the search's small network and ResNet-18, with random weights."""
     from huggingface_hub import constants
     from huggingface_hub.utils import _http
 
@@ -63,4 +64,5 @@ def hub(monkeypatch, tmp_path):
         server.publish(
             "timm/resnet18.a1_in1k", tiny_backbone(tmp_path / "hub-resnet", architecture="resnet18")
         )
+        server.publish(f"timm/{SMALL}", tiny_backbone(tmp_path / "hub-small", architecture=SMALL))
         yield server
