@@ -13,6 +13,7 @@ from PIL import Image
 
 from benchmarks.quality.splits import labelled
 from components.evaluation.drift import compare
+from shardline import load
 from tests.support import shardline
 from trainer.prediction.confidence import calibration_error
 from trainer.prediction.predictor import Predictor, answer_paths
@@ -20,8 +21,8 @@ from trainer.prediction.predictor import Predictor, answer_paths
 FOREIGN, SAMPLE, SAMPLES = 100, 100, 200
 
 
-def plain_timm_labels(model: str, files: list[str]) -> list[str]:
-    network = timm.create_model(f"local-dir:{model}", pretrained=True).eval()
+def labels_with_timms_transform(model: str, files: list[str]) -> list[str]:
+    network = load(model)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     with torch.inference_mode():
         ids = [int(network(transform(Image.open(file).convert("RGB"))[None]).argmax()) for file in files]
@@ -65,7 +66,9 @@ def measure(run: dict, classes: dict[str, list[Path]], options: argparse.Namespa
         f"Not unsure: {sure.mean():.0%}, of which {correct[sure].mean():.1%} are right; "
         f"promised: {run['calibration']['promised']}"
     )
-    print(f"Plain timm agrees on {(labels == plain_timm_labels(run['model'], files)).mean():.1%}")
+    print(
+        f"With timm's transform it agrees on {(labels == labels_with_timms_transform(run['model'], files)).mean():.1%}"
+    )
     lines = subprocess.check_output(
         [options.onnx_python, "-I", f"{run['export']}/example.py", *files]
     ).splitlines()

@@ -6,7 +6,6 @@ An arm is `auto`, settings such as `max_model_mb=20`, a peer (`timm` or `autoglu
 
 import argparse
 import json
-import math
 import tempfile
 from pathlib import Path
 
@@ -33,6 +32,12 @@ def measure(arm: str, data: Path, split: int, is_whole: bool, file: Path) -> Non
     with tempfile.TemporaryDirectory() as folder:
         images = splits.write(splits.draw(data, split, is_whole), Path(folder).resolve())
         row = {"arm": arm, "set": name, "split": split} | arms.run(arm, images, split, seconds)
+        groups = [
+            group for files in splits.labelled(images / "test").values() for group in splits.subjects(files)
+        ]
+        row["subjects"] = [
+            number for _, number in sorted((file, n) for n, group in enumerate(groups) for file in group)
+        ]
     with file.open("a") as lines:
         print(json.dumps(row), file=lines)
     print(f"{name}, split {split}, {arm}: {np.mean(row['right']):.3f} in {row['seconds']:.0f} s", flush=True)
@@ -42,7 +47,12 @@ def comparison(pairs: list[tuple[dict, dict]]) -> str:
     """One row of the table, from pairs of the first arm's result and another arm's on the same split."""
     first, other = (np.concatenate([pair[side]["right"] for pair in pairs]) for side in (0, 1))
     lead = other.astype(int) - first
-    margin = 1.96 * lead.std() / math.sqrt(len(lead))
+    # Pictures of one subject are not independent, so their errors are added up first.
+    by_subject = [
+        np.bincount(ours["subjects"], np.subtract(theirs["right"], ours["right"], dtype=int) - lead.mean())
+        for ours, theirs in pairs
+    ]
+    margin = 1.96 * np.linalg.norm(np.concatenate(by_subject)) / len(lead)
     wall, cpu = (
         sum(pair[1][key] for pair in pairs) / sum(pair[0][key] for pair in pairs)
         for key in ("seconds", "cpu_seconds")

@@ -39,8 +39,9 @@ def run(arm: str, images: Path, seed: int, seconds: float) -> dict:
         else:
             answers, result = _answers(Path(out)), result | _details(json.loads(printed))
     # An image that Shardline refused or left out counts as a mistake.
-    right = [answers.get(str(file)) == file.parent.name for file in sorted(images.glob("test/*/*"))]
-    return result | {"right": right}
+    files = sorted(images.glob("test/*/*"))
+    right = [answers.get(str(file)) == file.parent.name for file in files]
+    return result | {"unanswered": sum(str(file) not in answers for file in files), "right": right}
 
 
 def _shardline(arm: str) -> list[str]:

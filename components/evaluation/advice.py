@@ -9,10 +9,11 @@ from trainer.workspace.model_folder import TrainingSummary
 NOTICEABLE = 0.01
 LOSS_RISE = 1.1
 FEW_IMAGES = 30
+CURVE_REACH = 0.25
 
 
 def what_to_try(training: TrainingSummary, class_counts: Mapping[str, int]) -> list[str]:
-    return [*_from_epochs(training), *_from_counts(class_counts), *_from_curve(training)]
+    return [*_from_epochs(training), *_from_counts(class_counts), *_from_curve(training, class_counts)]
 
 
 def _from_epochs(training: TrainingSummary) -> Iterator[str]:
@@ -47,8 +48,10 @@ def _from_counts(class_counts: Mapping[str, int]) -> Iterator[str]:
         yield f"Add images of {listed(few)}: fewer than {FEW_IMAGES} are too few to learn a class well, or to test it."
 
 
-def _from_curve(training: TrainingSummary) -> Iterator[str]:
-    if len(training.learning_curve) < 2:
+def _from_curve(training: TrainingSummary, class_counts: Mapping[str, int]) -> Iterator[str]:
+    """A curve that ends far short of the dataset's size says nothing of still more images."""
+    curve = training.learning_curve
+    if len(curve) < 2 or curve[-1].images < CURVE_REACH * sum(class_counts.values()):
         return
     half, whole = training.learning_curve[-2:]
     gain = whole.accuracy - half.accuracy

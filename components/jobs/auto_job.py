@@ -100,7 +100,9 @@ def with_candidates(
     location = storage.join(workspace.checkpoints(key), CANDIDATES_FILE)
     # Timings decide what fits, so they are taken once.
     if (stored := CandidateList.find(location)) is None:
-        budget = Budget(settings, with_unlabelled(dataset, job.unlabelled).count("train"), *machines)
+        images = with_unlabelled(dataset, job.unlabelled).count("train")
+        budget = Budget(settings, images, *machines)
+        budget.spend(wanted, unlabelled=images - dataset.count("train"))
         lineup = within_limits(wanted, settings, len(dataset.classes), budget, networks)
         stored = CandidateList(candidates=lineup).save_once(location)
     for fault in networks.faults:

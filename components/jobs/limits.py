@@ -24,6 +24,7 @@ class Limits:
 
     def __init__(self, settings: Settings, class_count: int) -> None:
         self._settings, self._classes = settings, list(map(str, range(class_count)))
+        self._latencies: dict[str, float] = {}
         self._smallest: list[Candidate] = []  # the last of each search that found nothing
 
     @property
@@ -39,7 +40,7 @@ class Limits:
             millions = SURELY_STORED * sum(map(torch.numel, models.build(config).parameters())) / 1e6
         for int8 in (False, True) if may_round else (False,):
             if millions * (1 if int8 else 4) <= limit:
-                measured = footprint_of(config.model_copy(update={"int8_weights": int8}))
+                measured = self._measured(candidate, int8)
                 if not self._is_fast_enough(measured):
                     return None  # rounded weights are no faster
                 if measured.mb <= limit:
@@ -69,17 +70,16 @@ class Limits:
                 found.append(best)
         return found
 
+    def in_full_precision(self, options: Iterable[Candidate]) -> Candidate | None:
+        """The first that fits with no rounding, so that one is left if every int8 model fails its check."""
+        return next(filter(None, (self.fitted(option, may_round=False) for option in options)), None)
+
     def probe_in_full_precision(self, probe: Candidate) -> Candidate | None:
-        """A probe that fits with no rounding, so that one is left if every int8 model fails its check."""
-        fitted = (self.fitted(_probe_of(probe, [cut]), may_round=False) for cut in _cuts(probe.parts[-1]))
-        return next(filter(None, fitted), None)
+        return self.in_full_precision(_probe_of(probe, [cut]) for cut in _cuts(probe.parts[-1]))
 
     def refuse(self) -> NoReturn:
         """Names the candidate that comes nearest to the limits, among those that `first_fitting` tried last."""
-        measured = [
-            (footprint_of(self._config(item).model_copy(update={"int8_weights": True})), item)
-            for item in self._smallest
-        ]
+        measured = [(self._measured(item, int8=True), item) for item in self._smallest]
         nearest, candidate = min(measured, key=lambda pair: self._excess(pair[0]))
         self._refuse("No candidate fits", f"The nearest is {candidate}, with {nearest.brief}", nearest)
 
@@ -110,11 +110,20 @@ class Limits:
         raised = " and ".join(f"{name}={value:g}" for name, value in needed.items())
         remedies = [remedy("Raise the limits to what can be met.", **needed)]  # type: ignore[arg-type]
         if can_search:
-            remedies.append(remedy("Search for a model that fits.", model="auto", pretrained=True))
+            searching = remedy(
+                "Search for a model that fits.", model="auto", pretrained=True, initial_weights="none"
+            )
+            remedies.append(searching)
         room = ", which leaves room for timing noise" if "max_latency_ms" in needed else ""
         raise InputError(
             f"{finding} {asked}. {figures} on {nearest.cpu}. Set {raised}{room}.", remedies=remedies
         )
+
+    def _measured(self, candidate: Candidate, int8: bool) -> Footprint:
+        """A candidate keeps its first timing, so that a refusal gives the figure that caused it."""
+        measured = footprint_of(self._config(candidate).model_copy(update={"int8_weights": int8}))
+        latency = self._latencies.setdefault(str(candidate), measured.latency_ms)
+        return measured.model_copy(update={"latency_ms": latency})
 
     def _is_fast_enough(self, measured: Footprint) -> bool:
         return measured.latency_ms <= LATENCY_SHARE * (self._settings.max_latency_ms or math.inf)

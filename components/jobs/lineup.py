@@ -10,7 +10,7 @@ from trainer.errors import InputError, remedy
 from trainer.export.footprint import limits_of
 from trainer.networks import backbones, hub, layer_probe, models, weights
 from trainer.settings import Settings
-from trainer.workspace.candidates import Candidate
+from trainer.workspace.candidates import RESERVE, Candidate
 from trainer.workspace.model_folder import ModelConfig
 
 STUDENT_SIZES = (224, 160, 128, 96)
@@ -112,11 +112,9 @@ def within_limits(
         ):
             lineup = [*(item for item in lineup if item.key != exact.key), exact]
 
-    has_use = is_limited or settings.unlabelled != "none" or budget.is_named("student")
-    if has_use and settings.allows("student") and any(item.key != "published-small" for item in lineup):
-        student = limits.first_fitting(students(budget))
-        if student and (student := networks.tuned(student)):
-            lineup = _with_student(lineup, student)
+    has_teacher = any(item.key != "published-small" for item in lineup)
+    if has_teacher and search_budget.wants_student(settings, all_fit=not is_limited):
+        lineup = _with_students(lineup, limits, students(budget), networks)
     if all(item.unfit for item in lineup):
         if limits.has_refused:
             limits.refuse()
@@ -147,12 +145,27 @@ def _ensemble_of(planned: Candidate, probe: Candidate, tuned: Candidate) -> Cand
     return probe.model_copy(update=own | {"parts": [*probe.parts, part]})
 
 
-def _with_student(lineup: list[Candidate], student: Candidate) -> list[Candidate]:
+def _with_students(
+    lineup: list[Candidate], limits: Limits, options: list[Candidate], networks: Networks
+) -> list[Candidate]:
     """The student comes after all that could teach it, and takes the place of the same network without a teacher."""
+    if (fitting := limits.first_fitting(options)) is None:
+        return lineup
+    if (student := networks.tuned(fitting)) is None:
+        # The next run searches again for want of the small network, but it would not miss the smallest.
+        if fitting.model != search_budget.SMALL or all(item.unfit for item in lineup):
+            raise networks.faults[-1]
+        return lineup
     ensembles = [
         item.model_copy(update={"sources": [item.sources[0], student.key]})
         for item in lineup
         if item.kind == "ensemble" and can_join(item, student)
     ]
     others = [item for item in lineup if item.kind != "ensemble" and item.key != "published-small"]
-    return [*others, student, *ensembles]
+    lineup = [*others, student, *ensembles]
+    if all(item.unfit or item.int8 for item in lineup) and (exact := limits.in_full_precision(options)):
+        reserve = networks.tuned(
+            exact.model_copy(update={"variant": RESERVE, "name": f"unrounded {exact.name}"})
+        )
+        lineup += [reserve] if reserve else []
+    return lineup

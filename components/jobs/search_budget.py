@@ -4,6 +4,7 @@ import re
 
 from components.hardware import ANY_CARD, machine_for
 from trainer.data.sampling import likely_embedded
+from trainer.export.footprint import has_limits
 from trainer.settings import CandidateKind, Settings
 from trainer.workspace.candidates import Candidate
 
@@ -23,6 +24,9 @@ EMBEDDING_SIZES, TUNING_SIZES = (224, 126), (224, 160, 128)
 FEWEST_EPOCHS = 3
 BACKBONE_EPOCHS_SHARE = 0.5  # the backbone needs fewer epochs, since it starts from a fitted head
 MOST_FOR_A_LAYER_PROBE = 50_000  # training images; every rank holds about 25 KB for each
+MOST_FOR_A_LARGER_PROBE = (
+    10_000  # its features are twice as many, and solving for them takes their square in memory
+)
 FROZEN_ON_A_CPU = 0.25  # the lowest layers have the most pixels, and the least to learn
 SIZES_OF_MEMBERS = 1.15  # how far apart they may be, since an ensemble gives both the same image
 
@@ -41,7 +45,8 @@ def candidates_for(
     reads_layers = any(map(settings.allows, ("layers", "ensemble"))) or wants_student(settings)
     if embeds and reads_layers and images <= MOST_FOR_A_LAYER_PROBE:
         probes.append(budget.probe("layers", settings.embedding_model))
-        larger = (budget.probe("layers", name) for name in backbones_for(settings)[1:])
+        others = backbones_for(settings)[1:] if images <= MOST_FOR_A_LARGER_PROBE else []
+        larger = (budget.probe("layers", name) for name in others)
         probes += [
             item.model_copy(update={"variant": "larger"}) for item in larger if item.seconds <= seconds / 4
         ]
@@ -50,7 +55,7 @@ def candidates_for(
 
     tuned = []
     tunes_backbone = embeds and (not (laptop_cores and is_cpu) or budget.is_named("backbone"))
-    for model in [SMALL] if is_cpu else [SMALL, LARGE] if probes else [LARGE]:
+    for model in [SMALL] if is_cpu else [SMALL, LARGE] if images <= MOST_FOR_A_LAYER_PROBE else [LARGE]:
         published = budget.tuned("published", model, seconds / (1 + tunes_backbone))
         is_needed = not embeds or budget.is_set("epochs") or budget.is_named("published")
         if published.seconds <= seconds or is_needed:
@@ -78,16 +83,17 @@ def _allowed(found: list[Candidate], settings: Settings) -> list[Candidate]:
     ]
 
 
-def wants_student(settings: Settings) -> bool:
-    """Whether a student may be needed. Under limits, it is planned only if some candidate does not fit."""
-    reasons = settings.max_model_mb, settings.max_latency_ms, settings.unlabelled != "none"
-    return settings.allows("student") and (any(reasons) or "student" in settings.candidates)
+def wants_student(settings: Settings, all_fit: bool = False) -> bool:
+    """Whether a student is of use. `all_fit` says that every other candidate is within the limits."""
+    is_limited = has_limits(settings) and not all_fit
+    is_asked_for = settings.unlabelled != "none" or "student" in settings.candidates
+    return settings.allows("student") and (is_limited or is_asked_for)
 
 
 def published_for(settings: Settings) -> list[str]:
     """The timm models whose weights a search may need."""
     models = [SMALL] if machine_for(settings).accelerator == "cpu" else [SMALL, LARGE]
-    return [*models, SMALLEST] if settings.max_model_mb or settings.max_latency_ms else models
+    return [*models, SMALLEST] if has_limits(settings) else models
 
 
 def backbones_for(settings: Settings) -> list[str]:
@@ -158,6 +164,14 @@ class Budget:
 
     def sizes(self, usual: tuple[int, ...]) -> tuple[int, ...]:
         return (self._settings.image_size,) if self.is_set("image_size") else usual
+
+    def spend(self, lineup: list[Candidate], unlabelled: int) -> None:
+        """Takes off what comes before a student: the other candidates, and the teacher's pass over new images."""
+        teacher = max(cost_of(item.model) * (item.image_size / 224) ** 2 for item in lineup)
+        others = (
+            item for item in lineup if item.key != "published-small" and (item.epochs or not self.is_cpu)
+        )
+        self.seconds -= sum(item.seconds for item in others) + unlabelled * teacher / self._rate
 
     def probe(self, kind: CandidateKind, model: str) -> Candidate:
         share = likely_embedded(self._images) / self._images if self._images else 1

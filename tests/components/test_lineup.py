@@ -97,6 +97,7 @@ def test_plan_prints_the_candidates(shapes):
         ([], [], {"cat": 100, "fox": 12}, "Add images of 'fox':"),
         ([], [0.8, 0.85], {}, "should help"),
         ([], [0.85, 0.852], {}, "help little"),
+        ([], [0.8, 0.85], {"cat": 5000}, None),
     ],
 )
 def test_advice_follows_the_evidence(validation, curve, counts, said):

@@ -138,13 +138,14 @@ def test_every_candidate_that_may_be_chosen_fits_and_the_smaller_probes_embed_no
     )
 
 
-def test_int8_that_changes_the_answers_is_not_kept(search, dataset, monkeypatch):
+@pytest.mark.parametrize(("candidates", "limit"), [("layers", 0.75), ("student", 1.0)])
+def test_int8_that_changes_the_answers_is_not_kept(search, dataset, monkeypatch, candidates, limit):
     def ruin(network):
         for parameter in network.parameters():
             parameter.data.neg_()
 
     monkeypatch.setattr(rounding, "round_weights", ruin)
-    model = run(search(dataset, max_model_mb=0.75, candidates="layers"))
+    model = run(search(dataset, max_model_mb=limit, candidates=candidates, epochs=4, learning_rate=0.01))
     assert not model.config().int8_weights
     assert any("int8 changed" in tried.note for tried in model.completion.training.candidates)
 

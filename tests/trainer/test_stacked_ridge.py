@@ -71,3 +71,36 @@ def test_a_handful_of_images_gives_a_finite_head(labels, units):
         vectors, [[slice(0, 8)]], np.array(labels), len(labels), np.arange(0), np.array(units), OBJECTIVE, CPU
     )
     assert head.weight.isfinite().all() and head.bias.isfinite().all()
+
+
+@pytest.mark.parametrize("with_several", [0, 1, 3])
+def test_a_class_whose_images_are_all_one_unit_is_still_learnt(with_several):
+    random, labels = np.random.default_rng(0), np.arange(480) % 4
+    vectors = (random.normal(size=(4, 60))[labels] + random.normal(size=(480, 60))).astype(np.float16)
+    units = np.where(labels < with_several, 4 + np.arange(480), labels)
+    objective = CrossEntropy(np.ones(4), np.ones(4), CPU)
+    head, _ = stacked_ridge.fit_head(
+        vectors, [[slice(0, 60)]], labels, 80, np.arange(0), units, objective, CPU
+    )
+    predicted = (torch.from_numpy(vectors[80:]).float() @ head.weight.T + head.bias).argmax(1)
+    assert (predicted.numpy() == labels[80:]).mean() > 0.95
+
+
+def test_validation_does_not_fit_the_biases_that_it_then_scores():
+    random = np.random.default_rng(0)
+    labels = np.r_[np.arange(900) % 300, random.integers(0, 300, 3500)]
+    vectors = (0.55 * random.normal(size=(300, 80))[labels] + random.normal(size=(4400, 80))).astype(
+        np.float16
+    )
+    objective = CrossEntropy(np.ones(300), np.ones(300), CPU)
+    head, _ = stacked_ridge.fit_head(
+        vectors, [[slice(0, 80)]], labels, 900, np.arange(900, 1400), np.arange(4400), objective, CPU
+    )
+    relabelled = np.r_[labels[:900], (labels[900:] + 1) % 300]
+    other, _ = stacked_ridge.fit_head(
+        vectors, [[slice(0, 80)]], relabelled, 900, np.arange(900, 1400), np.arange(4400), objective, CPU
+    )
+    # Validation sets only the scale, so other labels there leave the differences between the classes' biases.
+    mean = torch.from_numpy(vectors[:900]).float().mean(0)
+    ours, theirs = (item.weight @ mean + item.bias for item in (head, other))
+    torch.testing.assert_close(ours - ours.mean(), theirs - theirs.mean(), atol=1e-2, rtol=0)

@@ -3,6 +3,7 @@
 from typing import cast
 
 import numpy as np
+import torch
 
 from trainer import embeddings, storage
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
@@ -40,8 +41,10 @@ def train(session: Session) -> None:
         near_copies.find(session, dataset, plain)
     rows = Rows.of(dataset, near_copies.stored(search))
     session.say("Fitting a linear head")
-    # One rank solves it all, in seconds, so the result does not depend on their number.
+    # One rank solves it all, so the result does not depend on their number.
     if session.rank == 0:
+        session.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(session.cpus)
         objective = dataset.task.objective(dataset.targets("train"), session.settings, device_for(session))
         labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
         views = _views(network)
@@ -65,7 +68,7 @@ def train(session: Session) -> None:
 
 def _views(network: LayerProbe) -> dict[str, stacked_ridge.View]:
     """Each network's deepest features, all of each network's, and everything. Which is best depends on the images."""
-    views = {}
+    views: dict[str, stacked_ridge.View] = {}
     for blocks in network.blocks_of_parts:
         model, columns = next(iter(blocks))[0], list(blocks.values())
         views[model] = columns
@@ -73,7 +76,7 @@ def _views(network: LayerProbe) -> dict[str, stacked_ridge.View]:
             views[f"the deepest of {model}"] = columns[:1]
     if len(network.blocks_of_parts) > 1:
         views["all"] = [columns for blocks in network.blocks_of_parts for columns in blocks.values()]
-    return dict(views)
+    return views
 
 
 def _backbones_space(search: Job, dataset: Dataset) -> EmbeddingSpec:

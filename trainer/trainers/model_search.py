@@ -17,7 +17,7 @@ from trainer.trainers import rounding, search_rules
 from trainer.trainers.trainer import OF_CANDIDATES
 from trainer.training import loop
 from trainer.workspace import model_folder
-from trainer.workspace.candidates import Candidate
+from trainer.workspace.candidates import RESERVE, Candidate
 from trainer.workspace.job import Job
 from trainer.workspace.model_folder import CandidateResult, ModelFolder
 
@@ -113,6 +113,8 @@ class _Search:
         teaches = candidate.kind != "ensemble" and any(other.kind == "student" for other in choices)
         if candidate.unfit and self._trained and not (is_needed or teaches):
             return candidate.unfit
+        if candidate.variant == RESERVE and self._eligible:
+            return "an int8 model passed its check"
         if rival is None or (is_needed and not self._eligible):
             return ""
         leader = rival.result

@@ -18,6 +18,8 @@ PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0)
 MOST_FOR_TUNING = 3000  # the time of tuning grows with the cube of this
 ROWS_AT_ONCE = 2048
 CLASS_BIAS_PENALTY = 1.0
+# With fewer held-out scores, the views count equally, and a score of one becomes a logit of this above one of zero.
+FEWEST_FOR_STACKING, USUAL_SCALE = 10, 8.0
 
 View = Sequence[slice]  # blocks of columns, each of which counts equally whatever its width
 
@@ -55,13 +57,21 @@ def fit_head(
         )
         heads.append(problem.solve(view, train, tuned[-1].penalty))
 
-    left_out = torch.stack([item.held_out for item in tuned])
-    held = tuning if is_small else validation
-    scores = left_out if is_small else torch.stack([problem.scores(head, held) for head in heads])
-    shares, bias = _stack(scores, problem.targets(held), objective)
+    left_out, wanted = torch.stack([item.held_out for item in tuned]), problem.wanted(tuning).float()
+    rows, classes = _learnable(wanted, unit_of, tuning < train_count)
+    if len(rows) >= FEWEST_FOR_STACKING:
+        shares, bias = _stack(left_out[:, rows], problem.targets(tuning[rows]), objective, classes)
+    else:
+        shares = wanted.new_full((len(views),), USUAL_SCALE / len(views))
+        bias = wanted.new_full((len(classes),), -USUAL_SCALE / 2)
+    held, scores = tuning, left_out
+    if not is_small:  # the best weights change with the number of images
+        held, scores = validation, torch.stack([problem.scores(head, validation) for head in heads])
+        shares, bias = _stack(scores, problem.targets(held), objective, torch.zeros_like(classes), bias)
 
     def metric(of_views: torch.Tensor, rows: np.ndarray) -> float:
-        return problem.figures(torch.tensordot(shares, of_views, 1) + bias, rows)[0]
+        """Without the biases of the classes, which were fitted on these very scores."""
+        return problem.figures(torch.tensordot(shares, of_views, 1) + bias.mean(), rows)[0]
 
     points = [*map(torch.stack, zip(*curves, strict=True)), left_out]
     curve = [
@@ -83,7 +93,7 @@ def fit_head(
         curve[-1].accuracy if is_small and has_units else None,
         curve,
     )
-    return fitted, [problem.figures(shares.sum() * alone + bias, held)[0] for alone in scores]
+    return fitted, [metric(alone.expand_as(scores), held) for alone in scores]
 
 
 class _Problem:
@@ -196,23 +206,49 @@ def _from_share(
     return scores.float()
 
 
+def _learnable(
+    wanted: torch.Tensor, unit_of: np.ndarray, is_train: np.ndarray
+) -> tuple[np.ndarray, torch.Tensor]:
+    """The training rows whose held-out scores say something, and a mask of their classes.
+
+    Leaving out the only unit of a class leaves nothing to learn it from. If most classes are so, no row counts.
+    """
+    units = torch.from_numpy(unit_of).to(wanted.device)
+    of_units = wanted.new_zeros(int(unit_of.max()) + 1, wanted.shape[1]).index_add_(0, units, wanted)
+    spread = (of_units != 0).sum(dim=0)
+    is_usable = is_train & ~wanted[:, spread == 1].any(dim=1).cpu().numpy()
+    has_enough = bool((spread > 1).sum() > (spread == 1).sum())
+    return np.flatnonzero(is_usable & has_enough), spread > 1
+
+
 def _stack(
-    scores: torch.Tensor, targets: torch.Tensor, objective: Objective
+    scores: torch.Tensor,
+    targets: torch.Tensor,
+    objective: Objective,
+    classes: torch.Tensor,
+    start: torch.Tensor | float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Finds the positive weight of each view, and the bias of each class, that turn held-out scores into logits."""
+    """Finds the positive weight of each view, and the bias, that turn held-out scores into logits.
+
+    The bias differs from `start` by one number for all classes, and by one more for each of the masked `classes`.
+    """
     logarithms = scores.new_zeros(len(scores), requires_grad=True)
-    offset, biases = (scores.new_zeros(size, requires_grad=True) for size in (1, scores.shape[-1]))
+    offset, biases = (scores.new_zeros(size, requires_grad=True) for size in (1, len(classes)))
     smoothing = 1 / (len(targets) + 2)  # keeps the weights finite when no image is wrong
     optimizer = torch.optim.LBFGS([logarithms, offset, biases], max_iter=50, line_search_fn="strong_wolfe")
 
+    def fitted() -> tuple[torch.Tensor, torch.Tensor]:
+        own = biases - (biases * classes).sum() / classes.sum().clamp(min=1)
+        return logarithms.clamp(max=10).exp(), start + offset + own * classes
+
     def loss() -> torch.Tensor:
         optimizer.zero_grad()
-        logits = torch.tensordot(logarithms.clamp(max=10).exp(), scores, 1) + offset + biases
-        total = (
-            objective.losses(logits, targets, smoothing).sum() + CLASS_BIAS_PENALTY * biases.square().sum()
-        )
-        (total / len(targets)).backward()
-        return total.detach() / len(targets)
+        shares, bias = fitted()
+        losses = objective.losses(torch.tensordot(shares, scores, 1) + bias, targets, smoothing)
+        mean = (losses.sum() + CLASS_BIAS_PENALTY * biases.square().sum()) / len(targets)
+        mean.backward()
+        return mean.detach()
 
     optimizer.step(loss)
-    return logarithms.detach().clamp(max=10).exp(), (offset + biases).detach()
+    with torch.no_grad():
+        return fitted()

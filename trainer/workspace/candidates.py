@@ -8,6 +8,7 @@ from trainer.settings import CandidateKind, Settings
 from trainer.storage.documents import Document
 
 CANDIDATES_FILE = "lineup.json"
+RESERVE = "reserve"  # the variant that is trained only if no other candidate may be chosen
 
 
 class Part(BaseModel):
