@@ -42,7 +42,7 @@ def candidates_for(
     budget = Budget(settings, images, laptop_cores, replica_cpus)
     seconds, is_cpu = budget.seconds, budget.is_cpu
     linear, probes = budget.probe("linear", settings.embedding_model), []
-    reads_layers = any(map(settings.allows, ("layers", "ensemble"))) or wants_student(settings)
+    reads_layers = settings.allows("layers") or settings.allows("ensemble") or wants_student(settings)
     if embeds and reads_layers and images <= MOST_FOR_A_LAYER_PROBE:
         probes.append(budget.probe("layers", settings.embedding_model))
         others = backbones_for(settings)[1:] if images <= MOST_FOR_A_LARGER_PROBE else []

@@ -82,9 +82,10 @@ class _Reader(nn.Module):
     def __init__(self, part: Part, rules: Preprocessing) -> None:
         super().__init__()
         self._part = part
-        self.network: Any = timm.create_model(part.model, num_classes=0, **part.model_args)
+        network: Any = timm.create_model(part.model, num_classes=0, **part.model_args)
+        self.network = network
         if not part.is_whole:
-            self.network.blocks = self.network.blocks[: int(part.layers[0].partition(".")[2]) + 1]
+            network.blocks = network.blocks[: int(part.layers[0].partition(".")[2]) + 1]
             for name in AFTER_THE_BLOCKS:
                 if hasattr(self.network, name):
                     setattr(self.network, name, nn.Identity())

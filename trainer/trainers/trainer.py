@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, remedy
 from trainer.settings import CandidateKind, Settings
@@ -39,7 +39,7 @@ def check_model(name: str) -> None:
         models.check_name(name)
 
 
-def _refuse_what_needs_a_search(settings: Settings, cause: str, **way_out: object) -> None:
+def _refuse_what_needs_a_search(settings: Settings, cause: str, **way_out: Any) -> None:
     for name, default in (("unlabelled", "none"), ("candidates", "auto")):
         if getattr(settings, name) != default:
             ways = [remedy("Search for a model.", **way_out)] if way_out else []
