@@ -7,7 +7,7 @@ PACKAGES_xla := torch==2.9.0 torchvision==0.24.0 torch-xla==2.9.0 -r pipelines/d
 PACKAGES_prebuilt := torch==2.4.0 torchvision==0.19.0 "numpy<2" protobuf==3.20.3 google-cloud-storage==2.19.0
 PACKAGES_cleanlab := "cleanlab[datalab]>=2.8"
 PACKAGES_onnx := onnxruntime pillow numpy
-PACKAGES_autogluon := autogluon.multimodal==1.6.3 torch==2.13.0
+PACKAGES_autogluon := autogluon.multimodal==1.6.3 "torch==2.12.*" "torchvision==0.27.*"
 PACKAGES_uv := uv
 PACKAGES_mosaic := mosaicml-streaming
 PACKAGES_litdata := litdata
