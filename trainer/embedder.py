@@ -41,12 +41,16 @@ class Embedder:
             network = timm.create_model(space.architecture, num_classes=2, **space.model_args)
         stored = safetensors.torch.load(storage.read_bytes(storage.join(inputs, space.weights)))
         network.load_state_dict(weights.resampled(stored, network, head=()), strict=False)  # it has no head
+        return cls.on_this_machine(space.preprocessing, network, settings)
+
+    @classmethod
+    def on_this_machine(cls, rules: Preprocessing, network: nn.Module, settings: Settings) -> "Embedder":
         device = Device(mixed_precision=settings.precision == "auto")
         if (
             torch.cuda.is_available()
         ):  # not a `Gpu`, which would change cuDNN's settings for the whole process
             device.torch, device.half_type = torch.device("cuda"), None
-        return cls(space.preprocessing, network, device, settings)
+        return cls(rules, network, device, settings)
 
     def embed(
         self, loader: Loader, chunks: Sequence[np.ndarray], folder: str, on_batch: Callable[[int], None]

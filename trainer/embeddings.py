@@ -74,6 +74,16 @@ def save(folder: str, image_ids: np.ndarray, vectors: np.ndarray) -> None:
     storage.write_bytes(storage.join(folder, chunk_name(image_ids)), packed)
 
 
+def probe_folder(backbones: str, probe: ModelConfig) -> str:
+    """Where a layer probe's vectors lie: inside its backbone's folder, so that `clean` keeps or removes both."""
+    return storage.join(backbones, digest(probe.model_dump(include={"parts", "preprocessing"})))
+
+
+def save_missing(folder: str, ids: np.ndarray, vectors: np.ndarray) -> None:
+    for rows in in_chunks(np.flatnonzero(np.isin(ids, gather(folder, ids)[1]))):
+        save(folder, ids[rows], vectors[rows])
+
+
 def gather(
     folder: str, ids: np.ndarray, on_progress: Callable[[], object] = lambda: None
 ) -> tuple[np.ndarray, np.ndarray]:

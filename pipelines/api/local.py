@@ -148,6 +148,7 @@ def audit(data: Data, out: Location, *, config: Location | None = None, **settin
             dataset = dataclasses.replace(prepared.dataset, disk_cache_gb=chosen.disk_cache_gb)
             images = Images(sample_of(dataset))
             space = vectors.space_for(chosen, prepared.dataset, workspace)
+            vectors.embed_for_the_search(images, space, workspace, chosen)
             embedded = vectors.vectors_of(images, space, workspace, chosen)
             audited = auditing.audit(images, embedded, prepared.corrections, workspace.audit)
     result = results.Audit(

@@ -57,7 +57,7 @@ def test_on_kubeflow(server, cli):  # noqa: F811
 def test_a_dry_run_fetches_no_weights_waits_for_nothing_and_names_the_endpoint(project, hub, cli):
     cli("publish")
     said = cli("submit", DATA, "--dry-run", "--wait", endpoint="shop", as_json=False)
-    assert "weights of resnet50" in said and "endpoint shop, which is billed all day" in said
+    assert "weights of convnext_tiny" in said and "endpoint shop, which is billed all day" in said
     assert hub.requests == 0 and not project.pipelines.runs
 
 

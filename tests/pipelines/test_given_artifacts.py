@@ -64,7 +64,7 @@ def test_a_copy_with_other_weights_is_registered_under_a_key_of_its_own(runs):
     # The next run asks the user's task again, and gives it the trained model and not the changed one.
     again = trained(runs)
     assert not _is_final(again, record)
-    assert _finished_model(again, runs.dataset, champion) == plan.job().model
+    assert _finished_model(again, runs.dataset, "", champion) == plan.job().model
     assert registered(again, evaluated(again, given)).outcome == "unchanged"
 
 

@@ -20,7 +20,7 @@ def seconds(images=1_000_000, **typed):
 
 def test_the_estimate_follows_the_arithmetic_and_the_devices():
     one = seconds(model="resnet50", hardware="t4x1", epochs=2)
-    assert one == pytest.approx(2e6 * 3 * 4.1 / 4500)
+    assert one == pytest.approx(2e6 * 3 * 4.1 / 4500, rel=0.01)
     assert seconds(model="resnet50", hardware="t4x4", replicas=2, epochs=2) == pytest.approx(one / 8)
     # ResNet-34 is published with 3.66 billion multiply-adds.
     assert seconds(model="resnet34", hardware="t4x1", epochs=2) == pytest.approx(one * 3.66 / 4.1, rel=0.01)

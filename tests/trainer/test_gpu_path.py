@@ -251,10 +251,10 @@ def test_on_such_a_cpu_timms_models_train_and_resume_in_bf16_and_are_judged_in_f
 
 
 def test_early_epochs_take_smaller_images_and_a_resume_stays_exact(dataset, inputs):
-    settings = TIMM | {"image_size": 128, "epochs": 3, "batch_size": 32, "checkpoint_every_steps": 1}
+    settings = TIMM | {"image_size": 128, "epochs": 6, "batch_size": 48, "checkpoint_every_steps": 1}
     unbroken = train(dataset, "unbroken", **settings)
-    assert [size for size, _ in inputs[-9:]] == [96] * 6 + [128] * 3
-    for beats in (6, 11):
+    assert [size for size, _ in inputs[-12:]] == [96] * 8 + [128] * 4
+    for beats in (6, 16):
         resumed = run(interrupt(job_for(dataset, f"out{beats}", **settings), beats))
         assert resumed.completion.training.resumed_from_step > 0
         assert_same_weights(resumed, unbroken)
@@ -262,10 +262,17 @@ def test_early_epochs_take_smaller_images_and_a_resume_stays_exact(dataset, inpu
 
 @pytest.mark.parametrize(
     "settings",
-    [{"progressive": False}, {"patience": 2}, {"augment": "text"}, {"model": "test_vit"}, {"image_size": 96}],
+    [
+        {"epochs": 5},
+        {"progressive": False},
+        {"patience": 2},
+        {"augment": "text"},
+        {"model": "test_vit"},
+        {"image_size": 96},
+    ],
 )
 def test_some_trainings_keep_one_size(dataset, inputs, settings):
-    train(dataset, **TIMM | {"image_size": 128, "epochs": 2, "batch_size": 96} | settings)
+    train(dataset, **TIMM | {"image_size": 128, "epochs": 6, "batch_size": 96} | settings)
     assert len(set(inputs)) == 1
 
 

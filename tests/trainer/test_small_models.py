@@ -127,7 +127,7 @@ def test_every_candidate_that_may_be_chosen_fits_and_the_smaller_probes_embed_no
         assert len(exported(candidate(job, item.key + ("-int8" if item.int8 else "")))) <= 750_000, item.name
     results = model.completion.training.candidates
     assert len(exported(model.location)) <= 750_000 and results[0].note.startswith("Cannot be chosen")
-    assert "Taught by layer probe" in results[-1].note
+    assert "Taught by layer probe" in results[-2].note
     # A probe that is cut short answers as it did on the columns that it was fitted on.
     cut = next(item for item in choices if item.kind == "layers" and not item.parts[0].is_whole)
     location = candidate(job, cut.key)
@@ -138,14 +138,17 @@ def test_every_candidate_that_may_be_chosen_fits_and_the_smaller_probes_embed_no
     )
 
 
-@pytest.mark.parametrize(("candidates", "limit"), [("layers", 0.75), ("student", 1.0)])
+@pytest.mark.parametrize(("candidates", "limit"), [("layers", 0.75), ("student", 0.7)])
 def test_int8_that_changes_the_answers_is_not_kept(search, dataset, monkeypatch, candidates, limit):
     def ruin(network):
-        for parameter in network.parameters():
-            parameter.data.neg_()
+        for parameter in list(network.parameters())[-2:]:  # the head's
+            parameter.data = parameter.data.roll(1, dims=0)
 
     monkeypatch.setattr(rounding, "round_weights", ruin)
-    model = run(search(dataset, max_model_mb=limit, candidates=candidates, epochs=4, learning_rate=0.01))
+    if candidates == "student":  # the first student fits only as int8, and the second as it is
+        monkeypatch.setattr(search_budget, "SMALL", SMALLEST)
+        monkeypatch.setattr(search_budget, "SMALLEST", SMALL)
+    model = run(search(dataset, max_model_mb=limit, candidates=candidates))
     assert not model.config().int8_weights
     assert any("int8 changed" in tried.note for tried in model.completion.training.candidates)
 

@@ -66,7 +66,7 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
     if not (job.champion or job.weights):
         return
     if config.parts:
-        _load_parts(network, config, storage.parent(job.weights))
+        load_parts(network, config, storage.parent(job.weights))
         return
     head = models.head_parameters(network, config.num_classes)
     # A random head would send noise into the trained layers. A user's own may not survive zeros.
@@ -114,7 +114,7 @@ def load_starting_weights(network: nn.Module, config: ModelConfig, job: Job) -> 
     network.load_state_dict(fitting, strict=False)
 
 
-def _load_parts(probe: nn.Module, config: ModelConfig, inputs: str) -> None:
+def load_parts(probe: nn.Module, config: ModelConfig, inputs: str) -> None:
     for number, part in enumerate(config.parts):
         network, file = probe.get_submodule(f"parts.{number}.network"), storage.join(inputs, part.weights)
         stored = resampled(safetensors.torch.load(storage.read_bytes(file)), network, head=())

@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 import torch
 
-from trainer import embeddings, storage
+from trainer import embeddings
 from trainer.data.dataset import TRAINING_SPLITS, Dataset
 from trainer.data.sampling import sample_of
 from trainer.embeddings import EmbeddingSpec
@@ -13,7 +13,6 @@ from trainer.networks import models
 from trainer.networks.layer_probe import LayerProbe
 from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
-from trainer.settings import digest
 from trainer.trainers import near_copies, stacked_ridge
 from trainer.trainers.embedding import Embedded, embed, image_ids
 from trainer.trainers.linear_probe import Rows, export_head
@@ -37,7 +36,8 @@ def train(session: Session) -> None:
     network = cast(LayerProbe, embedded.network)
     if candidate == search.lineup[0]:
         plain = embedded.vectors[:, : network.embedding_width]
-        _store_for_the_audit(session, store, image_ids(dataset), plain)
+        if session.rank == 0:  # for the audit
+            embeddings.save_missing(store, image_ids(dataset), plain)
         near_copies.find(session, dataset, plain)
     rows = Rows.of(dataset, near_copies.stored(search))
     session.say("Fitting a linear head")
@@ -85,10 +85,7 @@ def _backbones_space(search: Job, dataset: Dataset) -> EmbeddingSpec:
 
 
 def _embed(session: Session, dataset: Dataset, store: str) -> Embedded:
-    """The vectors lie inside the backbone's store, so that `clean` keeps or removes them with it."""
-    config = described(session, dataset)
-    name = digest(config.model_dump(include={"parts", "preprocessing"}))
-    return embed(session, dataset, storage.join(store, name))
+    return embed(session, dataset, embeddings.probe_folder(store, described(session, dataset)))
 
 
 def _own_columns(session: Session, dataset: Dataset, larger: Embedded) -> Embedded:
@@ -102,10 +99,3 @@ def _own_columns(session: Session, dataset: Dataset, larger: Embedded) -> Embedd
     }
     own = [larger.vectors[:, theirs[block]] for blocks in network.blocks_of_parts for block in blocks]
     return larger._replace(network=network, vectors=np.hstack(own))
-
-
-def _store_for_the_audit(session: Session, store: str, ids: np.ndarray, vectors: np.ndarray) -> None:
-    if session.rank == 0:
-        missing = np.isin(ids, embeddings.gather(store, ids, session.heartbeat)[1])
-        for rows in embeddings.in_chunks(np.flatnonzero(missing)):
-            embeddings.save(store, ids[rows], vectors[rows])
