@@ -55,10 +55,11 @@ class Settings(BaseModel):
         "Try settings: score on the validation split, and leave the test split and the registry.",
     )
 
-    task: Literal["auto", "single_label", "multi_label"] = _setting(
+    task: Literal["auto", "single_label", "multi_label", "regression"] = _setting(
         "data",
         "auto",
-        "single_label, or multi_label for any number of labels. auto: the champion's, else the data's.",
+        "single_label, multi_label for any number of labels, or regression for a number. auto: the champion's, "
+        "else the data's.",
     )
     validation_fraction: float = _setting(
         "data", 0.1, "Share of new images that go to validation; above 0, at most 0.4.", gt=0, le=0.4

@@ -25,7 +25,7 @@ def audit(images: Images, vectors: np.ndarray | None, corrections: Corrections, 
     progress.say("Auditing the labels")
     labels = images.index["label"].astype(np.int64)
     confirmed = corrections.confirmed(images.index["image_id"], labels, images.dataset.label_names)
-    targets = Targets(images.dataset.classes, images.dataset.label_sets, labels)
+    targets = Targets(images.dataset.classes, images.dataset.label_sets, labels, images.dataset.label_names)
     if vectors is None:
         detected = copies_alone(targets.labels, findings.same_pixels(images))
     else:

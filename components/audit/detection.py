@@ -35,7 +35,7 @@ def detect(vectors: np.ndarray, task: Task, targets: Targets, same_pixels: np.nd
     for members in groups:
         units[members] = members[0]
 
-    folds = folds_of(task.strata(targets.labels, len(targets.classes)), units)
+    folds = folds_of(task.strata(targets), units)
     label_errors = task.label_errors(targets, EmbeddedImages(unit, units, neighbours.rows, folds, FOLDS))
     spread = neighbours.distances.mean(axis=1)
     lower, usual, upper = np.percentile(spread, [25, 50, 75])

@@ -22,6 +22,7 @@ from trainer.errors import InputError, remedy
 from trainer.settings import Settings, digest
 from trainer.storage import columns
 from trainer.tasks.label_sets import LabelSets
+from trainer.tasks.label_sets import Targets
 from trainer.tasks.task import sets_named
 
 
@@ -104,7 +105,7 @@ def select(
     members = sets_named(listing.task, label_sets or classes, classes)
     ids = {name: index for index, name in enumerate(label_sets or classes)}
     class_ids = np.array([ids[listing.header.classes[label]] for label in used["label"]], np.uint32)
-    strata = listing.task.strata(members.take(class_ids), len(classes), used["images"])
+    strata = listing.task.strata(Targets(classes, members, class_ids, label_sets or classes), used["images"])
     engine.put("labels", table_of(listed=used["label"], label=class_ids, stratum=strata.astype(np.uint32)))
 
     history.find_replaced(engine)

@@ -32,7 +32,7 @@ def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
     logits, features = outputs.of_first(count, "validation", "Calibrating")
     kept = sample.rows[~sample.repeats & (sample.rows < count)]
     logits, features, labels = logits[kept], features[kept], dataset.labels("validation").take(kept)
-    groups = dataset.task.strata(dataset.labels("train"), len(dataset.classes))
+    groups = dataset.task.strata(dataset.targets("train"))
     rows = _some_of_each(groups, dataset.index("train")["shard"])
     known = outputs.features_in_training(rows, "Sampling the training images")
     if not len(kept) or not all(np.isfinite(values).all() for values in (logits, features, known)):

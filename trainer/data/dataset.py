@@ -128,7 +128,7 @@ class Dataset:
         return sets_named(self.task, self.label_names, self.classes)
 
     def targets(self, split: str) -> Targets:
-        return Targets(self.classes, self.label_sets, self.index(split)["label"])
+        return Targets(self.classes, self.label_sets, self.index(split)["label"], self.label_names)
 
     def labels(self, split: str) -> LabelSets:
         return self.targets(split).labels

@@ -106,6 +106,7 @@ class Targets(NamedTuple):
     classes: list[str]
     label_sets: LabelSets  # the class ids that each stored label stands for
     stored: np.ndarray  # each image's stored label, which is a position in `label_sets`
+    names: Sequence[str] = ()  # the label name that each stored label stands for
 
     @property
     def labels(self) -> LabelSets:

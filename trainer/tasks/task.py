@@ -43,10 +43,10 @@ class Task(Protocol):
     def merged(self, names: Iterable[str]) -> str | None:
         """The label name of an image whose copies have these names, or None when they conflict."""
 
-    def strata(self, labels: LabelSets, class_count: int, repeats: np.ndarray | None = None) -> np.ndarray:
+    def strata(self, targets: Targets, repeats: np.ndarray | None = None) -> np.ndarray:
         """Each image's stratum. Splits and folds take the same share of every stratum.
 
-        With `repeats`, each of the `labels` stands for that many images.
+        With `repeats`, each of the `targets` stands for that many images.
         """
 
     # Training

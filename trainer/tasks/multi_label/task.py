@@ -50,9 +50,9 @@ class MultiLabel:
     def merged(self, names: Iterable[str]) -> str | None:
         return self.name_of(label for name in names for label in self.labels_in(name))
 
-    def strata(self, labels: LabelSets, class_count: int, repeats: np.ndarray | None = None) -> np.ndarray:
+    def strata(self, targets: Targets, repeats: np.ndarray | None = None) -> np.ndarray:
         """An image goes by its rarest label, which is the one that a split is likeliest to miss."""
-        return labels.rarest(class_count, repeats)
+        return targets.labels.rarest(len(targets.classes), repeats)
 
     def objective(self, train: Targets, settings: Settings, device: "torch.device") -> "Objective":
         from trainer.tasks.multi_label.objective import BinaryCrossEntropy

@@ -53,8 +53,8 @@ class SingleLabel:
         distinct = set(names)
         return distinct.pop() if len(distinct) == 1 else None
 
-    def strata(self, labels: LabelSets, class_count: int, repeats: np.ndarray | None = None) -> np.ndarray:
-        return labels.ids
+    def strata(self, targets: Targets, repeats: np.ndarray | None = None) -> np.ndarray:
+        return targets.labels.ids
 
     def objective(self, train: Targets, settings: Settings, device: "torch.device") -> "Objective":
         from trainer.tasks.objective import class_weights_for
