@@ -25,6 +25,11 @@ def dataset(fields: Fields) -> Fields:
     return {"task": "multi_label" if fields.get("label_sets") else "single_label"} | fields
 
 
+def listing(fields: Fields) -> Fields:
+    """Migrates a listing that has no `task`. Of those, only multi-label ones have `labels`."""
+    return {"task": "multi_label" if fields.get("labels") else "single_label"} | fields
+
+
 def image_faults(faults: dict[int, str]) -> dict[int, str]:
     """Forgets the refusals by limits that no longer hold, so that those images are read again."""
     lifted = ("over the limit of 200,000,000 pixels", "too large to decode in 1 GB")

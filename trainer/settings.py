@@ -109,7 +109,8 @@ class Settings(BaseModel):
     blank_labels: Literal["auto", "absent", "unlabelled"] = _setting(
         "data",
         "auto",
-        "A blank row of a multi-label table: absent (it has none of the labels) or unlabelled (it is left out).",
+        "A blank row of a multi-label table: absent (it has none of the labels) or unlabelled (it is left out, as "
+        "is a NaN among numbers).",
     )
     minus_one: Literal["auto", "absent", "present", "unlabelled", "class"] = _setting(
         "data",

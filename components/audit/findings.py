@@ -123,8 +123,13 @@ def findings_of(images: Images, detected: Detected) -> Findings:
     )
 
 
-def name_of(dataset: Dataset, class_ids: list[int]) -> str:
-    return dataset.task.name_of(dataset.classes[id_] for id_ in class_ids)
+def suggestible(dataset: Dataset) -> list[str]:
+    """What the ids of a suggestion stand for: the classes, or the numbers that images have."""
+    return dataset.label_names if dataset.task.is_numeric else dataset.classes
+
+
+def name_of(dataset: Dataset, ids: list[int]) -> str:
+    return dataset.task.name_of(suggestible(dataset)[id_] for id_ in ids)
 
 
 def _printable(path: str) -> str:

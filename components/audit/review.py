@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from components.audit.detection import Detected
-from components.audit.findings import Findings, name_of
+from components.audit.findings import Findings, name_of, suggestible
 from components.datasets.browsing import Images
 from components.datasets.corrections import COLUMNS, Corrections, id_text
 from components.reports import html
@@ -23,7 +23,7 @@ MOST_ILLUSTRATED_CLASSES = 1500
 
 def render(images: Images, detected: Detected, findings: Findings, corrections: Corrections) -> str:
     dataset, labels, label_errors = images.dataset, images.index["label"], detected.label_errors
-    given = dataset.label_sets.take(labels)
+    given = LabelSets.one_each(labels) if dataset.task.is_numeric else dataset.label_sets.take(labels)
     suspects = [
         {
             "row": row,
@@ -59,7 +59,8 @@ def render(images: Images, detected: Detected, findings: Findings, corrections: 
         # Another dataset version keeps the decisions, and another model's page has its own.
         "store": f"shardline-{digest(storage.parent(dataset.location))}",
         "columns": COLUMNS,
-        "classes": dataset.classes,
+        "classes": suggestible(dataset),
+        "numeric": dataset.task.is_numeric,
         "present": list(dataset.class_counts()),
         "sets": _spelling_of_sets(dataset),
         "sections": sections,

@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from components.datasets.listing import Listing
+from components.sources import numbers
 from components.sources.rows import Reject
 from components.sources.table_text import Row, TextFile
 from trainer import storage
@@ -163,7 +164,8 @@ def edits_for(settings: Settings, listing: Listing) -> Edits:
     location = storage.absolute(settings.corrections)
     if not storage.exists(location):
         raise InputError(f"corrections={location} is not a file. Name the CSV that the review page gave you.")
-    reader = (_SetCells if listing.task.lists_labels else _ClassCells)(listing.class_names)
+    of_classes = _SetCells if listing.task.lists_labels else _ClassCells
+    reader = _NumberCells() if listing.task.is_numeric else of_classes(listing.class_names)
     return Edits(
         {
             cells["image_id"].lower(): _decision(cells, reader, f"{location}, line {line:,},")
@@ -262,7 +264,22 @@ class _SetCells:
         )
 
 
-def _decision(cells: dict[str, str], reader: _ClassCells | _SetCells, place: str) -> Decision | None:
+class _NumberCells:
+    """Reads cells that hold a number, however a spreadsheet has spelt it."""
+
+    def name_in(self, cell: str) -> str:
+        return numbers.name_in(cell.strip().removeprefix("'"))
+
+    def doubt_in(self, cell: str) -> str:
+        return self.slip_in(cell) if numbers.are_numbers([cell]) else ""
+
+    def slip_in(self, cell: str) -> str:
+        return numbers.fault_in(cell.strip().removeprefix("'"), with_commas=False)
+
+
+def _decision(
+    cells: dict[str, str], reader: _ClassCells | _SetCells | _NumberCells, place: str
+) -> Decision | None:
     """The decision in a row, or None for a row that withdraws one."""
     image_id, action = cells["image_id"].lower(), cells["action"].lower()
     if not re.fullmatch(r"id-[0-9a-f]{16}", image_id):

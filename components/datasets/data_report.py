@@ -20,6 +20,7 @@ from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset, Shard, jpeg_of
 from trainer.host.parallel import bounded_map
 from trainer.storage import columns
+from trainer.tasks.label_numbers import MOST_GRADES, number_name, numbers_of
 
 REPORT, LEFT_OUT = "report.html", "left-out.csv"
 IMBALANCE = 5
@@ -29,6 +30,7 @@ THUMBNAILS, THUMBNAILS_PER_CLASS, THUMBNAIL_SIDE = 96, 8, 112
 SAMPLED_SHARDS = 6
 NEARLY_BLACK = 20
 LOOK_ALIKE_SHARE = 0.25
+FAR_OUT = 10  # in spans between the first and the last tenth of the numbers
 _SPAN = ["offset", "length", "label"]
 
 
@@ -41,16 +43,16 @@ def write_report(
     said: Sequence[str] = (),
 ) -> tuple[str, list[str]]:
     """Returns the report's location and its warnings."""
-    classes = dataset.classes
-    counts = selection.class_counts()
+    is_numeric = dataset.task.is_numeric
+    classes, counts = _ranges(selection) if is_numeric else (dataset.classes, selection.class_counts())
     totals = counts.sum(axis=1)
     samples = _samples(dataset, selection.engine, state.shards)
     left_out = storage.join(dataset.location, LEFT_OUT)
     warnings = [
         *listing.warnings,
         *said,
-        *_warnings_on_images(selection, state, rejects, samples, left_out),
-        *_warnings_on_classes(classes, counts),
+        *_warnings_on_images(selection, state, rejects, samples, left_out, is_numeric),
+        *(_warnings_on_numbers(selection) if is_numeric else _warnings_on_classes(classes, counts)),
     ]
     shown = np.arange(len(classes))
     if len(classes) > LISTED_CLASSES:
@@ -114,14 +116,17 @@ def _warnings_on_images(
     rejects: list[Reject],
     samples: dict[int, list[np.ndarray]],
     file: str,
+    is_numeric: bool,
 ) -> Iterator[str]:
     if unreadable := sum(reject.unreadable for reject in rejects):
         yield f"Left out {unreadable:,} unreadable image(s), listed in {file}."
     if selection.conflicts:
-        yield (
-            f"Left out {len(selection.conflicts):,} file(s) whose image has several labels; see {file}. "
-            "If that is meant, set task=multi_label."
+        advice = (
+            "Give each one number, such as their mean."
+            if is_numeric
+            else "If that is meant, set task=multi_label."
         )
+        yield f"Left out {len(selection.conflicts):,} file(s) whose image has several labels; see {file}. {advice}"
     if selection.across_splits:
         yield f"{selection.across_splits:,} image(s) were in several of your splits. Each is kept in one."
     if (look_alikes := selection.look_alikes()) >= LOOK_ALIKE_SHARE * selection.count:
@@ -158,6 +163,37 @@ def _warnings_on_classes(classes: list[str], counts: np.ndarray) -> Iterator[str
         yield (
             f"The classes are imbalanced: '{classes[largest]}' has {totals[largest]:,} images and "
             f"'{classes[smallest]}' {totals[smallest]:,}. Rare classes get more weight, unless class_weights=none."
+        )
+
+
+def _numbers(selection: Selection) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers that images have, in rising order, and each one's images in each split."""
+    numbers, counts = numbers_of(selection.label_sets), selection.label_counts().T
+    order = np.argsort(numbers)
+    order = order[counts[order].any(axis=1)]
+    return numbers[order], counts[order]
+
+
+def _ranges(selection: Selection) -> tuple[list[str], np.ndarray]:
+    """Names each grade, or each of some ranges of equal width that has images, and counts those in each split."""
+    numbers, counts = _numbers(selection)
+    if len(numbers) <= MOST_GRADES:
+        return list(map(number_name, numbers)), counts
+    bins = np.minimum(MOST_GRADES * (numbers - numbers[0]) // np.ptp(numbers), MOST_GRADES - 1)
+    starts = columns.run_starts(bins)
+    ends = (dict.fromkeys(map(number_name, part[[0, -1]])) for part in np.split(numbers, starts)[1:])
+    return list(map(" to ".join, ends)), np.add.reduceat(counts, starts)
+
+
+def _warnings_on_numbers(selection: Selection) -> Iterator[str]:
+    numbers, counts = _numbers(selection)
+    totals = counts.sum(axis=1)
+    low, high = numbers[np.searchsorted(np.cumsum(totals), np.array([0.1, 0.9]) * totals.sum())]
+    beyond = np.maximum(low - numbers, numbers - high)
+    if high > low and (is_far := beyond > FAR_OUT * (high - low)).any():
+        yield (
+            f"{totals[is_far].sum():,} image(s) have a number far from the others, such as "
+            f"{number_name(numbers[beyond.argmax()])}. If it stands for a missing one, leave its cell blank."
         )
 
 

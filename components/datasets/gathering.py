@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from components.datasets.engine import Engine, table_of
-from components.sources import path_groups, rows, settling, unsupported
+from components.sources import numbers, path_groups, rows, settling, unsupported
 from components.sources.containers import Container, read_anywhere
 from components.sources.in_parts import NeedsWhole, Part
 from components.sources.label_sets import SetRows
@@ -149,7 +149,7 @@ class Gathered:
         if self.count > rows.MAX_IMAGES:
             raise rows.too_many_images(self._data)
         if len(self._classes) > rows.MAX_CLASSES and not isinstance(found, SetRows):
-            raise rows.too_many_classes(self._data)
+            raise (numbers.too_many_numbers if found.task.is_numeric else rows.too_many_classes)(self._data)
         if paths:
             self._rows.add(batch)
             self.texts.add({"paths": columns.text_column(paths), **to_arrays(complete(found.columns))})
@@ -159,7 +159,7 @@ class Gathered:
         self._excludes |= bool(excluded)
         if not self._read:
             self.whole = SetRows.of(Rows(found.base)) if isinstance(found, SetRows) else Rows(found.base)
-            for name in ("label_file", "record_image", "group_is_guessed", "class_order"):
+            for name in ("task", "label_file", "record_image", "group_is_guessed", "class_order"):
                 setattr(self.whole, name, getattr(found, name))
             self.whole.source = source
         whole, self._read = self.whole, self._read + 1
@@ -250,6 +250,7 @@ class Gathered:
             images == groups
             or (
                 groups == len(whole.classes)
+                and not whole.task.is_numeric
                 and images == self._sizes.total()
                 and not engine.count("groups WHERE is_mixed")
             )

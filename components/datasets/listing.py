@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from components.sources.containers import Container
-from components.sources.label_sets import TASK
 from components.sources.other_columns import Column, from_arrays, to_arrays
 from components.sources.rows import (
     ANY_SPLIT,
     TEST,
     Reject,
     located,
+    refuse_few_classes,
     some_of,
 )
 from components.sources.unlabelled import refuse_same
-from trainer import storage
+from trainer import migrations, storage
 from trainer.errors import InputError
 from trainer.settings import Settings, digest
 from trainer.storage import arrays, columns
 from trainer.storage.documents import Document
-from trainer.tasks.task import Task, task_named
+from trainer.tasks.task import Task, TaskName, task_named
 
 PART_ROWS = 500_000
 LISTED = np.dtype(
@@ -47,8 +47,13 @@ class ListingHeader(Document):
     count: int
     class_count: int
     record_image: str
-    # With several labels, `classes` holds the names of sets, and this their labels, in the order of new ids.
+    # Where `classes` holds the names of sets or numbers, this holds their classes, in the order of new ids.
     labels: list[str] = []
+    task: TaskName = "single_label"
+
+    @classmethod
+    def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
+        return migrations.listing(fields)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +110,7 @@ class Listing:
 
     @property
     def task(self) -> Task:
-        return task_named("multi_label" if self.header.labels else "single_label")
+        return task_named(self.header.task)
 
     @property
     def class_names(self) -> list[str]:
@@ -118,6 +123,10 @@ class Listing:
             name for label in np.unique(labels) for name in self.task.labels_in(self.header.classes[label])
         }
         return [name for name in self.class_names if name in found]
+
+    def refuse_few_classes(self, labels: np.ndarray, rejects: list[Reject]) -> None:
+        """`labels` are the distinct values of `label` that are left."""
+        refuse_few_classes(self.data, self.task, (self.header.classes[label] for label in labels), rejects)
 
     def relabelled(self, names: Mapping[int, str]) -> "Listing":
         """The listing with other label names for these rows. A name may be that of a new set."""
@@ -156,9 +165,8 @@ class Listing:
         return digest(self.header.classes + self.header.labels, hashlib.sha256(rows.tobytes()).hexdigest())
 
     def class_counts(self) -> dict[str, int]:
-        return counted(
-            self.header.classes, self.header.labels, self._sizes("label", len(self.header.classes))
-        )
+        names = self.header.classes
+        return counted(self.task, names, self.class_names, self._sizes("label", len(names)))
 
     def _sizes(self, name: str, values: int) -> np.ndarray:
         """How many rows have each value of a field."""
@@ -220,11 +228,11 @@ class Listing:
         return LargeListing(listing, PartFiles(location, stored["part_sizes"].tolist()))
 
 
-def counted(classes: list[str], labels: list[str], sizes: np.ndarray) -> dict[str, int]:
-    """The images of each class, or of each label if `classes` are sets of `labels`. `sizes` counts `classes`."""
-    counts = dict.fromkeys(labels or classes, 0)
-    for name, size in zip(classes, sizes.tolist(), strict=True):
-        for label in TASK.labels_in(name) if labels else [name]:
+def counted(task: Task, names: list[str], classes: list[str], sizes: np.ndarray) -> dict[str, int]:
+    """The images of each class. `sizes` counts those of each label name."""
+    counts = dict.fromkeys(classes, 0)
+    for name, size in zip(names, sizes.tolist(), strict=True):
+        for label in task.labels_in(name):
             counts[label] += size
     return counts
 

@@ -12,7 +12,7 @@ from components.datasets.intake import Intake
 from components.datasets.listing import Listing
 from components.datasets.selection import Selection, select
 from components.datasets.state import Changes, State, StateHeader, with_retries
-from components.sources.rows import Reject, refuse_few_classes
+from components.sources.rows import Reject
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.host import progress
@@ -70,7 +70,7 @@ class _Preparation:
             intake.convert_wanted()
             catalogue, rejects = intake.catalogue, intake.checked_rejects()
             labels = engine.column("SELECT DISTINCT label FROM identified WHERE image_id > 0")
-            refuse_few_classes(listing.data, listing.classes_among(labels), rejects)
+            listing.refuse_few_classes(labels, rejects)
             catalogue.complete_hashes(intake.are_hashes_stale)
             selection = select(engine, listing, self.corrections, last, self.datasets, self.settings)
             fingerprint = selection.fingerprint(catalogue.conversion)
@@ -80,7 +80,9 @@ class _Preparation:
                 break
 
         classes, members = selection.classes, selection.members
-        layout = existing or shards.write_layout(listing, classes, members, catalogue, last.header)
+        layout = existing or shards.write_layout(
+            listing, classes, members, catalogue, last.header, selection.label_sets
+        )
         header = StateHeader(
             fingerprint=fingerprint,
             task=listing.task.name,
@@ -119,6 +121,7 @@ class _Preparation:
 def _changes(last: StateHeader, selection: Selection, fingerprint: str, conversion: str) -> Changes | None:
     if last.fingerprint in ("", fingerprint):
         return last.changes
+    known = set(last.classes)
     ((both, relabelled, renamed, moved),) = selection.engine.rows("""
         SELECT count(*) AS both_have, count(*) FILTER (now.label != before.label) AS relabelled,
             count(*) FILTER (now.name != before.name AND now.label = before.label) AS renamed,
@@ -131,6 +134,6 @@ def _changes(last: StateHeader, selection: Selection, fingerprint: str, conversi
         relabelled=relabelled,
         renamed=renamed,
         moved=moved,
-        new_classes=selection.classes[len(last.classes) :],
+        new_classes=[name for name in selection.classes if name not in known],
         reconverted=conversion != last.conversion,
     )

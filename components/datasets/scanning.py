@@ -14,7 +14,7 @@ from components.datasets.listing import LISTED, Listing, ListingHeader, counted
 from components.sources import in_parts, rows, settling, unsupported
 from components.sources.containers import Container, read_anywhere
 from components.sources.in_parts import Attempts, NeedsWhole, TooLarge
-from components.sources.label_sets import TASK, SetRows
+from components.sources.label_sets import SetRows
 from components.sources.other_columns import complete
 from components.sources.partition import parts_of
 from components.sources.path_groups import group_by_paths
@@ -27,6 +27,7 @@ from trainer.data.dataset import SPLITS
 from trainer.errors import InputError
 from trainer.settings import Settings
 from trainer.storage import Entry, columns
+from trainer.tasks.task import Task
 
 NAMED_CLASSES = 10
 
@@ -128,8 +129,7 @@ def _listing(
     data: str, reading: _Reading, settings: Settings, indexes: str, is_for_training: bool
 ) -> Listing:
     found, containers, batches, gathered = reading
-    labels = _in_order(found) if isinstance(found, SetRows) else []
-    classes = sorted(found.classes) if labels else _in_order(found)
+    task, (classes, labels) = found.task, _names_and_classes(found)
     place = {name: index for index, name in enumerate(classes)}
     ids = np.array([place[name] for name in found.classes], np.uint32)
     sizes, splits = np.zeros(len(classes), np.int64), np.zeros(NO_SPLIT + 1, np.int64)
@@ -138,11 +138,11 @@ def _listing(
         splits += np.bincount(batch["split"][batch["is_likely"]], minlength=len(splits))
     count, unreadable = int(sizes.sum()), gathered.unreadable if gathered else 0
     rows.refuse_many_rejects(found.rejects, count, settings.max_reject_fraction, count=unreadable)
-    bare = int(sizes[[not TASK.labels_in(name) for name in classes]].sum()) if labels else None
-    present = {name: size for name, size in counted(classes, labels, sizes).items() if size}
+    used = {name: size for name, size in zip(classes, sizes.tolist(), strict=True) if size}
+    present = {name: size for name, size in counted(task, classes, labels or classes, sizes).items() if size}
     masks = np.full(NO_SPLIT + 1, 1 << TEST, np.uint8)
     if is_for_training:
-        rows.refuse_few_classes(data, list(present), found.rejects, found.warnings)
+        rows.refuse_few_classes(data, task, used, found.rejects, found.warnings)
         masks = _allowed_splits(splits, data)
 
     def final(batch: np.ndarray) -> np.ndarray:
@@ -153,7 +153,12 @@ def _listing(
         return listed
 
     header = ListingHeader(
-        classes=classes, count=count, class_count=len(present), record_image=found.record_image, labels=labels
+        classes=classes,
+        count=count,
+        class_count=len(present),
+        record_image=found.record_image,
+        labels=labels,
+        task=task.name,
     )
     listing = Listing(
         header,
@@ -163,7 +168,7 @@ def _listing(
         np.empty(0, LISTED) if gathered else final(next(batches())),
         found.rejects,
         found.warnings,
-        _sentence(data, found.source, present, splits, bare),
+        _sentence(data, found.source, _held(task, used, present, int(splits.sum())), splits),
         containers,
         indexes,
         complete(found.columns),
@@ -176,19 +181,35 @@ def _listing(
     return LargeListing(listing, files)
 
 
-def _sentence(data: str, how: str, present: dict[str, int], splits: np.ndarray, bare: int | None) -> str:
-    """`splits` counts the images of each, and `bare` those with no label, in multi-label data."""
+def _sentence(data: str, how: str, held: str, splits: np.ndarray) -> str:
+    """`splits` counts the images of each."""
+    marked = zip(SPLITS, splits.tolist(), strict=False)
+    given = ", ".join(f"{count:,} as {name}" for name, count in marked if count)
+    return f"Read {data}{f' as {how}' if how else ''}: {held}{f', with {given}' if given else ''}."
+
+
+def _held(task: Task, used: dict[str, int], present: dict[str, int], total: int) -> str:
+    """`used` counts the images of each label name, and `present` those of each class."""
+    images, names = f"image{'s' if total != 1 else ''}", list(used)
+    if task.is_numeric and names:
+        return f"{total:,} {images} with {len(names):,} different number(s) from {names[0]} to {names[-1]}"
     counts = [f"{name} {count:,}" for name, count in present.items()]
     more = f" and {len(counts) - NAMED_CLASSES:,} more" if len(counts) > NAMED_CLASSES else ""
-    marked, total = zip(SPLITS, splits.tolist(), strict=False), int(splits.sum())
-    given = ", ".join(f"{count:,} as {name}" for name, count in marked if count)
-    images, named = f"image{'s' if total != 1 else ''}", f"({', '.join(counts[:NAMED_CLASSES])}{more})"
-    if bare is None:
-        held = f"{images} in {len(counts):,} class{'es' if len(counts) != 1 else ''} {named}"
-    else:
-        labels = f"{len(counts):,} label{'s' if len(counts) != 1 else ''}"
-        held = f"multi-label {images} with {labels} {named}, {bare:,} of them with no label"
-    return f"Read {data}{f' as {how}' if how else ''}: {total:,} {held}{f', with {given}' if given else ''}."
+    named = f"({', '.join(counts[:NAMED_CLASSES])}{more})"
+    if not task.lists_labels:
+        return f"{total:,} {images} in {len(counts):,} class{'es' if len(counts) != 1 else ''} {named}"
+    labels = f"{len(counts):,} label{'s' if len(counts) != 1 else ''}"
+    bare = sum(size for name, size in used.items() if not task.labels_in(name))
+    return f"{total:,} multi-label {images} with {labels} {named}, {bare:,} of them with no label"
+
+
+def _names_and_classes(found: Rows) -> tuple[list[str], list[str]]:
+    """A listing header's `classes` and `labels`."""
+    if found.task.is_numeric:
+        return sorted(found.classes, key=float), found.task.labels_in("0")
+    if isinstance(found, SetRows) and (labels := _in_order(found)):
+        return sorted(found.classes), labels
+    return _in_order(found), []
 
 
 def _in_order(found: Rows) -> list[str]:

@@ -15,15 +15,14 @@ from components.datasets.corrections import Corrections, id_number
 from components.datasets.duplicates import Copies, Groups, find_copies, join_units
 from components.datasets.engine import Engine, table_of, whole_runs
 from components.datasets.listing import Listing
-from components.datasets.state import RECORD, State
+from components.datasets.state import RECORD, State, StateHeader
 from components.sources.path_groups import are_inferred
-from components.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, located, refuse_few_classes
+from components.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, located
 from trainer.errors import InputError, remedy
 from trainer.settings import Settings, digest
 from trainer.storage import columns
-from trainer.tasks.label_sets import LabelSets
-from trainer.tasks.label_sets import Targets
-from trainer.tasks.task import sets_named
+from trainer.tasks.label_sets import LabelSets, Targets
+from trainer.tasks.task import sets_named, task_named
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,12 +58,16 @@ class Selection:
             checksum.update(records.tobytes())
         return digest(conversion, self.classes + self.label_sets, checksum.hexdigest())
 
-    def class_counts(self) -> np.ndarray:
-        """Each class's images in each split."""
+    def label_counts(self) -> np.ndarray:
+        """Each split's images with each value of `label`."""
         counts = np.zeros((3, len(self.members)), np.int64)
         rows = self.engine.rows("SELECT split, label, count(*) AS images FROM selected GROUP BY ALL")
         counts[rows["split"], rows["label"]] = rows["images"]
-        return np.column_stack([self.members.counts(len(self.classes), repeats) for repeats in counts])
+        return counts
+
+    def class_counts(self) -> np.ndarray:
+        """Each class's images in each split."""
+        return np.column_stack([self.members.counts(len(self.classes), each) for each in self.label_counts()])
 
     def look_alikes(self) -> int:
         """The images in no group of the user's that the hash cannot tell from many others."""
@@ -98,10 +101,13 @@ def select(
     conflicts = _conflicts(engine, listing)
 
     used = engine.rows("SELECT label, count(*) AS images FROM kept GROUP BY ALL")
-    present = listing.classes_among(used["label"])
-    refuse_few_classes(listing.data, present, conflicts)
-    classes = list(dict.fromkeys([*last.header.classes, *present]))
-    label_sets = _label_sets(listing, used["label"], last)
+    listing.refuse_few_classes(used["label"], conflicts)
+    # Classes and numbers have nothing in common, so no id is kept when one gives way to the other.
+    known = (
+        last.header if task_named(last.header.task).is_numeric == listing.task.is_numeric else StateHeader()
+    )
+    classes = list(dict.fromkeys([*known.classes, *listing.classes_among(used["label"])]))
+    label_sets = _label_sets(listing, used["label"], known)
     members = sets_named(listing.task, label_sets or classes, classes)
     ids = {name: index for index, name in enumerate(label_sets or classes)}
     class_ids = np.array([ids[listing.header.classes[label]] for label in used["label"]], np.uint32)
@@ -219,12 +225,13 @@ def _conflicts(engine: Engine, listing: Listing) -> list[Reject]:
     return sorted(conflicts)
 
 
-def _label_sets(listing: Listing, labels: np.ndarray, last: State) -> list[str]:
-    """The names of the label sets, if the listing has any. A set keeps its number, so that shards can stay."""
+def _label_sets(listing: Listing, labels: np.ndarray, last: StateHeader) -> list[str]:
+    """The label names, unless they are the classes. A name keeps its place, so that shards can stay."""
     if not listing.header.labels:
         return []
+    names = (listing.header.classes[one] for one in labels)
     return list(
-        dict.fromkeys([*last.header.label_sets, *sorted(listing.header.classes[one] for one in labels)])
+        dict.fromkeys([*last.label_sets, *sorted(names, key=float if listing.task.is_numeric else str)])
     )
 
 

@@ -7,7 +7,7 @@ Either function that gives it makes the engine's table `records`, with the field
 import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -60,9 +60,17 @@ def existing_layout(location: str, catalogue: Catalogue) -> list[Shard] | None:
 
 
 def write_layout(
-    listing: Listing, classes: list[str], label_sets: LabelSets, catalogue: Catalogue, last: StateHeader
+    listing: Listing,
+    classes: list[str],
+    label_sets: LabelSets,
+    catalogue: Catalogue,
+    last: StateHeader,
+    names: Sequence[str] = (),
 ) -> list[Shard]:
-    """Stores the engine's `selected` images. `label_sets` has the class ids for each value of their `label`."""
+    """Stores the engine's `selected` images. `label_sets` has the class ids for each value of their `label`.
+
+    Where labels are numbers, a record's text is its number, which `names` has for each of those values.
+    """
     engine, shards = catalogue.engine, list(last.shards)
     engine.make(
         "stored",
@@ -84,7 +92,8 @@ def write_layout(
             members, rows[["height", "width", "label", "path"]].tolist(), strict=True
         ):
             ids = label_sets.of_image(label)
-            framed.append(image_record(jpeg, height, width, ids, [classes[id_] for id_ in ids], path))
+            texts = [names[label]] if listing.task.is_numeric else [classes[id_] for id_ in ids]
+            framed.append(image_record(jpeg, height, width, ids, texts, path))
         members.clear()
         data, records = b"".join(framed), table_of(**{name: rows[name] for name in RECORD.names or ()})
         records["length"] = list(map(len, framed))

@@ -19,7 +19,7 @@ from trainer.errors import CorruptDataError
 from trainer.pixel_mapping import PixelMapping
 from trainer.storage import arrays, columns
 from trainer.storage.documents import Document
-from trainer.tasks.task import TaskName
+from trainer.tasks.task import TaskName, task_named
 
 STATE, TABLES = "state.npz", "tables"
 MOST_ROWS_INSIDE = 500_000  # a longer table is a Parquet file of its own
@@ -208,7 +208,8 @@ def _recovered(datasets: str) -> State:
     for dataset, _ in versions(datasets):
         ids = (dataset.index(name)["image_id"] for name in SPLITS)
         splits = (table_of(key=keys, split=np.full(len(keys), at, np.uint8)) for at, keys in enumerate(ids))
-        classes = max(state.header.classes, dataset.classes, key=len)
+        is_alike = task_named(state.header.task).is_numeric == dataset.task.is_numeric
+        classes = max(state.header.classes if is_alike else [], dataset.classes, key=len)
         header = StateHeader(
             task=dataset.manifest.task,
             classes=classes,

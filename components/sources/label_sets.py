@@ -32,6 +32,7 @@ class SetRows(Rows):
 
     def __init__(self, base: str) -> None:
         super().__init__(base)
+        self.task = TASK
         self.is_doubtful = False  # its several labels may be something else
         self.has_loose_cells = False  # labels came from cells that no header speaks for
         self._words: set[str] = set()
@@ -44,7 +45,7 @@ class SetRows(Rows):
             plain.settle()
             return plain
         sets = cls(plain.base)
-        vars(sets).update(vars(plain))
+        vars(sets).update(vars(plain), task=TASK)
         sets._name_sets([[name] for name in plain.classes])
         return sets
 

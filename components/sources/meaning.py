@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from components.sources import numbers
 from components.sources.finder import looks_like_image
 from components.sources.label_cells import PLURAL_TITLES, are_decimals, is_one_label, listed
 from components.sources.label_sets import SetRows, is_multi_label
@@ -46,6 +47,7 @@ _BLANK_ADVICE = (
     "If nobody has labelled such rows yet, set blank_labels=unlabelled. If they have none of the labels, set "
     "blank_labels=absent."
 )
+_COMMA_ADVICE = "Write decimals with a point, or put quotation marks around a cell that holds the separator."
 _ARE_ABSENT = remedy("Take those rows for images with none of the labels.", blank_labels="absent")
 _ARE_UNLABELLED = remedy("Leave out those rows, which nobody has labelled yet.", blank_labels="unlabelled")
 
@@ -72,7 +74,8 @@ class _Progress(NamedTuple):
 def meaning_of(
     table: Table, layout: Layout, settings: Settings, names_file: Callable[[str], bool]
 ) -> "Meaning":
-    return (MultiLabelMeaning if is_multi_label(settings) else Meaning)(table, layout, settings, names_file)
+    kind = MultiLabelMeaning if is_multi_label(settings) else Meaning
+    return (NumberMeaning if numbers.is_numeric(settings) else kind)(table, layout, settings, names_file)
 
 
 class Meaning:
@@ -315,7 +318,11 @@ class Meaning:
                 parts = label.split()
             is_list = LIST_SEPARATOR in label or re.fullmatch(r"\[.*\]", label) or "|" in label
             if len(parts) > 1 and (is_list or all(part and part in labels for part in parts)):
-                raise self._multi_label(line, parts)
+                fault = self._multi_label(line, parts)
+                if numbers.are_numbers(labels.keys() - {""}):  # as 2,7 may be
+                    fault.args = (f"{fault} If these are decimal numbers to predict, set task=regression.",)
+                    fault.remedies = [*fault.remedies, numbers.as_numbers()]
+                raise fault
 
     @functools.cached_property
     def _is_spaced(self) -> bool:
@@ -478,6 +485,60 @@ class MultiLabelMeaning(Meaning):
                 if any(cells) and all(cell and truth(cell) is not None for cell in cells):
                     return at
         return None
+
+
+class NumberMeaning(Meaning):
+    """Reads a number for each image. A blank is an image that nobody has labelled."""
+
+    def add(self, rows: Rows, item: Item, path: str, size: int, stamp: str, split: int) -> None:
+        """Only here is a row known to name an image, and not to be a note or a total."""
+        if item.label:
+            item.label = self._checked(item)
+        super().add(rows, item, path, size, stamp, split)
+
+    def finish(self, rows: Rows) -> None:
+        super().finish(rows)
+        labels = self._first_lines
+        is_lone = "-1" in labels and not any(label.startswith("-") for label in labels.keys() - {"-1"})
+        if is_lone and self._settings.minus_one not in ("class", "unlabelled"):
+            rows.doubt(
+                f"{self._table.where(labels['-1'])}, has -1 and no row has another negative number, so it may mean "
+                "unlabelled. Set minus_one to unlabelled, or to class if it is a number like the others.",
+                remedy("Leave out the images that have -1.", minus_one="unlabelled"),
+                remedy("Take -1 for a number like the others.", minus_one="class"),
+            )
+
+    def _class(self, cell: str) -> str:
+        if cell in (*NO_VALUE, "NA") and self._settings.blank_labels == "unlabelled":
+            return ""
+        return "" if numbers.name_in(cell) == "-1" and self._settings.minus_one == "unlabelled" else cell
+
+    def _checked(self, item: Item) -> str:
+        if fault := numbers.fault_in(item.label, self._has_decimal_commas):
+            is_gap = item.label in (*NO_VALUE, "NA")
+            advice = " To leave such rows out, set blank_labels=unlabelled." if is_gap else ""
+            raise InputError(
+                f"{self._table.where(item.line)}, has the label {fault}{advice}",
+                remedies=[_ARE_UNLABELLED] if is_gap else [],
+            )
+        return numbers.name_in(item.label)
+
+    @functools.cached_property
+    def _has_decimal_commas(self) -> bool:
+        return numbers.has_decimal_commas(item.label for item in self.items())
+
+    def _fit_extra_cells(self, line: int, cells: list[str], width: int) -> None:
+        raise self._fault(line, f"has {len(cells)} cells under a header of {width}. {_COMMA_ADVICE}")
+
+    def _several(self, line: int, labels: list[str], cells: list[str]) -> str:
+        raise self._fault(
+            line,
+            f"has several cells that may be its number ({', '.join(labels[:5])}). If these are columns, choose one "
+            f"by its number, as with --set label_column={cells.index(labels[0]) + 1}. {_COMMA_ADVICE}",
+        )
+
+    def _refuse_lists(self) -> None:
+        pass
 
 
 def _tidied(cell: str) -> str:

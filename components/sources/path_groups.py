@@ -19,6 +19,7 @@ from components.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Rows, cla
 from trainer.errors import InputError, remedy
 from trainer.settings import Settings
 from trainer.storage.columns import hash64
+from trainer.tasks.label_numbers import MOST_GRADES
 
 # How many folders or names one class must have for them to be groups, when no word says what they are.
 MANY_IDS, MANY_NAMES = 5, 10
@@ -314,6 +315,9 @@ class _Search:
     def __init__(self, rows: Rows) -> None:
         self.rows, self.labels = rows, rows.labels.tolist()
         self.classes = _lines(_plain(list(rows.classes)))
+        if rows.task.is_numeric and not rows.labels_from and len(rows.classes) > MOST_GRADES:
+            # Groups are sought within classes, and a measurement is seldom shared by two subjects.
+            self.labels, self.classes = [0] * len(rows.paths), ["_value"]
         self.class_sizes = Counter(self.labels)
         self.folders = [path[: path.rfind("/") + 1] for path in rows.paths]
         self.all = self.some = _Names(rows.paths, self.labels, self.classes)

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from components.sources.other_columns import Column
@@ -14,6 +14,7 @@ from trainer import storage
 from trainer.data.images import size_fault
 from trainer.errors import InputError, Remedy, remedy
 from trainer.storage.columns import hash64
+from trainer.tasks.task import TASKS, Task
 
 MAX_IMAGES = 50_000_000
 MAX_IN_MEMORY = 5_000_000  # for a source that cannot be read in parts
@@ -71,6 +72,7 @@ class TooManyForMemory(InputError):
 
 class TooManyClasses(InputError):
     may_be_sets = False
+    location = ""
 
 
 NEEDS_TASK = (
@@ -154,6 +156,7 @@ class Rows:
 
     def __init__(self, base: str) -> None:
         self.base = base
+        self.task: Task = TASKS["single_label"]  # says what the names in `classes` mean
         self.source = ""  # how the data was read, as in "class folders"
         self.labels_from: Literal["folders", "pattern"] | None = None  # where the paths give the labels
         self.paths: list[str] = []
@@ -298,10 +301,13 @@ def too_many_for_memory(location: str, reason: str = "", remedies: Sequence[Reme
 
 
 def too_many_classes(location: str) -> TooManyClasses:
-    return TooManyClasses(
+    fault = TooManyClasses(
         f"{location} has more than {MAX_CLASSES:,} classes, which is the limit. Check that the folders or the "
-        "label column really name classes. Several labels in a cell need task=multi_label."
+        "label column really name classes. Several labels in a cell need task=multi_label, and numbers to "
+        "predict need task=regression."
     )
+    fault.location = location
+    return fault
 
 
 def some_of(rejects: list[Reject]) -> str:
@@ -330,12 +336,23 @@ def refuse_many_rejects(
 
 
 def refuse_few_classes(
-    data: str, classes: list[str], rejects: list[Reject], warnings: Sequence[str] = ()
+    data: str, task: Task, names: Iterable[str], rejects: list[Reject], warnings: Sequence[str] = ()
 ) -> None:
-    if len(classes) < 2:
-        found = f"only one class, '{classes[0]}'" if classes else "no usable labelled images"
+    """Refuses images whose label names leave a model nothing to tell apart."""
+    if task.is_numeric:
+        kinds, kind, needs = (
+            list(names),
+            "number",
+            "A model needs images with at least two different numbers.",
+        )
+    else:
+        kinds, kind = list({label for name in names for label in task.labels_in(name)}), "class"
+        needs = (
+            "A classifier needs images of at least two classes, such as DATA/cat/1.jpg and DATA/dog/2.jpg."
+        )
+    if len(kinds) < 2:
+        found = f"only one {kind}, '{kinds[0]}'" if kinds else "no usable labelled images"
         raise InputError(
-            f"{data} has {found}. A classifier needs images of at least two classes, such as DATA/cat/1.jpg "
-            f"and DATA/dog/2.jpg.{' Left out:' if rejects else ''}{some_of(rejects)}"
+            f"{data} has {found}. {needs}{' Left out:' if rejects else ''}{some_of(rejects)}"
             + "".join(f"\n{warning}" for warning in warnings[:5])
         )

@@ -26,6 +26,7 @@ def settle(rows: Rows, settings: Settings) -> None:
         # The column only numbers the images, or is the classes under other names.
         if count == np.count_nonzero(groups) or (
             count == len(rows.classes) == len(set(zip(rows.groups, rows.labels, strict=True)))
+            and not rows.task.is_numeric  # each patient may well have an age of their own
         ):
             rows.groups = array("Q", bytes(8 * len(groups)))
 

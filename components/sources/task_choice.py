@@ -1,4 +1,7 @@
-"""Chooses the task. Data is read as single-label first, and as multi-label only where it plainly is."""
+"""Chooses the task. Data is read as single-label first, and as multi-label only where it plainly is.
+
+Numbers are never guessed, since classes are often numbered.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -6,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from components.sources import numbers
 from components.sources.containers import Container
 from components.sources.label_cells import PLURAL_TITLES, are_decimals, are_interchangeable, cut
 from components.sources.label_sets import TASK, SetRows, is_multi_label
@@ -13,6 +17,7 @@ from components.sources.rows import AS_MULTI_LABEL, Rows, SeveralLabels, TooMany
 from trainer.errors import InputError, remedy
 from trainer.settings import Settings
 from trainer.tasks.label_sets import NO_LABEL
+from trainer.tasks.task import task_named
 
 Reading = tuple[Rows, list[Container]]
 
@@ -34,6 +39,8 @@ def read_for_task(settings: Settings, read: Callable[[Settings], Reading]) -> Re
     """The rows are `SetRows`, with one for each file, if the task is multi-label."""
     if is_multi_label(settings):
         return _as_sets(settings, read)
+    if numbers.is_numeric(settings):
+        return _as_numbers(settings, read)
     may_choose = settings.task == "auto"
     try:
         rows, containers = read(settings)
@@ -49,6 +56,15 @@ def read_for_task(settings: Settings, read: Callable[[Settings], Reading]) -> Re
         if _is_plain(reading[0]):
             return reading
         raise
+    if may_choose and numbers.are_measurements(rows.classes, len(rows.paths)):
+        rows.doubt(
+            f"The labels in {rows.label_file or rows.base} are {len(rows.classes):,} different numbers, such as "
+            f"{max(rows.classes, key=len)}. To predict a number, set task=regression. If each is a class, set "
+            "task=single_label.",
+            numbers.as_numbers(),
+            remedy("Take each number for a class.", task="single_label"),
+        )
+        return rows, containers
     if rows.labels_from:
         return rows, containers
     for sign, is_strong, is_common in filter(None, (_lists_in(rows), _repeats_in(rows))):
@@ -77,6 +93,17 @@ def _as_sets(settings: Settings, read: Callable[[Settings], Reading]) -> Reading
             f"No image in {sets.label_file or sets.base} has any label. Label some, or check label_column."
         )
     return sets, containers
+
+
+def _as_numbers(settings: Settings, read: Callable[[Settings], Reading]) -> Reading:
+    try:
+        rows, containers = read(settings.model_copy(update={"class_names": "none"}))
+    except TooManyClasses as refusal:
+        raise numbers.too_many_numbers(refusal.location) from None
+    rows.task = task_named(settings.task)
+    rows.applied.discard("class_names")
+    numbers.name_numbers(rows)
+    return rows, containers
 
 
 def _is_plain(rows: Rows) -> bool:

@@ -45,7 +45,7 @@ class LabelErrors(Protocol):
         """The images whose label is probably wrong, the likeliest first."""
 
     def suggested(self, suspect: int) -> list[int]:
-        """The class ids that a suspect image should have."""
+        """The class ids that a suspect image should have, or its stored label if labels are numbers."""
 
     def reason(self, suspect: int, classes: list[str]) -> str: ...
 

@@ -16,6 +16,7 @@ from trainer.tasks.label_sets import LabelSets, Targets
 from trainer.tasks.metrics import Metrics
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
 from trainer.tasks.multi_label.task import MultiLabel
+from trainer.tasks.regression.task import Regression
 from trainer.tasks.scores import CacheEntry, Decoding, Metric, Scores
 from trainer.tasks.single_label.task import SingleLabel
 
@@ -31,6 +32,7 @@ class Task(Protocol):
     name: str
     metric: Metric  # it chooses the best epoch, and the gate tests it
     lists_labels: bool  # whether a prediction has a list of `labels` beside its likeliest one
+    is_numeric: bool  # whether a label name is a number, as `label_numbers` spells it
 
     # Targets
 
@@ -88,7 +90,11 @@ class Task(Protocol):
         """Finds the labels that the other images contradict."""
 
 
-TASKS: dict[str, Task] = {"single_label": SingleLabel(), "multi_label": MultiLabel()}
+TASKS: dict[str, Task] = {
+    "single_label": SingleLabel(),
+    "multi_label": MultiLabel(),
+    "regression": Regression(),
+}
 AnyMetrics = MultiLabelMetrics | Metrics  # what a stored record's metrics may be
 
 

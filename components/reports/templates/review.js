@@ -19,6 +19,14 @@ const oneLabel = {
   switches: () => [],
 };
 
+const oneNumber = {
+  ...oneLabel,
+  prompt: "Another number",
+  advice: "Write a number, such as 2 or -0.5.",
+  typed: (text) => (/^[+-]?(\d+[.,]?\d*|[.,]\d+)$/.test(text.trim()) ? String(Number(text.replace(",", "."))) : undefined),
+  completions: () => (review.classes.length > MOST_COMPLETIONS ? [] : review.classes),
+};
+
 function severalLabels({ separator, none, order }) {
   const labelsIn = (name) => (name === none ? [] : name.split(separator));
   const nameOf = (labels) => order.filter((label) => labels.includes(label)).join(separator) || none;
@@ -47,7 +55,7 @@ function severalLabels({ separator, none, order }) {
   };
 }
 
-const task = review.sets ? severalLabels(review.sets) : oneLabel;
+const task = review.sets ? severalLabels(review.sets) : review.numeric ? oneNumber : oneLabel;
 
 function stored() {
   try {

@@ -40,6 +40,7 @@ class MultiLabel:
     name = "multi_label"
     metric = MEAN_AVERAGE_PRECISION
     lists_labels = True
+    is_numeric = False
 
     def labels_in(self, name: str) -> list[str]:
         return [] if name == NO_LABEL else name.split(SEPARATOR)

@@ -42,6 +42,7 @@ class SingleLabel:
     name = "single_label"
     metric = ACCURACY
     lists_labels = False
+    is_numeric = False
 
     def labels_in(self, name: str) -> list[str]:
         return [name]
