@@ -15,7 +15,11 @@ from trainer.workspace import Workspace
 def listing_of_sets(data, settings):
     listing = scan(str(data), settings)
     sets = [[] if name == "none" else name.split("+") for name in listing.header.classes]
-    names = {"classes": list(map(MultiLabel().name_of, sets)), "labels": sorted(set().union(*sets))}
+    names = {
+        "classes": list(map(MultiLabel().name_of, sets)),
+        "task": "multi_label",
+        "labels": sorted(set().union(*sets)),
+    }
     return replace(listing, header=listing.header.model_copy(update=names))
 
 
