@@ -9,6 +9,7 @@ import numpy as np
 DIGITS = 7  # as many as a 32-bit float has, which Parquet and TFRecords would pad with noise
 LARGEST = 1e15
 MOST_GRADES = 20  # so few distinct numbers are grades, each of which is worth a look of its own
+RANGES = 10
 _NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]*)?|[.,][0-9]+)([eE][+-]?[0-9]+)?")
 
 
@@ -28,3 +29,12 @@ def number_name(number: float) -> str:
 
 def numbers_of(names: Sequence[str]) -> np.ndarray:
     return np.array(names, float)
+
+
+def ranges_of(numbers: np.ndarray, repeats: np.ndarray | None = None) -> np.ndarray:
+    """Each number's range: its grade, or among many distinct ones its tenth of the images."""
+    distinct, places = np.unique(numbers, return_inverse=True)
+    if len(distinct) <= MOST_GRADES:
+        return places
+    counts = np.bincount(places, repeats)
+    return (RANGES * (np.cumsum(counts) - counts / 2) / counts.sum()).astype(np.int64)[places]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trainer.tasks.decision import Estimates, Scale
-from trainer.tasks.label_numbers import MOST_GRADES, numbers_of
+from trainer.tasks.label_numbers import LARGEST, MOST_GRADES, numbers_of
 from trainer.tasks.label_sets import Targets
 from trainer.tasks.metric import Metric
 from trainer.tasks.regression.formulas import measured
@@ -20,6 +20,7 @@ COVERAGE = 0.9
 # In steps between two grades: the cuts that are tried around the middle, and the blur that steadies their choice.
 OFFSETS, BLUR = np.linspace(-1, 1, 101), 0.1
 PULL = 2.0  # the mistakes that a cut must save to lie a whole step from the middle
+UNSCALED = Scale(centre=0, spread=1, least=-LARGEST, most=LARGEST)
 
 
 def scale_of(train: Targets) -> Scale:

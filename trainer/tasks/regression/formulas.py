@@ -5,10 +5,10 @@ import numpy as np
 from trainer.tasks.metric import Metric
 from trainer.tasks.resampling import Resamples, ratio
 
-MEAN_ERROR = Metric("mean error", higher_is_better=False, is_share=False)
-RMSE = Metric("RMSE", higher_is_better=False, is_share=False)
-RANK_CORRELATION = Metric("rank correlation", is_share=False)
-KAPPA, ROUNDED_ACCURACY = Metric("weighted kappa", is_share=False), Metric("rounded accuracy")
+MEAN_ERROR = Metric("mean error", higher_is_better=False, is_share=False, of_class="")
+RMSE = MEAN_ERROR._replace(name="RMSE")
+RANK_CORRELATION = Metric("rank correlation", is_share=False, of_class="")
+KAPPA, ROUNDED_ACCURACY = RANK_CORRELATION._replace(name="weighted kappa"), Metric("rounded accuracy", of_class="")
 OF_WHOLE_NUMBERS = (KAPPA, ROUNDED_ACCURACY)
 METRICS = (MEAN_ERROR, RMSE, RANK_CORRELATION, *OF_WHOLE_NUMBERS)
 
