@@ -14,9 +14,10 @@ import numpy as np
 
 from components.evaluation import gate
 from tests.support.image_sets import picture, prepared
+from tests.support.scoring import judged
 from trainer.data.dataset import Dataset
 from trainer.settings import Settings
-from trainer.tasks.scores import Decoding
+from trainer.tasks.decision import Decoding
 
 BATCH = 128
 
@@ -31,7 +32,7 @@ def prepare(folder: Path, images: int, labels: int) -> str:
 def evaluate(location: str) -> str:
     dataset = Dataset.open(location)
     classes, truth = dataset.classes, dataset.labels("test")
-    model = Decoding(classes, [], 1.0, dataset.task.default_thresholds(len(classes)))
+    model = Decoding(classes, [], dataset.task.default_decision(len(classes)))
 
     def logits(signal: int):
         random = np.random.default_rng(signal)
@@ -39,9 +40,12 @@ def evaluate(location: str) -> str:
             marks = truth.take(rows).marks(len(classes))
             yield random.standard_normal(marks.shape, np.float32) + signal * marks - 4
 
-    better, worse = (dataset.task.scores(logits(signal), model, dataset.targets("test")) for signal in (5, 4))
-    verdict = gate.decide(better, worse, np.zeros(len(truth), bool), Settings())
-    return f"mean average precision {better.metrics().value:.3f}, passed: {verdict.passed}"
+    better, worse = (
+        dataset.task.scores(logits(signal), model, dataset.targets("test"), dataset.task.metric)
+        for signal in (5, 4)
+    )
+    verdict = gate.decide(judged(better), worse, np.zeros(len(truth), bool), Settings())
+    return f"mean average precision {better.standing.value:.3f}, passed: {verdict.passed}"
 
 
 def measured(work, *arguments) -> tuple[str, str]:

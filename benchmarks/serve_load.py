@@ -68,6 +68,7 @@ def untrained_model(scratch: Path, architecture: str, photos: list[bytes]) -> st
     calibration = calibrating.calibrate(
         Outputs(model, Originals(dataset), Workspace(str(scratch))),
         Sample.of(dataset, "validation", with_copy_in_train(dataset)),
+        costs=None,
     )
     calibrating.set_threshold(model.location, calibration, 0.95)
     assert not exporting.ensure_export(model, dataset)

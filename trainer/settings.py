@@ -25,7 +25,7 @@ MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 SPLIT_LISTS = ("train_list", "validation_list", "test_list")
 _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
-    *("label_column", "unlabelled"),
+    *("label_column", "unlabelled", "costs", "slices"),
     *("label_pattern", "group_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _OF_READING = ("encoding", "blank_labels", "minus_one", "similar_classes")
@@ -175,6 +175,21 @@ class Settings(BaseModel):
     unlabelled: str = _setting(
         "training", "none", "A folder of images without labels, which the best model labels for a small one."
     )
+    metric: str = _setting(
+        "training",
+        "auto",
+        "What chooses the epoch and the model, and what the gate tests, such as balanced_accuracy, macro_f1, auroc, "
+        "average_precision or recall_at_precision:0.9. auto: cost if there are costs, else the task's usual one.",
+        pattern=r"^\w+(:(0?\.\d*[1-9]\d*|1(\.0*)?))?$",
+    )
+    positive_class: str = _setting(
+        "training",
+        "auto",
+        "The class that auroc, average_precision and recall_at_precision look for. auto: the rarer of two, else all.",
+    )
+    costs: str = _setting(
+        "training", "none", "A table of label,predicted,cost. A mistake that it does not list costs 1."
+    )
     pretrained: bool = _setting("training", True, "Start from the timm model's published weights.")
     initial_weights: str = _setting(
         "training", "none", "A safetensors or state-dict file to start from, in place of published weights."
@@ -266,7 +281,7 @@ class Settings(BaseModel):
     max_class_drop: float = _setting(
         "gate",
         0.05,
-        "How far any one class's recall may fall against the champion; 0 to 1 (no class checks).",
+        "How far any one class's recall, or a slice, may fall against the champion; 0 to 1 (no such checks).",
         ge=0,
         le=1,
     )
@@ -281,6 +296,12 @@ class Settings(BaseModel):
         "accuracy of both. 0: never.",
     )
 
+    slices: str = _setting(
+        "gate",
+        "none",
+        "Columns of the label table, or folder, size or brightness, with commas between them. Each value is scored, "
+        "and may not clearly fall by more than max_class_drop.",
+    )
     target_precision: float = _setting(
         "gate",
         0.95,
@@ -381,7 +402,9 @@ class Settings(BaseModel):
     def _accept_any_letter_case(cls, values: Any) -> Any:
         tidied = dict(values)
         for name, value in values.items():
-            if name in ("retire_classes", "exclude", "candidates") and isinstance(value, list | tuple):
+            if name in ("retire_classes", "exclude", "candidates", "slices") and isinstance(
+                value, list | tuple
+            ):
                 tidied[name] = format_names(map(str, value))
             if not isinstance(value, str):
                 continue
@@ -394,6 +417,8 @@ class Settings(BaseModel):
                 tidied[name] = word
             elif name == "freeze" and word in ("true", "backbone", "false", "none"):
                 tidied[name] = float(word in ("true", "backbone"))
+            elif name == "metric":
+                tidied[name] = re.sub(r"[\s-]+", "_", word)
             elif name in ("strategy", "augment", "task"):
                 tidied[name] = word.replace("-", "_")
         return tidied
@@ -455,7 +480,9 @@ class Settings(BaseModel):
 
     def of_groups(self, *groups: Group) -> dict[str, Any]:
         """The values that go into a key. Those left out count through the images' fingerprints or conversion."""
-        values = self.model_dump(exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled"})
+        values = self.model_dump(
+            exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled", "costs"}
+        )
         return {name: value for name, value in values.items() if group_of(name) in groups}
 
 

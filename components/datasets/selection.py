@@ -21,8 +21,7 @@ from components.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, l
 from trainer.errors import InputError, remedy
 from trainer.settings import Settings, digest
 from trainer.storage import columns
-from trainer.tasks.label_sets import LabelSets
-from trainer.tasks.label_sets import Targets
+from trainer.tasks.label_sets import LabelSets, Targets
 from trainer.tasks.task import sets_named
 
 

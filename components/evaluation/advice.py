@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from trainer.settings import Settings
+from trainer.tasks.metric import ACCURACY, Metric
 from trainer.tasks.metrics import listed
 from trainer.workspace.model_folder import TrainingSummary
 
@@ -12,11 +13,17 @@ FEW_IMAGES = 30
 CURVE_REACH = 0.25
 
 
-def what_to_try(training: TrainingSummary, class_counts: Mapping[str, int]) -> list[str]:
-    return [*_from_epochs(training), *_from_counts(class_counts), *_from_curve(training, class_counts)]
+def what_to_try(
+    training: TrainingSummary, class_counts: Mapping[str, int], metric: Metric = ACCURACY
+) -> list[str]:
+    return [
+        *_from_epochs(training, metric),
+        *_from_counts(class_counts),
+        *_from_curve(training, class_counts, metric),
+    ]
 
 
-def _from_epochs(training: TrainingSummary) -> Iterator[str]:
+def _from_epochs(training: TrainingSummary, metric: Metric) -> Iterator[str]:
     epochs = [
         epoch for epoch in training.epochs if epoch.validation_accuracy is not None and epoch.validation_loss
     ]
@@ -24,7 +31,7 @@ def _from_epochs(training: TrainingSummary) -> Iterator[str]:
         return
     last, earlier = epochs[-1], epochs[-max(2, len(epochs) // 3 + 1)]
     lowest = min(epochs, key=lambda epoch: epoch.validation_loss or 0.0)
-    gain = (last.validation_accuracy or 0.0) - (earlier.validation_accuracy or 0.0)
+    gain = metric.gain(last.validation_accuracy or 0.0, earlier.validation_accuracy or 0.0)
     if (last.validation_loss or 0.0) > LOSS_RISE * (
         lowest.validation_loss or 0.0
     ) and last.loss < lowest.loss:
@@ -32,12 +39,15 @@ def _from_epochs(training: TrainingSummary) -> Iterator[str]:
             f"It overfits: after epoch {lowest.epoch} the validation loss rose from {lowest.validation_loss:.3f} to "
             f"{last.validation_loss:.3f} while the training loss fell. Add images, or try freeze=0.5 or mixup=0.2."
         )
-    elif lowest is last and gain >= NOTICEABLE:
+    elif lowest is last and gain >= NOTICEABLE * metric.scale:
         # model=auto may have given it only a part of the default number.
         more = 2 * max(last.epoch, Settings().epochs if training.candidates else 0)
+        change = (
+            f"{'rose' if metric.higher_is_better else 'fell'} {metric.difference(gain, 1)[1:]}{metric.unit}"
+        )
         yield (
-            f"It was still improving: its validation score rose {100 * gain:.1f} points from epoch {earlier.epoch} "
-            f"to the last. Try epochs={more}."
+            f"It was still improving: its validation score {change} from epoch {earlier.epoch} to the last. "
+            f"Try epochs={more}."
         )
 
 
@@ -48,18 +58,18 @@ def _from_counts(class_counts: Mapping[str, int]) -> Iterator[str]:
         yield f"Add images of {listed(few)}: fewer than {FEW_IMAGES} are too few to learn a class well, or to test it."
 
 
-def _from_curve(training: TrainingSummary, class_counts: Mapping[str, int]) -> Iterator[str]:
+def _from_curve(training: TrainingSummary, class_counts: Mapping[str, int], metric: Metric) -> Iterator[str]:
     """A curve that ends far short of the dataset's size says nothing of still more images."""
     curve = training.learning_curve
     if len(curve) < 2 or curve[-1].images < CURVE_REACH * sum(class_counts.values()):
         return
     half, whole = training.learning_curve[-2:]
-    gain = whole.accuracy - half.accuracy
+    gain = metric.gain(whole.accuracy, half.accuracy)
     figures = (
-        f"the linear head went from {half.accuracy:.1%} on {half.images:,} images "
-        f"to {whole.accuracy:.1%} on {whole.images:,}"
+        f"the linear head went from {metric.text(half.accuracy, 1)} on {half.images:,} images "
+        f"to {metric.text(whole.accuracy, 1)} on {whole.images:,}"
     )
-    if gain >= NOTICEABLE:
+    if gain >= NOTICEABLE * metric.scale:
         yield f"More labelled images should help: {figures}."
     else:
         yield f"More images of the same kind will help little: {figures}. Look for wrong labels, and add hard cases."

@@ -9,14 +9,17 @@ from trainer.data.groups import Sample
 from trainer.prediction.calibration import THRESHOLD, Calibration, Header, Threshold
 from trainer.prediction.confidence import calibration_error, fewest_to_promise, threshold_for
 from trainer.prediction.out_of_distribution import OutOfDistribution
+from trainer.tasks.costs import CostTable
+from trainer.tasks.label_sets import Targets
 from trainer.tasks.scores import Scores
+from trainer.tasks.task import sets_named
 
 MOST_IMAGES, MOST_SCORES = 5000, 1 << 23  # of validation
 LOWER_TARGETS = (0.99, 0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)  # to offer when one cannot be promised
 TRAINING_IMAGES, FEWEST_OF_A_CLASS, MOST_CLASSES = 300, 5, 2000
 
 
-def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
+def calibrate(outputs: Outputs, sample: Sample, costs: CostTable | None) -> Calibration | None:
     """The model's calibration, which is fitted and stored if it has none yet.
 
     Returns None for a model of format version 1, which keeps its raw scores, and when there is nothing to fit on.
@@ -31,28 +34,26 @@ def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
     count = min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes)
     logits, features = outputs.of_first(count, "validation", "Calibrating")
     kept = sample.rows[~sample.repeats & (sample.rows < count)]
-    logits, features, labels = logits[kept], features[kept], dataset.labels("validation").take(kept)
+    logits, features, labels = logits[kept], features[kept], dataset.index("validation")["label"][kept]
     groups = dataset.task.strata(dataset.targets("train"))
     rows = _some_of_each(groups, dataset.index("train")["shard"])
     known = outputs.features_in_training(rows, "Sampling the training images")
     if not len(kept) or not all(np.isfinite(values).all() for values in (logits, features, known)):
         return None
-    ids = {name: id_ for id_, name in enumerate(config.classes)}
-    truth, task = labels.renumbered(np.array([ids.get(name, -1) for name in dataset.classes])), dataset.task
-    temperature, thresholds = task.fit(logits, truth, config.untrained_classes)
-    predicted, confidence = task.decide(
-        task.probabilities(logits, config.untrained_classes, temperature), thresholds
-    )
+    task, names = dataset.task, dataset.label_names
+    truth = Targets(config.classes, sets_named(task, names, config.classes), labels, names)
+    decision = task.fit(logits, truth, config.untrained_classes, costs)
+    probabilities = task.probabilities(logits, config.untrained_classes, decision.temperature)
+    predicted, confidence = task.decide(probabilities, decision)
     Calibration(
         Header(
-            temperature=temperature,
-            thresholds=thresholds,
+            **decision.decision_fields,
             dataset=dataset.location,
             on_originals=not outputs.originals.uses_stored and 2 * len(outputs.originals.stand_ins) < count,
         ),
         OutOfDistribution.fit(known, groups[rows], features),
         confidence,
-        predicted.equals(truth),
+        predicted.equals(truth.labels),
         predicted.counts(config.num_classes) / len(predicted),
     ).save_once(model.location)
     return Calibration.of(model.location)

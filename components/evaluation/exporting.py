@@ -20,7 +20,7 @@ from trainer.export import onnx_folder, ownership
 from trainer.export.footprint import Footprint, measure
 from trainer.export.onnx_folder import INT8_AGREEMENT, INT8_LOSS
 from trainer.host import machine, progress
-from trainer.prediction.calibration import Calibration, Threshold, temperature_of
+from trainer.prediction.calibration import Calibration, Threshold, decision_of, temperature_of
 from trainer.tasks.label_sets import LabelSets
 from trainer.tasks.task import sets_named
 from trainer.workspace import Workspace
@@ -231,20 +231,16 @@ def _compared(
     from trainer.export.runtime import Runtime
 
     size = classifier.config.preprocessing.image_size
-    runtime, thresholds, answers, gaps = Runtime(graph, size), _thresholds(classifier), [], []
+    runtime, answers, gaps = Runtime(graph, size), [], []
+    decision = decision_of(classifier.config, classifier.calibration)
     for squares, expected in batches:
         both = expected, _one_and_the_rest(runtime, squares)
-        answers.append([classifier.task.decide(probabilities, thresholds)[0] for probabilities in both])
+        answers.append([classifier.task.decide(probabilities, decision)[0] for probabilities in both])
         gaps.append(np.abs(both[0] - both[1]).max())
     theirs, ours = map(LabelSets.joined, zip(*answers, strict=True))
     truth = theirs if truth is None else truth
     lost = int(theirs.equals(truth).sum() - ours.equals(truth).sum()) / len(truth)
     return _Check(float(theirs.equals(ours).mean()), float(np.max(gaps)), lost, len(truth))
-
-
-def _thresholds(classifier: "Classifier") -> list[float]:
-    usual = classifier.task.default_thresholds(classifier.config.num_classes)
-    return classifier.calibration.header.thresholds if classifier.calibration else usual
 
 
 def _one_and_the_rest(runtime: "Runtime", squares: np.ndarray) -> np.ndarray:
@@ -302,8 +298,7 @@ def _store(
     description = onnx_folder.Description(
         classes=classifier.config.classes,
         preprocessing=classifier.config.preprocessing,
-        temperature=classifier.temperature,
-        thresholds=_thresholds(classifier),
+        **decision_of(classifier.config, classifier.calibration).decision_fields,
         unsure_below=_unsure_below(classifier.folder.location),
         weights_sha256=classifier.folder.weights_sha256,
         onnx_sha256=hashlib.sha256(graph).hexdigest(),

@@ -9,9 +9,11 @@ import numpy as np
 from components.records.gate_result import BY_HAND, Check, GateResult, describe_shrinking
 from trainer.export.footprint import Footprint
 from trainer.settings import Settings
+from trainer.tasks.judged import Judged
 from trainer.tasks.lost_classes import never_learnt
+from trainer.tasks.metric import ACCURACY, COST, MEAN_AVERAGE_PRECISION, Metric
 from trainer.tasks.metrics import listed, shortened
-from trainer.tasks.scores import Baseline, Comparison, Metric, Scores, Standing
+from trainer.tasks.scores import Baseline, Comparison, Scores, Standing
 from trainer.tasks.statistics import smallest_clear_lead
 from trainer.typed_text import format_names
 
@@ -59,7 +61,7 @@ class Misfit(NamedTuple):
 
 
 def decide(
-    model: Scores,
+    model: Judged,
     champion: Scores | None,
     seen: np.ndarray,
     settings: Settings,
@@ -74,14 +76,17 @@ def decide(
     if standing.unanswered or not standing.images:
         return verdict
     verdict.checks.append(_baseline(standing, model.baseline(settings.confidence), is_first=champion is None))
+    if model.metric.costs and model.metric.name != COST.name:
+        spent = Judged(model.scores, COST._replace(costs=model.metric.costs), model.groups)
+        verdict.checks.append(_baseline(spent.standing, spent.baseline(settings.confidence), is_first=True))
     if champion is None:
         verdict.checks.append(Check(passed=True, reason="There is no champion to beat."))
         return verdict
 
     past, metric = past or Past(), standing.metric
-    lacking = champion.known - model.known
-    retired = frozenset(name for name in (*lacking, *past.shrunk) if settings.retires(name))
-    verdict.checks += _classes_kept(lacking - retired, (past.shrunk.keys() & model.known) - retired, past)
+    known, retired = model.scores.known, retired_classes(model, champion, past, settings)
+    lacking = champion.known - known
+    verdict.checks += _classes_kept(lacking - retired, (past.shrunk.keys() & known) - retired, past)
     verdict.checks += _classes_tested(standing, lacking | past.shrunk.keys(), past)
     comparison = model.compare(champion, seen, retired, settings)
     if comparison.count < FEWEST_COMPARED:
@@ -98,16 +103,22 @@ def decide(
         doubt = _against_a_win(metric, comparison, with_best, past.best, settings)
     else:
         doubt = _against_refreshing(standing, comparison, with_best, past, settings)
-    classes = _class_check(metric, comparison, (champion.known & model.known) - retired, settings)
+    classes = _class_check(metric, comparison, (champion.known & known) - retired, settings)
     if past.best and classes.passed:
         classes = _sliding(metric, comparison, with_best, past.best.version, settings) or classes
+    if metric.name == COST.name:  # the table says what a fall is worth
+        classes = _unless_lost(classes, comparison)
     verdict.checks += [_overall(metric, comparison, retired, doubt, settings), classes]
     verdict.comparison = comparison
     verdict.is_best = _is_ahead(with_best, BEYOND_LUCK) or bool(retired)
     return verdict
 
 
-def judge_alone(model: Scores, settings: Settings, is_first: bool = False) -> GateResult:
+def retired_classes(model: Judged, champion: Scores, past: Past, settings: Settings) -> frozenset[str]:
+    return frozenset(filter(settings.retires, (*(champion.known - model.scores.known), *past.shrunk)))
+
+
+def judge_alone(model: Judged, settings: Settings, is_first: bool = False) -> GateResult:
     """The checks that need no champion."""
     standing = model.standing
     if unanswered := standing.unanswered:
@@ -117,8 +128,14 @@ def judge_alone(model: Scores, settings: Settings, is_first: bool = False) -> Ga
         )
         return GateResult(checks=[Check(passed=False, reason=reason)])
     # A later model is held to what the champion gets right, by the class check.
-    stops = is_first and settings.max_class_drop < 1
-    return GateResult(checks=[_floor(standing, settings.min_accuracy), *_never_right(standing, stops)])
+    # Under a cost table it may be cheapest never to give some answer.
+    stops = is_first and settings.max_class_drop < 1 and not model.metric.costs
+    usual = model.scores.standing
+    if settings.min_accuracy and usual.metric.name != standing.metric.name:
+        floor = _floor(usual, settings.min_accuracy)
+    else:
+        floor = _floor(standing, settings.min_accuracy)
+    return GateResult(checks=[floor, *_never_right(standing, stops)])
 
 
 def small_test_split(count: int, settings: Settings) -> str:
@@ -155,22 +172,28 @@ def _floor(standing: Standing, min_accuracy: float) -> Check:
             f"unknown. Add other images; test_fraction sets the share of new ones that are held out. "
             f"Or promote the model untested with {BY_HAND}.",
         )
-    passed = accuracy >= min_accuracy
+    metric, passed = standing.metric, not min_accuracy or accuracy >= min_accuracy
+    is_held = min_accuracy or metric.name in (ACCURACY.name, MEAN_AVERAGE_PRECISION.name)
+    finding = f", which {'meets' if passed else 'is below'} min_accuracy={min_accuracy:g}" if is_held else ""
     return Check(
         passed=passed,
-        reason=f"{standing.metric.name.capitalize()} is {accuracy:.2%} on {count:,} test images, which "
-        f"{'meets' if passed else 'is below'} min_accuracy={min_accuracy:g}. "
-        f"Its 95% interval is {low:.1%} to {high:.1%}.",
+        reason=f"{metric.heading} is {metric.text(accuracy)} on {count:,} test images{finding}. "
+        f"Its 95% interval is {metric.text(low, 1)} to {metric.text(high, 1)}.",
     )
 
 
 def _baseline(standing: Standing, baseline: Baseline, is_first: bool) -> Check:
+    metric = standing.metric
     figures = (
-        f"{standing.metric.prefix}{standing.value:.2%} against {baseline.value:.2%} on "
+        f"{metric.prefix}{metric.text(standing.value)} against {metric.text(baseline.value)} on "
         f"{standing.images:,} test images."
     )
-    if baseline.beaten:
+    if baseline.beaten and baseline.is_lead_tested:
         return Check(passed=True, reason=f"Clearly better than {baseline.answer}: {figures}")
+    if baseline.beaten:
+        return Check(
+            passed=True, reason=f"Better than {baseline.answer}, and clearly not by guessing: {figures}"
+        )
     # A champion that finds a rare defect may never lead in accuracy, and new data must still reach it.
     if baseline.finds_rare and not is_first:
         reason = f"It clearly finds the rarer classes, unlike {baseline.answer}: {figures}"
@@ -181,7 +204,7 @@ def _baseline(standing: Standing, baseline: Baseline, is_first: bool) -> Check:
             f"{baseline.answer}: {figures} Add test images of the rarer classes. Or, if the report's recall and "
             f"precision are good enough, promote it with {BY_HAND}; later models are then compared with it."
         )
-    elif standing.metric.gain(standing.value, baseline.value) > 0 or standing.value == 1:
+    elif metric.gain(standing.value, baseline.value) > 0 or metric.merit(standing.value) == 1:
         finding = (
             f"The model is not clearly better than {baseline.answer}: {figures} Add test images, above all of "
             f"the rarer classes, or promote it with {BY_HAND}."
@@ -279,17 +302,21 @@ def _in_place_of(
 ) -> Iterator[Check]:
     """A model that fits need not match a champion that does not. Only the loss of a whole class stops it."""
     gain = _gain(metric, comparison)
-    cost = f"{-100 * gain:.2f} points" if gain < 0 else "nothing"
+    cost = f"{metric.difference(-gain)[1:]}{metric.unit}" if gain < 0 else "nothing"
     yield Check(
         passed=True,
         reason=f"The champion does not fit: {misfit.fault}. This model has {misfit.replacement.brief}, and "
         f"changing to it costs {cost}: {_figures(metric, comparison, settings.confidence)}",
     )
-    classes = _class_check(metric, comparison, frozenset(), settings)
-    if any(change.lost for change in comparison.per_class):
-        yield classes
-    elif not classes.passed:
-        yield Check(passed=True, warning=True, reason=classes.reason.removesuffix(f" {AFTER_A_FALL}"))
+    if not (classes := _class_check(metric, comparison, frozenset(), settings)).passed:
+        yield _unless_lost(classes, comparison)
+
+
+def _unless_lost(classes: Check, comparison: Comparison) -> Check:
+    """Makes a failed class check a warning, unless a whole class is lost."""
+    if classes.passed or any(change.lost for change in comparison.per_class):
+        return classes
+    return Check(passed=True, warning=True, reason=classes.reason.removesuffix(f" {AFTER_A_FALL}"))
 
 
 def _against_a_win(
@@ -313,7 +340,7 @@ def _against_refreshing(
     learnt = standing.tested - standing.never_right.keys()
     if unproven := sorted(set(comparison.added) - learnt):
         return f"No test image shows that it has learnt {listed(unproven)}. Add images of a new class, or remove it."
-    if margin != "auto" and comparison.lower <= -margin:
+    if margin != "auto" and comparison.lower <= -margin * standing.metric.scale:
         return f"It may be more than refresh_margin={margin:g} behind."
     return _against_best(standing.metric, with_best, past.best, settings) if past.best else ""
 
@@ -327,14 +354,14 @@ def _against_best(metric: Metric, with_best: Comparison, best: Best, settings: S
         if _is_ahead(with_best, needed) or _is_harmless(metric, with_best, best.promotions):
             return ""
         finding = f"So that small losses do not add up, the gate must be {needed:.0%} sure that it beats"
-    elif with_best.lower > -margin:
+    elif with_best.lower > -margin * metric.scale:
         return ""
     else:
         finding = f"It may be more than refresh_margin={margin:g} behind"
     return (
-        f"{finding} version {best.version}, the best so far: {with_best.accuracy:.2%} against "
-        f"{with_best.champion_accuracy:.2%} on {with_best.count:,} images. Add test images, or promote the model "
-        f"with {BY_HAND}."
+        f"{finding} version {best.version}, the best so far: {metric.text(with_best.accuracy)} against "
+        f"{metric.text(with_best.champion_accuracy)} on {with_best.count:,} images. Add test images, or "
+        f"promote the model with {BY_HAND}."
     )
 
 
@@ -343,9 +370,9 @@ def _is_harmless(metric: Metric, comparison: Comparison, promotions: int) -> boo
     if _gain(metric, comparison) < 0:
         return False
     # On few images a worse model is often perfect too, so that counts only a few times.
-    is_perfect = comparison.accuracy == 1 and promotions <= MOST_PERFECT
+    is_perfect = metric.merit(comparison.accuracy) == 1 and promotions <= MOST_PERFECT
     loses_none = not comparison.losses and (comparison.count >= FEWEST_LOSSLESS or is_perfect)
-    return loses_none or comparison.lower > -HARMLESS_LOSS
+    return loses_none or comparison.lower > -HARMLESS_LOSS * metric.scale
 
 
 def _gain(metric: Metric, comparison: Comparison) -> float:
@@ -358,11 +385,12 @@ def _is_ahead(comparison: Comparison, confidence: float) -> bool:
 
 def _figures(metric: Metric, comparison: Comparison, confidence: float) -> str:
     text = (
-        f"{metric.prefix}{comparison.accuracy:.2%} against the champion's "
-        f"{comparison.champion_accuracy:.2%} on the same "
+        f"{metric.prefix}{metric.text(comparison.accuracy)} against the champion's "
+        f"{metric.text(comparison.champion_accuracy)} on the same "
         f"{comparison.count:,} images ({comparison.wins:,} won, {comparison.losses:,} lost; at "
-        f"confidence={confidence:g} the difference is at least {100 * comparison.lower:+.2f} and at most "
-        f"{100 * comparison.upper:+.2f} points).{_left_out(comparison)}"
+        f"confidence={confidence:g} the {'difference' if metric.higher_is_better else 'gain'} is at least "
+        f"{metric.difference(comparison.lower)} and at most "
+        f"{metric.difference(comparison.upper)}{metric.unit}).{_left_out(comparison)}"
     )
     if comparison.added:
         text += f" It adds {listed(comparison.added)}."

@@ -9,7 +9,8 @@ from components.datasets.state import State
 from components.evaluation import gate, limits
 from components.evaluation.outputs import Outputs
 from components.evaluation.prediction_cache import scores_of
-from components.evaluation.scoring import SPLIT
+from components.evaluation.scoring import SPLIT, decoding_of
+from components.evaluation.slices import Rival
 from components.records.champion import (
     dataset_of,
     has_new_data,
@@ -30,6 +31,8 @@ from trainer.data.sampling import Subset, class_counts, index_column, whole_of
 from trainer.errors import InputError
 from trainer.export.footprint import Footprint
 from trainer.host import progress
+from trainer.tasks.judged import Judged
+from trainer.tasks.metric import Metric
 from trainer.tasks.scores import Scores
 from trainer.workspace.model_folder import VALIDATED_ON, ModelFolder, damage
 
@@ -37,6 +40,7 @@ from trainer.workspace.model_folder import VALIDATED_ON, ModelFolder, damage
 class Judgement(NamedTuple):
     verdict: GateResult
     best_version: int | None = None  # the version that stays the best so far if this model is promoted
+    rival: Rival | None = None  # where the two were compared
 
 
 class Exposure:
@@ -90,7 +94,7 @@ def judge(
     champion: Version | None,
     folder: ModelFolder,
     originals: Originals,
-    scores: Scores,
+    scores: Judged,
     sample: Sample,
     is_given: bool = False,
     footprint: Footprint | None = None,
@@ -124,18 +128,25 @@ def judge(
     misfit = limits.replaceable(champion, footprint, plan.settings)
     past = gate.Past(
         shrunk_since(champion, class_counts(dataset)),
-        knows_data and has_new_data(champion, dataset),
-        None if misfit else _best(plan, registry, champion, originals, exposure, seen),
+        knows_data and (has_new_data(champion, dataset) or _has_other_costs(rival, folder)),
+        None if misfit else _best(plan, registry, champion, originals, exposure, seen, scores.metric),
         tested_counts(champion),
     )
-    rival_scores = _score_version(plan, champion, originals, sample)
-    verdict = gate.decide(
-        scores, rival_scores, seen | exposure.of(rival, champion), plan.settings, past, misfit
-    )
+    rival_scores = _score_version(plan, champion, originals, sample, scores.metric)
+    seen = seen | exposure.of(rival, champion)
+    verdict = gate.decide(scores, rival_scores, seen, plan.settings, past, misfit)
     if bar := rollback_block_reason(registry, folder, plan.settings):
         verdict.checks.insert(0, Check(passed=False, reason=bar))
     best_version = past.best.version if past.best else champion.version
-    return Judgement(verdict, None if verdict.is_best else best_version)
+    retired = gate.retired_classes(scores, rival_scores, past, plan.settings)
+    compared = Rival(rival_scores, seen, retired) if verdict.comparison and not misfit else None
+    return Judgement(verdict, None if verdict.is_best else best_version, compared)
+
+
+def _has_other_costs(champion: ModelFolder, model: ModelFolder) -> bool:
+    """A new cost table is news, as new images are: the champion decides by what no longer holds."""
+    theirs, ours = (decoding_of(folder).decision for folder in (champion, model))
+    return bool(ours.label_weights) and (ours.costs != theirs.costs or not theirs.label_weights)
 
 
 def _best(
@@ -145,6 +156,7 @@ def _best(
     originals: Originals,
     exposure: Exposure,
     seen: np.ndarray,
+    metric: Metric,
 ) -> gate.Best | None:
     number = champion.lineage.best_version if champion.lineage else None
     if number is None:
@@ -155,13 +167,17 @@ def _best(
             return None
         seen = seen | exposure.of(ModelFolder.open(best.model), best)
         promotions = promotions_since(registry, number, champion)
-        return gate.Best(number, _score_version(plan, best, originals, exposure.sample), seen, promotions)
+        return gate.Best(
+            number, _score_version(plan, best, originals, exposure.sample, metric), seen, promotions
+        )
     except InputError as error:
         progress.warn(f"The champion stands in for version {number} as the best so far. {error}")
         return None
 
 
-def _score_version(plan: RunPlan, version: Version, originals: Originals, sample: Sample) -> Scores:
+def _score_version(
+    plan: RunPlan, version: Version, originals: Originals, sample: Sample, metric: Metric
+) -> Scores:
     outputs = Outputs(ModelFolder.open(version.model), originals, plan.workspace)
     title = f"Evaluating version {version.version}"
-    return scores_of(plan, outputs, SPLIT, title).take(sample.rows)
+    return scores_of(plan, outputs, SPLIT, metric, title).take(sample.rows)

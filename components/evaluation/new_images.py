@@ -86,7 +86,7 @@ def _look(
             probabilities = task.probabilities(
                 logits, outputs.config.untrained_classes, calibration.header.temperature
             )
-            predicted.append(task.decide(probabilities, calibration.header.thresholds)[0].ids)
+            predicted.append(task.decide(probabilities, calibration.header)[0].ids)
             strangeness.append(calibration.detector.strangeness(features))
         start += dataset.count(split)
     strange = np.concatenate(strangeness)

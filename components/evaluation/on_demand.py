@@ -26,6 +26,7 @@ from components.evaluation.topped_up import counted
 from components.platforms.locations import data_location, is_managed
 from components.platforms.vertex.managed_listing import scan_any
 from components.records.sample_sizes import SampleSizes
+from components.sources.cost_table import read_costs
 from components.sources.rows import Reject
 from trainer import storage
 from trainer.data.dataset import Dataset
@@ -36,6 +37,7 @@ from trainer.errors import InputError
 from trainer.host import progress
 from trainer.prediction.predictor import square_of
 from trainer.settings import Settings, group_of
+from trainer.tasks.metric_choice import chosen_metric
 from trainer.tasks.metrics import Metrics
 from trainer.workspace import Workspace
 from trainer.workspace.model_folder import ModelConfig, ModelFolder, Preprocessing
@@ -63,7 +65,7 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
     """Scores the test split of a prepared dataset, and every labelled image of any other source."""
     config, data = ModelFolder.open(model).config(), data_location(data)
     if not is_managed(data) and is_prepared(data):
-        found = _assess_test_split(model, sample_of(Dataset.open(data)), [], [])
+        found = _assess_test_split(model, sample_of(Dataset.open(data)), settings, [], [])
         return found._replace(source=f"Read the test split of the prepared dataset {data}.")
     listing = scan_any(data, settings.model_copy(update={"task": config.task}), roots, scan_for_scoring)
     _refuse_other_classes(config, list(listing.class_counts()))
@@ -74,7 +76,7 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
     with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
         render = functools.partial(_square_without_loss, rules)
         dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers, render)
-        found = _assess_test_split(model, dataset, rejected, listing.warnings, are_squares=True)
+        found = _assess_test_split(model, dataset, settings, rejected, listing.warnings, are_squares=True)
         return found._replace(source=listing.source)
 
 
@@ -86,13 +88,22 @@ def _square_without_loss(rules: Preprocessing, data: bytes) -> StoredImage:
 
 
 def warn_of_unused(names: Iterable[str]) -> None:
-    known = [name for name in names if name in Settings.model_fields and name != "model_name"]
+    known = [
+        name
+        for name in names
+        if name in Settings.model_fields and name not in ("model_name", "metric", "positive_class", "costs")
+    ]
     if unused := [name for name in known if group_of(name) != "data" or name in NOT_ABOUT_READING]:
         progress.warn(f"evaluate ignores {', '.join(unused)}: it treats images as the model was trained.")
 
 
 def _assess_test_split(
-    model: str, dataset: Dataset, rejected: list[Reject], said: list[str], are_squares: bool = False
+    model: str,
+    dataset: Dataset,
+    settings: Settings,
+    rejected: list[Reject],
+    said: list[str],
+    are_squares: bool = False,
 ) -> Assessment:
     if not dataset.count("test"):
         raise InputError(f"{dataset.location} has no test images. Add images and prepare the data again.")
@@ -102,6 +113,10 @@ def _assess_test_split(
         raise InputError(
             f"The model has task={config.task}, and {dataset.location} has not. Pass the data's source."
         )
+    chosen_metric(dataset.task, settings, dataset.classes)
+    metric = dataset.metric(
+        settings, read_costs(settings, list(dict.fromkeys([*dataset.classes, *config.classes])))
+    )
     # Only now, so that whatever can be refused does not wait for torch.
     from trainer.prediction.classifier import Classifier
 
@@ -118,9 +133,8 @@ def _assess_test_split(
     else:
         batches = batches_for(classifier, dataset, SPLIT, rows, are_squares)
     logits = logits_of(classifier, batches, len(rows), "Evaluating")
-    scores = dataset.task.scores(logits, decoding_of(classifier.folder, dataset.task), dataset.targets(SPLIT))
-    scores = counted(scores, dataset, sample)
-    metrics, warnings = scores.metrics(), [*said, *originals.warnings]
+    scores = dataset.task.scores(logits, decoding_of(classifier.folder), dataset.targets(SPLIT), metric)
+    metrics, warnings = counted(scores, dataset, sample, metric).metrics(), [*said, *originals.warnings]
     if rejected:
         first = rejected[0]
         warnings.append(f"{len(rejected):,} file(s) were not scored, such as {first.path}: {first.reason}.")

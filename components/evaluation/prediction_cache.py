@@ -9,7 +9,9 @@ from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.data.sampling import Subset
 from trainer.settings import digest
-from trainer.tasks.scores import CacheEntry, Scores
+from trainer.tasks.logit_cache import CacheEntry
+from trainer.tasks.metric import Metric
+from trainer.tasks.scores import Scores
 from trainer.workspace import Workspace
 from trainer.workspace.model_folder import ModelFolder
 
@@ -30,7 +32,9 @@ def stamp_of(plan: RunPlan, model: ModelFolder) -> str:
     return digest(model.completion.sha256, *code, plan.settings.precision)
 
 
-def scores_of(plan: RunPlan, outputs: Outputs, split: str, title: str = "Evaluating") -> Scores:
+def scores_of(
+    plan: RunPlan, outputs: Outputs, split: str, metric: Metric, title: str = "Evaluating"
+) -> Scores:
     """A model's scores on a split. The network runs only if the cache lacks them."""
     model, dataset = outputs.model, outputs.dataset
     made_by = stamp_of(plan, model)
@@ -43,5 +47,5 @@ def scores_of(plan: RunPlan, outputs: Outputs, split: str, title: str = "Evaluat
         lambda: not outputs.originals.stand_ins,
     )
     return dataset.task.cached_scores(
-        outputs.logits(split, title), decoding_of(model, dataset.task), dataset.targets(split), cache
+        outputs.logits(split, title), decoding_of(model), dataset.targets(split), metric, cache
     )

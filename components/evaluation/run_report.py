@@ -13,14 +13,14 @@ from components.parameters import ZERO_IS_UNSET
 from components.records.run_plan import RunPlan
 from components.records.run_record import Evaluation
 from components.reports import html
-from components.reports.charts import BOTTOM, LEFT, RIGHT, by_epoch, calibration_charts, of_shares
+from components.reports.charts import BOTTOM, LEFT, RIGHT, by_epoch, calibration_charts, of_costs, of_shares
 from trainer import storage
 from trainer.data import records, transforms
 from trainer.data.dataset import Dataset
 from trainer.data.sampling import Subset, subset_at
 from trainer.settings import Settings
+from trainer.tasks.judged import Judged
 from trainer.tasks.metrics import shortened
-from trainer.tasks.scores import Scores
 from trainer.workspace.model_folder import ModelFolder
 
 THUMBNAIL_SIZE = 112
@@ -47,16 +47,21 @@ def _with_pictures(found: NewImages | None, images: Images) -> Added | None:
 def render_report(
     plan: RunPlan,
     evaluation: Evaluation,
-    scores: Scores,
+    scores: Judged,
     images: Images,
     rows: np.ndarray,
     added: NewImages | None,
 ) -> str:
     """`scores` are those of these `rows` of the evaluated split."""
-    metrics, epochs = evaluation.metrics, evaluation.training.epochs
+    metrics, metric, epochs = evaluation.metrics, scores.metric, evaluation.training.epochs
     charts = (
         by_epoch("Loss", epochs, {"training": "loss", "validation": "validation_loss"}, "{:.3g}"),
-        by_epoch(metrics.MEASURE.capitalize(), epochs, {"validation": "validation_accuracy"}, "{:.1%}"),
+        by_epoch(
+            metric.heading,
+            epochs,
+            {"validation": "validation_accuracy"},
+            "{:.1%}" if metric.is_share else "{:.3g}",
+        ),
     )
     defaults = Settings().model_dump()
     set_explicitly = plan.settings.model_fields_set & set(ZERO_IS_UNSET)
@@ -65,14 +70,16 @@ def render_report(
         plan=plan,
         evaluation=evaluation,
         metrics=metrics,
+        metric=metric,
+        shortened=shortened,
         training=evaluation.training,
         comparison=evaluation.verdict.comparison,
         charts=[chart for chart in charts if chart and evaluation.training.steps],
         area=(LEFT, RIGHT, BOTTOM),
-        calibration_charts=calibration_charts(scores),
+        calibration_charts=calibration_charts(scores.scores),
         added=_with_pictures(added, images),
         section=_task_section(evaluation, scores, images, rows),
-        advice=what_to_try(evaluation.training, evaluation.class_counts),
+        advice=what_to_try(evaluation.training, evaluation.class_counts, metric),
         config=ModelFolder.open(evaluation.model).config(),
         settings={
             name: value for name, value in plan.settings if value != defaults[name] or name in set_explicitly
@@ -81,7 +88,7 @@ def render_report(
 
 
 def _task_section(
-    evaluation: Evaluation, scores: Scores, images: Images, rows: np.ndarray
+    evaluation: Evaluation, scores: Judged, images: Images, rows: np.ndarray
 ) -> markupsafe.Markup:
     """Renders the template that the task names, and lets it fetch pictures by their position among the scores."""
     section = scores.report(evaluation.metrics, evaluation.verdict.comparison)
@@ -101,6 +108,7 @@ def _task_section(
         centre_of=lambda image: _centre_of(images.dataset, evaluation.split, images.index[in_dataset[image]]),
         path_of=lambda image: images.path(in_dataset[image]),
         of_shares=of_shares,
+        of_costs=of_costs,
         shortened=shortened,
         area=(LEFT, RIGHT, BOTTOM),
     )

@@ -10,10 +10,9 @@ import numpy as np
 from components.datasets.originals import Originals
 from trainer.data.dataset import Dataset
 from trainer.host import machine, progress
-from trainer.prediction.calibration import Calibration
+from trainer.prediction.calibration import Calibration, decision_of
 from trainer.prediction.predictor import square_of
-from trainer.tasks.scores import Decoding
-from trainer.tasks.task import Task
+from trainer.tasks.decision import Decoding
 from trainer.workspace.model_folder import ModelConfig, ModelFolder
 
 if TYPE_CHECKING:
@@ -73,9 +72,8 @@ def batches_of_files(
         yield np.stack(batch).transpose(0, 3, 1, 2)
 
 
-def decoding_of(model: ModelFolder, task: Task) -> Decoding:
+def decoding_of(model: ModelFolder) -> Decoding:
     config = model.config()
-    temperature, thresholds = 1.0, task.default_thresholds(config.num_classes)
-    if calibration := Calibration.of(model.location):
-        temperature, thresholds = calibration.header.temperature, calibration.header.thresholds
-    return Decoding(config.classes, config.untrained_classes, temperature, thresholds)
+    return Decoding(
+        config.classes, config.untrained_classes, decision_of(config, Calibration.of(model.location))
+    )

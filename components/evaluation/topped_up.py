@@ -4,63 +4,63 @@ Overall figures come from the random images alone, so that they estimate the who
 all of its images.
 """
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from trainer.data.dataset import Dataset
-from trainer.data.groups import Sample
+from trainer.data.groups import Sample, groups_or_singletons, rows_of
 from trainer.data.sampling import random_count
 from trainer.settings import Settings
+from trainer.tasks.judged import Judged
+from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Metrics
-from trainer.tasks.scores import Baseline, Comparison, ReportSection, Scores, Standing
+from trainer.tasks.scores import Comparison, ReportSection, Scores, Standing
 
 
-def counted(scores: Scores, dataset: Dataset, sample: Sample) -> Scores:
+def counted(scores: Scores, dataset: Dataset, sample: Sample, metric: Metric) -> Judged:
     """The scores that count, from those of all of the dataset's images in the sample's split."""
     every = scores.take(sample.rows, sample.repeats)
+    groups = groups_or_singletons(dataset).units[rows_of(dataset, sample.split)][sample.rows]
     random = np.flatnonzero(sample.rows < random_count(dataset, sample.split))
     if len(random) == len(sample.rows):
-        return every
-    return ToppedUpScores(every.take(random, sample.repeats[random]), every)
+        return Judged(every, metric, groups)
+    return ToppedUp(every.take(random, sample.repeats[random]), metric, groups[random], every)
 
 
-class ToppedUpScores:
+class ToppedUp(Judged):
     """The random images are the first of `every`, so an image has the same position in both."""
 
-    def __init__(self, random: Scores, every: Scores) -> None:
-        self._random, self._every = random, every
-        self.known, self.correct = random.known, random.correct
-        self.confidence, self.label_probability = random.confidence, random.label_probability
+    def __init__(self, random: Scores, metric: Metric, groups: np.ndarray, every: Scores) -> None:
+        super().__init__(random, metric, groups)
+        self._every = every
 
-    @property
+    @cached_property
     def standing(self) -> Standing:
-        random = self._random.standing
-        return self._every.standing._replace(
-            images=random.images, value=random.value, interval=random.interval
+        of_classes = self._every.standing
+        return super().standing._replace(
+            unanswered=of_classes.unanswered,
+            tested=of_classes.tested,
+            never_right=of_classes.never_right,
+            weak=of_classes.weak,
         )
-
-    def named(self, image: int) -> tuple[str, str]:
-        return self._every.named(image)
-
-    def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> Scores:
-        return self._every.take(rows, repeats)
 
     def metrics(self) -> Metrics:
         of_classes = self._every.metrics()
-        changes = {"per_class": of_classes.per_class, "macro_f1": of_classes.macro_f1}
-        return self._random.metrics().model_copy(update=changes)
-
-    def baseline(self, confidence: float) -> Baseline:
-        return self._random.baseline(confidence)
+        return (
+            super()
+            .metrics()
+            .model_copy(update={"per_class": of_classes.per_class, "macro_f1": of_classes.macro_f1})
+        )
 
     def compare(
-        self, champion: Any, seen: np.ndarray, retired: frozenset[str], settings: Settings
+        self, champion: Scores, seen: np.ndarray, retired: frozenset[str], settings: Settings
     ) -> Comparison:
-        rows = np.arange(len(self.correct))
-        overall = self._random.compare(champion.take(rows), seen[rows], retired, settings)
+        rows = np.arange(len(self.groups))
+        overall = super().compare(champion.take(rows), seen[rows], retired, settings)
         per_class = self._every.compare(champion, seen, retired, settings).per_class
         return overall.model_copy(update={"per_class": per_class})
 
     def report(self, metrics: Any, comparison: Comparison | None) -> ReportSection:
-        return self._every.report(metrics, comparison)
+        return self._every.report(metrics, comparison, self.metric)

@@ -14,6 +14,7 @@ from trainer.data.unlabelled import with_unlabelled
 from trainer.export.footprint import has_limits
 from trainer.host import machine, progress
 from trainer.settings import Settings, digest
+from trainer.tasks.costs import CostTable
 from trainer.trainers.trainer import trainer_for
 from trainer.training import recipe
 from trainer.workspace import Workspace, model_folder
@@ -72,11 +73,17 @@ def unused_force_token(workspace: Workspace, key_for: Callable[[str], str]) -> s
 
 
 def store_code(packed: bytes | None, workspace: Workspace) -> str:
-    if packed is None:
-        return ""
-    location = storage.join(workspace.inputs, f"{hashlib.sha256(packed).hexdigest()[:16]}.zip")
+    return "" if packed is None else _store_input(packed, "zip", workspace)
+
+
+def store_costs(costs: CostTable | None, workspace: Workspace) -> str:
+    return "" if costs is None else _store_input(costs.to_bytes(), "costs.json", workspace)
+
+
+def _store_input(data: bytes, ending: str, workspace: Workspace) -> str:
+    location = storage.join(workspace.inputs, f"{hashlib.sha256(data).hexdigest()[:16]}.{ending}")
     with contextlib.suppress(storage.Conflict):
-        storage.write_bytes(location, packed, storage.ABSENT)
+        storage.write_bytes(location, data, storage.ABSENT)
     return location
 
 
@@ -99,7 +106,12 @@ def with_starting_weights(
 
     def key_for(start: str) -> str:
         return training_key(
-            settings, dataset.manifest.fingerprint, code_version, force_token, code=job.code, start=start
+            settings,
+            dataset.manifest.fingerprint,
+            code_version,
+            force_token,
+            code=job.code,
+            start=start + storage.name(job.costs),
         )
 
     if trainer_for(settings).searches:

@@ -11,7 +11,7 @@ from trainer import migrations, storage
 from trainer.errors import InputError
 from trainer.export.footprint import WithFootprint
 from trainer.storage.documents import Document
-from trainer.tasks.metrics import Metrics
+from trainer.tasks.metrics import Figure, Metrics
 from trainer.workspace import Workspace
 
 
@@ -34,6 +34,7 @@ class Lineage(Document, WithFootprint):
     settings: dict[str, Any]
     accuracy: float | None  # None only for several labels, where it was not recorded
     mean_average_precision: float | None = None  # only with several labels
+    metric: Figure | None = None  # what the gate tested; None in versions that were stored without it
     test_images: int
     reasons: list[str]
     report: str
@@ -45,11 +46,6 @@ class Lineage(Document, WithFootprint):
     @classmethod
     def _migrated(cls, fields: Any) -> Any:
         return migrations.lineage(fields) if isinstance(fields, dict) else fields
-
-    @property
-    def value(self) -> float:
-        """The value of the measure that the gate tested."""
-        return (self.accuracy or 0.0) if self.mean_average_precision is None else self.mean_average_precision
 
 
 class Version(BaseModel):

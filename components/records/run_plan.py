@@ -46,6 +46,7 @@ class RunPlan(Document):
     data_bytes: int = 0
     workers: int = 0  # of the convert step; 0 when the prepare step converts alone
     code: str = ""  # the user's package, zipped when the run began
+    costs: str = ""  # the cost table, as it was when the run began
     signature: str  # of data, settings and code: a finished run with the same one makes this run needless
     recipe: str = ""  # of all but the images that shapes a model
     force_token: str = ""

@@ -157,7 +157,9 @@ class RunRecord(_Findings):
         }
         result = self.model_dump(mode="json", exclude=left_out)  # type: ignore[arg-type]
         if metrics := self.metrics or self.validation:
-            result |= {name: under_own_name(result[name], metrics.MEASURE) for name in ("training", "leaks")}
+            result |= {
+                name: under_own_name(result[name], metrics.headline.name) for name in ("training", "leaks")
+            }
         return result | {"candidates": result["training"]["candidates"]}
 
 

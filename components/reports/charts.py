@@ -13,6 +13,8 @@ POINTS_IN_A_CURVE = 300
 # The plotting area inside a chart's 480 x 220 view box.
 LEFT, RIGHT, TOP, BOTTOM = 48, 464, 12, 192
 
+Series = dict[str, list[tuple[float, float]]]
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -74,19 +76,34 @@ def calibration_charts(scores: Scores) -> list[Chart]:
     ]
 
 
-def of_shares(title: str, series: dict[str, list[tuple[float, float]]]) -> Chart:
-    """A chart whose axes are both shares. The horizontal one runs from 0% to 100%."""
+def of_shares(title: str, series: Series) -> Chart:
+    """A chart whose axes are both shares."""
     y_ticks = _round_ticks(min(y for points in series.values() for _, y in points), 1)
+    return _by_share(title, series, {share: f"{share:.1%}".replace(".0%", "%") for share in y_ticks})
+
+
+def of_costs(title: str, series: Series) -> Chart:
+    """A chart of costs by a share. It is cut off a little above its cheaper end, so that the valley shows."""
+    curve = next(iter(series.values()))
+    lone = [points[0][1] for points in series.values() if len(points) == 1]
+    y_ticks = _round_ticks(0, max([1.5 * min(curve[0][1], curve[-1][1]), *lone]))
+    shown = {name: [(x, min(y, y_ticks[-1])) for x, y in points] for name, points in series.items()}
+    return _by_share(title, shown, {cost: f"{cost:g}" for cost in y_ticks})
+
+
+def _by_share(title: str, series: Series, y_ticks: dict[float, str]) -> Chart:
+    """The horizontal axis runs from 0% to 100%."""
+    low, high = min(y_ticks), max(y_ticks)
 
     def across(share: float) -> float:
         return round(LEFT + (RIGHT - LEFT) * share, 1)
 
-    def up(share: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * (share - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]), 1)
+    def up(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - low) / (high - low), 1)
 
     return Chart(
         title=title,
         curves={name: [(across(x), up(y)) for x, y in points] for name, points in series.items()},
         x_ticks=[(across(fifths / 5), f"{fifths / 5:.0%}") for fifths in range(6)],
-        y_ticks=[(up(share), f"{share:.1%}".replace(".0%", "%")) for share in y_ticks],
+        y_ticks=[(up(value), text) for value, text in y_ticks.items()],
     )

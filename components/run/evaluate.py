@@ -11,10 +11,11 @@ from components.audit.auditing import Audit, audit
 from components.audit.vectors import known_leaks, space_for, vectors_of
 from components.datasets import data_report
 from components.datasets.browsing import Images
+from components.datasets.listing import Listing
 from components.datasets.originals import Originals
-from components.evaluation import calibrating, limits, run_report
+from components.evaluation import calibrating, limits, run_report, slice_columns, slices
 from components.evaluation.exporting import copy_threshold, ensure_export
-from components.evaluation.judging import judge, seen_by
+from components.evaluation.judging import Judgement, judge, seen_by
 from components.evaluation.new_images import new_images
 from components.evaluation.outputs import Outputs
 from components.evaluation.prediction_cache import scores_of
@@ -39,9 +40,12 @@ from trainer.export import onnx_folder
 from trainer.export.footprint import fields_of
 from trainer.host import progress
 from trainer.prediction.calibration import Calibration
-from trainer.tasks.metrics import shortened, small_confusion
-from trainer.tasks.scores import Metric, Scores
-from trainer.workspace import EVALUATION, PREDICTIONS, REPORT
+from trainer.tasks.costs import CostTable
+from trainer.tasks.judged import Judged
+from trainer.tasks.metric import Metric
+from trainer.tasks.metrics import Slice, shortened, small_confusion
+from trainer.tasks.scores import Scores
+from trainer.workspace import EVALUATION, LISTING, PREDICTIONS, REPORT
 from trainer.workspace.model_folder import ModelFolder
 
 T = TypeVar("T")
@@ -92,13 +96,14 @@ def evaluate_run(
                     f"{count:,} {split} images do not count, because the model has seen them or a copy."
                 )
         outputs = Outputs(folder, originals, plan.workspace)
-        calibration, by_split = _calibrate_and_score(plan, outputs, split, leaked, extras)
+        metric = dataset.metric(plan.settings, CostTable.at(plan.costs))
+        calibration, by_split = _calibrate_and_score(plan, outputs, split, metric, leaked, extras)
         write_predictions(plan.file(PREDICTIONS), images, by_split, leaked)
         sample = Sample.of(dataset, split, leaked)
-        scores = counted(by_split[split], dataset, sample)
+        scores = counted(by_split[split], dataset, sample, metric)
         if sizes := SampleSizes.of(dataset, originals.uses_stored):
             notes.append(sizes.summary)
-        calibration_result, warnings = _set_threshold(plan, folder, calibration, scores, split)
+        calibration_result, warnings = _set_threshold(plan, folder, calibration, scores.scores, split)
         if not scores.standing.unanswered:
             warnings += extras.attempt("export", ensure_export, folder, dataset, outputs) or []
         del outputs  # its network is freed before any other is built
@@ -106,17 +111,19 @@ def evaluate_run(
             "size and latency", limits.footprint_of_export, folder, plan.settings.max_latency_ms
         )
         if plan.settings.trial:  # no gate, no champion and no test image
-            champion, verdict, best_version = None, GateResult(checks=[]), None
+            champion, (verdict, best_version, rival) = None, Judgement(GateResult(checks=[]))
             if footprint and (excess := footprint.exceeds(plan.settings)):
                 warnings.append(f"The model does not fit: {excess}.")
         else:
             registry = registry_of_run(plan)
             champion = standing_champion(registry)
-            verdict, best_version = judge(
+            verdict, best_version, rival = judge(
                 plan, registry, champion, folder, originals, scores, sample, is_given, footprint
             )
             verdict.checks += limits.checks_of(footprint, plan.settings)
             verdict = _on_the_users_files(verdict, originals, sample)
+        sliced = _slices(plan, scores, images, originals, sample, rival)
+        verdict.checks += slices.checks_of(sliced, scores, plan.settings.max_class_drop)
         verdict.checks += [Check(passed=True, reason=note) for note in notes]
         added = (
             extras.attempt("look at the new images", new_images, plan, champion, originals)
@@ -134,7 +141,7 @@ def evaluate_run(
             weights_sha256=folder.weights_sha256,
             origin=origin,
             report=plan.file(REPORT),
-            metrics=scores.metrics(),
+            metrics=scores.metrics().model_copy(update={"slices": sliced}),
             split=split,
             training=folder.completion.training,
             champion_version=champion.version if champion else None,
@@ -169,7 +176,7 @@ def evaluate_run(
         page = run_report.render_report(plan, evaluation, scores, images, sample.rows, added)
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
     evaluation.save(plan.file(EVALUATION))
-    _log(evaluation, dataset.task.metric, metrics, confusion)
+    _log(evaluation, metric, metrics, confusion)
     return evaluation.report
 
 
@@ -182,13 +189,27 @@ def _opened(data: str, downloads: str, plan: RunPlan) -> Dataset:
 
 
 def _calibrate_and_score(
-    plan: RunPlan, outputs: Outputs, split: str, leaked: np.ndarray, extras: _Extras
+    plan: RunPlan, outputs: Outputs, split: str, metric: Metric, leaked: np.ndarray, extras: _Extras
 ) -> tuple[Calibration | None, dict[str, Scores]]:
     """Calibrates, and scores validation and `split`."""
     sample = Sample.of(outputs.dataset, trials.SPLIT, leaked)
-    calibration = extras.attempt("calibration", calibrating.calibrate, outputs, sample)
+    calibration = extras.attempt("calibration", calibrating.calibrate, outputs, sample, metric.costs)
     splits = dict.fromkeys((trials.SPLIT, split))
-    return calibration, {name: scores_of(plan, outputs, name) for name in splits}
+    return calibration, {name: scores_of(plan, outputs, name, metric) for name in splits}
+
+
+def _slices(
+    plan: RunPlan,
+    scores: Judged,
+    images: Images,
+    originals: Originals,
+    sample: Sample,
+    rival: slices.Rival | None,
+) -> list[Slice]:
+    labels = [scores.scores.named(image)[0] for image in range(len(scores.groups))]
+    listing = Listing.load(plan.file(LISTING))
+    columns = slice_columns.columns_of(plan.settings, listing, images, originals, sample, labels)
+    return slices.slices_of(scores, columns, rival, plan.settings.max_class_drop)
 
 
 def _space(plan: RunPlan, model: ModelFolder, dataset: Dataset) -> EmbeddingSpec | None:
@@ -248,8 +269,7 @@ def _retarget(model: str, target: float) -> None:
 
 def _log(evaluation: Evaluation, metric: Metric, metrics: Any, confusion: Any) -> None:
     measured, comparison = evaluation.metrics, evaluation.verdict.comparison
-    measure = metric.name.replace(" ", "_")
-    figures = measured.figures()
+    measure, figures = metric.key, measured.figures()
     if measured.HAS_CONFUSION:
         confusion.log_confusion_matrix(*small_confusion(measured, CLASSES_IN_METADATA))
     if comparison:

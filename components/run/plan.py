@@ -13,9 +13,10 @@ from components.datasets.decisions import Decisions
 from components.datasets.listing import Listing, scan, scan_unlabelled
 from components.datasets.mapping import is_stored_wrongly
 from components.datasets.work_units import plan_units
+from components.evaluation import slice_columns
 from components.jobs.auto_job import can_fetch_backbone
 from components.jobs.own_records import OwnRecords
-from components.jobs.training_job import store_code, training_key, unused_force_token
+from components.jobs.training_job import store_code, store_costs, training_key, unused_force_token
 from components.jobs.training_version import library_versions, training_version
 from components.platforms.locations import data_location, is_managed
 from components.platforms.platform import Platform, platform_of, registry_of_run
@@ -26,6 +27,7 @@ from components.records.registry import Registry
 from components.records.run_plan import Preparation, RunPlan
 from components.records.run_record import RunRecord, last_finished, now, record_unchanged
 from components.run.prepare import has_searched_enough
+from components.sources.cost_table import read_costs
 from components.template_config import TemplateConfig
 from trainer import storage
 from trainer.data.dataset import MANIFEST, Dataset
@@ -34,6 +36,7 @@ from trainer.host import progress
 from trainer.networks import user_code
 from trainer.settings import Settings, digest
 from trainer.storage import backend
+from trainer.tasks.metric_choice import chosen_metric
 from trainer.trainers.trainer import trainer_for
 from trainer.workspace import (
     CORRECTIONS,
@@ -80,7 +83,11 @@ def survey(
         refuse_managed(data)
         return OwnRecords.scan(data)
     settings = with_champions_task(settings, registry())
-    return platform.list_images(data, settings, root, functools.partial(scan, datasets=datasets))
+    listing = platform.list_images(data, settings, root, functools.partial(scan, datasets=datasets))
+    chosen_metric(listing.task, settings, listing.class_names)
+    read_costs(settings, listing.class_names)
+    slice_columns.named(settings, listing)
+    return listing
 
 
 def refuse_managed(data: str) -> None:
@@ -92,7 +99,8 @@ def refuse_managed(data: str) -> None:
 
 def files_named_by(settings: Settings) -> dict[str, str]:
     files = {
-        name: getattr(settings, name) for name in ("code", "initial_weights", "corrections", "unlabelled")
+        name: getattr(settings, name)
+        for name in ("code", "initial_weights", "corrections", "unlabelled", "costs")
     }
     if storage.is_absolute(settings.embedding_model):  # or else it is on the hub
         files["embedding_model"] = settings.embedding_model
@@ -127,12 +135,15 @@ def plan_run(
     corrections = decisions.corrections if decisions else Corrections()
     decided = [corrections.model_dump()] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
+    costs = store_costs(read_costs(settings, listing.class_names), workspace) if listing else ""
+    sliced = slice_columns.stamps(settings, listing) if listing else []
     version = training_version(template_config)
     inputs = (
         version,
         packed and hashlib.sha256(packed).hexdigest(),
         _weights_stamp(settings),
         conversion_key(settings),
+        storage.name(costs),
     )
     plan = RunPlan(
         run_id=run_id,
@@ -147,6 +158,7 @@ def plan_run(
         code_version=code_version(template_config),
         training_code=version,
         libraries=library_versions(),
+        costs=costs,
         data_fingerprint=found.fingerprint,
         data_count=found.count + sum(images.count for images in added),
         data_bytes=found.total_bytes + sum(images.total_bytes for images in added),
@@ -156,6 +168,7 @@ def plan_run(
             settings.of_groups("data", "training", "gate") | {"corrections": "none"},
             *inputs,
             *decided,
+            *sliced,
             *(images.fingerprint for images in added),
         ),
         recipe=digest(settings.of_groups("training"), *inputs),

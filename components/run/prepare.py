@@ -73,7 +73,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     platform = platform_of_run(plan)
     champion = platform.open_registry(plan.workspace).champion()
     job = draft_job(plan, dataset.location)
-    job.unlabelled = unlabelled
+    job.unlabelled, job.costs = unlabelled, plan.costs
     if finished := _finished_model(plan, dataset, unlabelled, champion):
         job.key = storage.name(finished)
     else:

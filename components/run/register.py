@@ -192,6 +192,7 @@ def _lineage(plan: RunPlan, evaluation: Evaluation) -> Lineage:
         settings=plan.settings.model_dump(mode="json"),
         accuracy=evaluation.metrics.accuracy,
         mean_average_precision=getattr(evaluation.metrics, "mean_average_precision", None),
+        metric=evaluation.metrics.headline,
         test_images=evaluation.metrics.count,
         reasons=evaluation.verdict.reasons,
         report=evaluation.report,

@@ -24,6 +24,36 @@ class ClassMetrics(Result):
     count: int
 
 
+class Figure(Result):
+    """The metric that a run went by."""
+
+    name: str
+    value: float
+    interval: list[float]
+    higher_is_better: bool
+    is_share: bool
+    title: str
+
+
+class Cost(Result):
+    total: float
+    per_image: float
+    constant_answer: str
+    constant_total: float
+
+
+class Slice(Result):
+    column: str
+    name: str
+    count: int
+    value: float | None
+    interval: list[float] | None
+    weak: bool
+    champion_value: float | None
+    gain: float | None
+    fell: bool
+
+
 class Metrics(Result):
     accuracy: float
     accuracy_interval: list[float]
@@ -35,6 +65,9 @@ class Metrics(Result):
     per_class: dict[str, ClassMetrics]
     confusion: dict[str, dict[str, int]]
     distinct: int | None = None
+    metric: Figure | None = None
+    cost: Cost | None = None
+    slices: list[Slice] = []
     # These only with several labels, where `accuracy` is the share of images whose labels are all right.
     mean_average_precision: float | None = None
     interval: list[float] | None = None  # of the mean average precision
@@ -43,6 +76,12 @@ class Metrics(Result):
     @property
     def headline(self) -> tuple[str, float, list[float]]:
         """The measure that the gate tests: its name, value and interval."""
+        if self.metric and self.metric.title != "mean average precision":
+            return (
+                self.metric.title[0].upper() + self.metric.title[1:],
+                self.metric.value,
+                self.metric.interval,
+            )
         if self.mean_average_precision is None or self.interval is None:
             return "Accuracy", self.accuracy, self.accuracy_interval
         return "mAP", self.mean_average_precision, self.interval
@@ -87,6 +126,16 @@ class Candidate(Result):
     validation_mean_average_precision: float | None = None  # with several labels, in place of the accuracy
     chosen: bool
     note: str
+
+    @property
+    def on_validation(self) -> dict[str, float]:
+        """Its validation figure, under the name of the run's metric."""
+        figures = (
+            (name.removeprefix("validation_"), value)
+            for name, value in self
+            if name.startswith("validation_")
+        )
+        return {name: value for name, value in figures if value is not None}
 
 
 class Training(Result):

@@ -29,6 +29,9 @@ class RunSummary(Result, WithFootprint):
     test_accuracy: float | None
     validation_mean_average_precision: float | None  # these two only with several labels
     test_mean_average_precision: float | None
+    metric: str | None = None  # what the run went by, whose values follow
+    validation_value: float | None = None
+    test_value: float | None = None
     data: str | None
     dataset: str | None
     model: str | None
@@ -82,7 +85,7 @@ def show_run(
     parts = {name: getattr(first, name) for name in ("metrics", "validation", "training")}
     whole = {name: part and part.model_dump(mode="json") for name, part in parts.items()}
     if scored := first.metrics or first.validation:
-        whole["training"] = under_own_name(whole["training"], scored.MEASURE)
+        whole["training"] = under_own_name(whole["training"], scored.headline.name)
     return RunDetails(
         **dict(compared.runs[0]) | {"settings": _settings(first)},
         **whole,
@@ -124,6 +127,8 @@ def _settings(run: "Overview") -> dict[str, Any]:
 
 
 def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
+    from trainer.tasks.metric import key_of
+
     seconds = None
     if run.started and run.finished:
         taken = datetime.fromisoformat(run.finished) - datetime.fromisoformat(run.started)
@@ -132,10 +137,14 @@ def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
         f"{split}_{name}": None for split in ("validation", "test") for name in MEASURES
     }
     if (scored := run.metrics or run.validation) and run.training:
-        figures[f"validation_{scored.MEASURE.replace(' ', '_')}"] = run.training.validation_accuracy
+        figures["metric"] = key = key_of(scored.headline.name)
+        figures[f"validation_{key}"] = figures["validation_value"] = run.training.validation_accuracy
     for split, metrics in (("validation", run.validation), ("test", run.metrics)):
         if metrics and metrics.count:
             figures |= {f"{split}_{name}": getattr(metrics, name, None) for name in MEASURES}
+            figures[f"{split}_{key_of(metrics.headline.name)}"] = figures[f"{split}_value"] = (
+                metrics.headline.value
+            )
     return RunSummary(
         **{name: value for name, value in vars(run).items() if name in RunSummary.model_fields},
         seconds=seconds,

@@ -1,7 +1,10 @@
 """Results in words, for the commands that print alike."""
 
-from pipelines.api.results import Deployed, Run, Training
+from pipelines.api.results import Deployed, Metrics, Run, Training
 from trainer.export.footprint import WithFootprint
+
+WEAK_SLICES = 5
+PREFIXES = {"accuracy": "", "mean_average_precision": "mAP "}
 
 
 def run_summary(run: Run) -> str:
@@ -39,11 +42,22 @@ def accuracy(run: Run) -> list[str]:
         return []
     name, value, (low, high) = metrics.headline
     figure = f"{value:.3f} on {metrics.count:,} {split} images (95%: {low:.3f} to {high:.3f})"
-    lines = [f"{name:<10}{figure if metrics.count else 'unknown'}"]
+    lines = [f"{name:<9} {figure if metrics.count else 'unknown'}", *costs_and_slices(metrics)]
     if run.sample and (of := getattr(run.sample, split)).random < of.images:
         lines.append(f"          They are a fixed random sample of {of.images:,} {split} images")
     if run.leaks and run.leaks.count:
         lines.append(f"          {run.leaks.count:,} {split} image(s) have a copy in train, and do not count")
+    return lines
+
+
+def costs_and_slices(metrics: Metrics) -> list[str]:
+    lines = []
+    if cost := metrics.cost:
+        constant = f"{cost.constant_total:,.6g} for always answering {cost.constant_answer!r}"
+        lines.append(f"Cost      {cost.total:,.6g} in all, against {constant}")
+    for weak in [item for item in metrics.slices if item.weak][:WEAK_SLICES]:
+        figure = "" if weak.value is None else f"{weak.value:.3f} on "
+        lines.append(f"Weak      {weak.column} = {weak.name!r}: {figure}{weak.count:,} images")
     return lines
 
 
@@ -54,9 +68,9 @@ def size(result: WithFootprint) -> list[str]:
 def candidates(training: Training) -> list[str]:
     lines = []
     for tried in training.candidates:
-        figures = {"": tried.validation_accuracy, "mAP ": tried.validation_mean_average_precision}
         figure = "".join(
-            f": {name}{value:.3f} on validation" for name, value in figures.items() if value is not None
+            f": {PREFIXES.get(name, f'{name} ')}{value:.3f} on validation"
+            for name, value in tried.on_validation.items()
         )
         lines.append(
             f"{'Chosen' if tried.chosen else 'Other':<10}{tried.name}{figure}. {tried.note}".rstrip()

@@ -62,8 +62,8 @@ def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
                 run.run_id,
                 run.started[:16].replace("T", " ") if run.started else ABSENT,
                 f"promoted, version {run.version}" if run.outcome == "promoted" else run.outcome,
-                _score(run.validation_accuracy, run.validation_mean_average_precision),
-                _score(run.test_accuracy, run.test_mean_average_precision),
+                _score(run.metric, run.validation_value),
+                _score(run.metric, run.test_value),
                 run.footprint.size if run.footprint else ABSENT,
                 run.footprint.latency if run.footprint else ABSENT,
                 _duration(run.seconds),
@@ -95,10 +95,11 @@ def _typed(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _score(accuracy: float | None, mean_average_precision: float | None) -> str:
-    if mean_average_precision is not None:
-        return f"mAP {mean_average_precision:.2%}"
-    return ABSENT if accuracy is None else f"{accuracy:.2%}"
+def _score(metric: str | None, value: float | None) -> str:
+    if value is None:
+        return ABSENT
+    usual = {"accuracy": f"{value:.2%}", "mean_average_precision": f"mAP {value:.2%}"}
+    return usual.get(metric or "accuracy", f"{metric} {value:.4g}")
 
 
 def _duration(seconds: float | None) -> str:

@@ -18,6 +18,7 @@ from components.jobs.own_records import OwnRecords
 from components.jobs.training_version import training_version
 from components.platforms.platform import TRAINING_RETRIES
 from components.platforms.vertex import job_spec
+from components.sources.cost_table import read_costs
 from components.template_config import TemplateConfig
 from pipelines.local import custom_job
 from pipelines.local.runner import new_run_id, run_module
@@ -30,7 +31,9 @@ from trainer.host import processes, progress
 from trainer.networks import user_code
 from trainer.prediction.model_code import remember_workspace
 from trainer.settings import Settings
-from trainer.tasks.metrics import Metrics, under_own_name
+from trainer.tasks.metric import ACCURACY
+from trainer.tasks.metric_choice import chosen_metric
+from trainer.tasks.metrics import under_own_name
 from trainer.trainers.trainer import trainer_for
 from trainer.workspace import JOB, Workspace, model_folder
 from trainer.workspace.failure import find_failure
@@ -54,10 +57,10 @@ def train(data: str, out: str, settings: Settings, in_process: bool = False) -> 
         request = {"run": job.run, "custom_job": job_spec.custom_job(job, TemplateConfig(), 0, run_id)}
         run_module(__name__, request, job.run)
     folder = model_folder.ModelFolder.open(job.model)
-    measure = Metrics.MEASURE
+    measure = ACCURACY.name
     if trainer_for(settings).uses_dataset:
         _calibrate(job, folder)
-        measure = Dataset.open(job.data).task.metric.name
+        measure = Dataset.open(job.data).metric(settings, job.cost_table).name
     summary = folder.completion.training
     if finished_before:
         summary.resumed_from_step = summary.steps
@@ -93,7 +96,9 @@ def _calibrate(job: Job, folder: model_folder.ModelFolder) -> None:
     dataset = sample_of(Dataset.open(job.data, disk_cache_gb=job.settings.disk_cache_gb))
     workspace = Workspace(job.output)
     sample = Sample.of(dataset, "validation", known_leaks(folder, dataset, workspace))
-    if calibration := calibrating.calibrate(Outputs(folder, Originals(dataset), workspace), sample):
+    if calibration := calibrating.calibrate(
+        Outputs(folder, Originals(dataset), workspace), sample, job.cost_table
+    ):
         threshold = calibrating.set_threshold(job.model, calibration, job.settings.target_precision)
         if shortfall := calibrating.shortfall(calibration, threshold):
             progress.say(shortfall)
@@ -131,6 +136,8 @@ def job_for(data: str, out: str, settings: Settings, run_id: str, rented: bool =
     version = training_version()
     if dataset := Dataset.open(data) if trainer_for(settings).uses_dataset else None:
         trainer_for(settings).check(settings)
+        chosen_metric(dataset.task, settings, dataset.classes)
+        job.costs = training_job.store_costs(read_costs(settings, dataset.classes), workspace)
         if listing := scan_unlabelled(job.data, settings, storage.parent(dataset.location)):
             job.unlabelled = prepare_unlabelled(listing, settings, dataset).location
     else:

@@ -24,7 +24,7 @@ def upload_trainer_package(root: str, changes: Changes) -> dict[str, str]:
 
 
 def with_files_uploaded(root: str, raw_settings: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
-    """The settings, with a local `code`, `initial_weights` or `corrections` exchanged for its copy in the bucket."""
+    """The settings, with each local file that they name exchanged for its copy in the bucket."""
     settings = dict(raw_settings)
     if is_local_path(folder := str(raw_settings.get("unlabelled", ""))):
         raise InputError(
@@ -33,7 +33,7 @@ def with_files_uploaded(root: str, raw_settings: Mapping[str, Any], changes: Cha
     if is_local_path(code := str(raw_settings.get("code", ""))):
         packed = user_code.pack(code)
         settings["code"] = upload_once(root, hashlib.sha256(packed).hexdigest(), "code.zip", packed, changes)
-    for setting, stem in (("initial_weights", "weights"), ("corrections", "corrections")):
+    for setting, stem in (("initial_weights", "weights"), ("corrections", "corrections"), ("costs", "costs")):
         if is_local_path(path := str(raw_settings.get(setting, ""))):
             file = storage.absolute(path)
             if not storage.exists(file):

@@ -18,7 +18,8 @@ from tests.support.colours import FOUR, TRAINING, Runs, draw, write_model
 from tests.support.scoring import evaluate_model
 from trainer.errors import InputError
 from trainer.tasks.metrics import small_confusion
-from trainer.tasks.single_label.scores import ClassScores, log_probabilities
+from trainer.tasks.single_label.decoding import log_probabilities
+from trainer.tasks.single_label.scores import ClassScores
 from trainer.workspace import EVALUATION
 from trainer.workspace.model_folder import Epoch
 

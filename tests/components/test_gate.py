@@ -19,8 +19,9 @@ from tests.support.gate_simulation import (
     pass_rates,
     simulate,
 )
+from tests.support.scoring import judged
 from trainer.settings import Settings, parse_settings
-from trainer.tasks.multi_label.baseline import average_precisions
+from trainer.tasks.shuffling import average_precisions
 from trainer.tasks.single_label.comparison import NO_ANSWER
 from trainer.tasks.single_label.scores import ClassScores
 from trainer.tasks.statistics import (
@@ -50,7 +51,7 @@ def wrong_on(*rows, labels=LABELS, size=3):
 
 def verdict(model, champion, seen=None, past=None, **settings):
     seen = np.zeros(len(model.labels), bool) if seen is None else seen
-    return decide(model, champion, seen, Settings(**settings), past)
+    return decide(judged(model), champion, seen, Settings(**settings), past)
 
 
 CHAMPION = scores(wrong_on(slice(0, None, 10)))
@@ -77,7 +78,7 @@ def with_logits(marks, logits):
 
 
 def label_verdict(model, champion, past=None):
-    return decide(model, champion, np.zeros(len(model.labels), bool), Settings(), past)
+    return decide(judged(model), champion, np.zeros(len(model.labels), bool), Settings(), past)
 
 
 @pytest.mark.parametrize(

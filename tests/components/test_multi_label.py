@@ -17,6 +17,7 @@ from components.sources.rows import NO_SPLIT
 from tests.support.channels import draw_lights
 from tests.support.gate_simulation import OUTAGES, MultiLabelYear, label_scores, simulate
 from tests.support.image_sets import fill, prepared
+from tests.support.scoring import marked
 from trainer.data import records
 from trainer.data.dataset import SPLITS
 from trainer.data.records import Example
@@ -179,9 +180,10 @@ def test_common_labels_get_their_own_threshold_and_rare_ones_share():
     random = np.random.default_rng(0)
     marks = random.random((400, 4)) < [0.4, 0.4, 0.02, 0.01]
     logits = 6 * marks - 3 + random.normal(size=marks.shape) + [2, -2, 0, 0]
-    temperature, thresholds = MultiLabel().fit(logits, LabelSets.marked(marks), [])
+    decision = MultiLabel().fit(logits, marked(marks), [], None)
+    thresholds = decision.thresholds
     assert thresholds[1] < 0.3 < 0.7 < thresholds[0] and thresholds[2] == thresholds[3]
-    answers, _ = MultiLabel().decide(MultiLabel().probabilities(logits, [], temperature), thresholds)
+    answers, _ = MultiLabel().decide(MultiLabel().probabilities(logits, [], decision.temperature), decision)
     assert answers.equals(LabelSets.marked(marks)).mean() > 0.97
 
 
@@ -189,9 +191,11 @@ def test_a_label_that_was_not_learnt_is_not_given_to_every_image():
     random = np.random.default_rng(0)
     marks = random.random((1000, 2)) < [0.5, 0.04]
     logits = np.where(marks, [5, -3], [-5, -3]) + random.normal(size=marks.shape) / 4
-    temperature, thresholds = MultiLabel().fit(logits, LabelSets.marked(marks), [])
+    decision = MultiLabel().fit(logits, marked(marks), [], None)
     assert (
-        MultiLabel().decide(MultiLabel().probabilities(logits, [], temperature), thresholds)[0].counts(2)[1]
+        MultiLabel()
+        .decide(MultiLabel().probabilities(logits, [], decision.temperature), decision)[0]
+        .counts(2)[1]
         < 10
     )
 

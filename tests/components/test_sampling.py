@@ -33,7 +33,7 @@ from trainer.data.groups import Sample, counted_rows, with_copy_in_train
 from trainer.errors import CorruptDataError
 from trainer.settings import Settings
 from trainer.storage import array_blocks, arrays, columns
-from trainer.tasks.scores import Decoding
+from trainer.tasks.decision import Decoding
 from trainer.tasks.statistics import accuracy_interval
 
 RANDOM = {"train": 40, "validation": 12, "test": 30}
@@ -177,13 +177,19 @@ def test_overall_figures_of_several_labels_come_from_the_random_images(tmp_path)
     sample = sampling.sample_of(indexed(str(tmp_path), [np.array(list("abcdefghij"))[row] for row in marks]))
     logits = marks[sample.rows["test"]] + np.random.default_rng(1).normal(size=(sample.count("test"), 10))
     scores = sample.task.scores(
-        [logits], Decoding(sample.classes, [], 1.0, [0.5] * 10), sample.targets("test")
+        [logits],
+        Decoding(sample.classes, [], sample.task.default_decision(10)),
+        sample.targets("test"),
+        sample.task.metric,
     )
     both, random = (
-        counted(scores, sample, Sample.of(sample, "test", with_copy_in_train(sample))),
+        counted(scores, sample, Sample.of(sample, "test", with_copy_in_train(sample)), sample.task.metric),
         scores.take(np.arange(30)),
     )
-    assert (both.metrics().value, both.standing.interval) == (random.standing.value, random.standing.interval)
+    assert (both.metrics().headline.value, both.standing.interval) == (
+        random.standing.value,
+        random.standing.interval,
+    )
     assert both.standing.tested == scores.standing.tested > random.standing.tested
     comparison = both.compare(scores, np.zeros(len(logits), bool), frozenset(), Settings())
     assert (comparison.count, {change.name for change in comparison.per_class}) == (

@@ -13,12 +13,12 @@ from tests.support.colours import Runs, draw
 from tests.support.image_sets import prepared
 from trainer.data.dataset import Dataset
 from trainer.errors import CorruptDataError
-from trainer.tasks.scores import Metric
+from trainer.tasks.metric import Metric
 from trainer.tasks.single_label.scores import ClassScores
 from trainer.tasks.single_label.task import SingleLabel
 from trainer.tasks.task import TASKS
 
-ERROR_RATE = Metric("error rate", higher_is_better=False, prefix="error rate ", of_class="recall")
+ERROR_RATE = Metric("error rate", higher_is_better=False)
 
 
 class ErrorScores(ClassScores):
@@ -35,7 +35,7 @@ class ErrorScores(ClassScores):
 
 
 class ErrorRate(SingleLabel):
-    name, metric = "error_rate", ERROR_RATE
+    name, metric, metrics = "error_rate", ERROR_RATE, (ERROR_RATE,)
 
     def cached_scores(self, *arguments):
         return ErrorScores(**vars(super().cached_scores(*arguments)))

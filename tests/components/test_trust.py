@@ -15,11 +15,11 @@ import shardline
 from components.evaluation import calibrating, drift
 from tests.support import command
 from tests.support.colours import FOUR, Runs, draw, write_model
+from tests.support.scoring import one_each
 from trainer.prediction import confidence as scores
 from trainer.prediction.calibration import CALIBRATION, THRESHOLD, Calibration, Threshold
 from trainer.prediction.out_of_distribution import OutOfDistribution
-from trainer.tasks.label_sets import LabelSets
-from trainer.tasks.single_label.scores import log_probabilities
+from trainer.tasks.single_label.decoding import log_probabilities
 from trainer.tasks.single_label.task import SingleLabel
 
 
@@ -33,7 +33,9 @@ def honest(count, seed):
 @pytest.mark.parametrize("sharpened", [0.3, 4])
 def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpened):
     (logits, labels), (others, truth) = honest(2000, 0), honest(2000, 1)
-    temperature = SingleLabel().fit(sharpened * logits, LabelSets.one_each(labels), [])[0]
+    temperature = (
+        SingleLabel().fit(sharpened * logits, one_each(labels, logits.shape[1]), [], None).temperature
+    )
     assert temperature == pytest.approx(sharpened, rel=0.08)
     before, after = (
         scores.calibration_error(
@@ -47,7 +49,7 @@ def test_the_temperature_undoes_too_much_or_too_little_confidence(sharpened):
 
 def test_a_faultless_validation_split_promises_no_certainty():
     logits = 5 * np.eye(4)[np.arange(48) % 4]
-    temperature = SingleLabel().fit(logits, LabelSets.one_each(np.arange(48) % 4), [])[0]
+    temperature = SingleLabel().fit(logits, one_each(np.arange(48) % 4, 4), [], None).temperature
     assert np.exp(log_probabilities(logits, [], temperature)).max() == pytest.approx(0.98, abs=0.002)
 
 

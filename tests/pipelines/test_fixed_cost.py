@@ -12,6 +12,7 @@ from components.evaluation.prediction_cache import cache_folder, scores_of
 from pipelines.local import runner
 from tests.support.colours import FOUR, Runs, draw, outputs_of, write_model
 from trainer.prediction import classifier
+from trainer.tasks.metric import ACCURACY
 from trainer.workspace.model_folder import ModelFolder
 
 # Python runs this at the start of every process of the run.
@@ -91,12 +92,14 @@ def test_answers_are_reused_only_for_the_same_model_images_and_code(runs, tmp_pa
 
     def ran_the_network(plan=plan, model=model, split="test"):
         loaded.clear()
-        scores_of(plan, outputs_of(plan, model, runs.dataset), split)
+        scores_of(plan, outputs_of(plan, model, runs.dataset), split, ACCURACY)
         return bool(loaded)
 
-    fresh, stored = (vars(scores_of(plan, outputs_of(plan, model, runs.dataset), "test")) for _ in range(2))
+    fresh, stored = (
+        vars(scores_of(plan, outputs_of(plan, model, runs.dataset), "test", ACCURACY)) for _ in range(2)
+    )
     assert len(loaded) == 1
-    for name in fresh.keys() - {"repeats", "classes", "known"}:
+    for name in fresh.keys() - {"repeats", "classes", "known", "table", "columns"}:
         assert (fresh[name].dtype, fresh[name].tolist()) == (stored[name].dtype, stored[name].tolist())
     assert (fresh["classes"], fresh["known"]) == (stored["classes"], stored["known"])
 

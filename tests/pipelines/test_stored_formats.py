@@ -205,7 +205,7 @@ def raise_version(file, version):
 
 def scores_in(past, split):
     outputs = outputs_of(past.plan, past.model, past.dataset)
-    return scores_of(past.plan, outputs, split, "")
+    return scores_of(past.plan, outputs, split, past.dataset.task.metric, "")
 
 
 def test_a_newer_version_of_each_format_is_refused(moved, third):

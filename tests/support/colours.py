@@ -13,11 +13,12 @@ from PIL import Image
 
 from components.datasets.listing import scan
 from components.datasets.prepare import prepare
-from components.jobs.training_job import store_code
+from components.jobs.training_job import store_code, store_costs
 from components.platforms.platform import platform_of
 from components.records.run_plan import RunPlan
 from components.records.run_record import now
 from components.run.register import register_run
+from components.sources.cost_table import read_costs
 from components.template_config import TemplateConfig
 from trainer import storage
 from trainer.settings import Settings, digest
@@ -124,7 +125,8 @@ class Runs:
 
     def prepare(self, **settings):
         settings = Settings(test_fraction=0.4, **settings)
-        self.dataset = prepare(scan(self.data, settings), settings, self.workspace).dataset
+        self.listing = scan(self.data, settings)
+        self.dataset = prepare(self.listing, settings, self.workspace).dataset
 
     def planned(self, signature="", **settings):
         plan = RunPlan(
@@ -141,7 +143,9 @@ class Runs:
             signature=signature,
             recipe=digest(Settings(**settings).of_groups("training")),
         )
+        plan.costs = store_costs(read_costs(plan.settings, self.dataset.classes), self.workspace)
         plan.save(plan.file("plan.json"))
+        self.listing.save(plan.file("listing"))
         return plan
 
     def training(self, key, **settings):

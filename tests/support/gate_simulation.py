@@ -15,9 +15,10 @@ from scipy.stats import norm
 
 from components.evaluation import gate
 from components.records.gate_result import shrunk_classes
+from tests.support.scoring import judged
 from trainer.settings import Settings
 from trainer.tasks.label_sets import LabelSets
-from trainer.tasks.multi_label.logit_table import LogitTable
+from trainer.tasks.logit_table import LogitTable
 from trainer.tasks.multi_label.scores import LabelScores
 from trainer.tasks.single_label.scores import ClassScores
 
@@ -111,7 +112,7 @@ class Year:
         if self.best is not self.champion:
             best = gate.Best(1, self._scores(self.best, today, old, rows), seen, self.promotions)
         verdict = gate.decide(
-            self._scores(model, today, known, rows),
+            judged(self._scores(model, today, known, rows)),
             self._scores(self.champion, today, old, rows),
             seen,
             Settings(refresh_margin=self.margin, retire_classes=retire),
@@ -221,7 +222,7 @@ class Draws:
         return self.model(np.bincount(self.labels).max() / len(self.labels))
 
     def decide(self, model, champion=None):
-        return gate.decide(model, champion, np.zeros(len(self.labels), bool), Settings())
+        return gate.decide(judged(model), champion, np.zeros(len(self.labels), bool), Settings())
 
 
 class MultiLabelDraws(Draws):

@@ -69,8 +69,10 @@ def test_predict_serve_and_evaluation_agree_on_every_source_file(tmp_path, resiz
         example = records.parse_example(records.unframe(shard[row["offset"] :][: row["length"]], "", 0))
         files.append(str(tmp_path / "images" / example["image/filename"][0].decode()))
     outputs = Outputs(ModelFolder.open(model), Originals(dataset), Workspace(str(tmp_path / "out")))
-    decoding = decoding_of(outputs.model, dataset.task)
-    scores = dataset.task.scores(outputs.logits("test", ""), decoding, dataset.targets("test"))
+    decoding = decoding_of(outputs.model)
+    scores = dataset.task.scores(
+        outputs.logits("test", ""), decoding, dataset.targets("test"), dataset.task.metric
+    )
     assert len(set(scores.confidence.round(4))) > len(files) / 2 > 5
     expected = [
         (scores.classes[id_], pytest.approx(confidence, abs=1e-5))

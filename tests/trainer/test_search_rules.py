@@ -1,7 +1,7 @@
 import pytest
 
 from trainer.trainers import search_rules
-from trainer.workspace.model_folder import CandidateResult, Epoch
+from trainer.workspace.model_folder import CandidateResult
 
 
 def tried(accuracy, cross_validated=None, **fields):
@@ -66,5 +66,4 @@ def test_a_network_with_over_twice_the_mistakes_when_frozen_is_not_fine_tuned():
     ],
 )
 def test_a_curve_that_cannot_catch_up_is_stopped(curve, is_hopeless):
-    epochs = [Epoch(epoch=0, loss=1, validation_accuracy=accuracy) for accuracy in curve]
-    assert search_rules.is_hopeless(epochs, 10, 0.95) == is_hopeless
+    assert search_rules.is_hopeless(curve, 10, 0.95) == is_hopeless

@@ -25,9 +25,12 @@ from trainer.data import records
 from trainer.errors import CorruptDataError, InputError
 from trainer.host import machine, progress
 from trainer.pixel_mapping import PixelMapping
-from trainer.settings import digest
+from trainer.settings import Settings, digest
 from trainer.storage.documents import Document
+from trainer.tasks.costs import CostTable
 from trainer.tasks.label_sets import LabelSets, Targets
+from trainer.tasks.metric import Metric
+from trainer.tasks.metric_choice import metric_for
 from trainer.tasks.task import Task, TaskName, sets_named, task_named
 
 SPLITS = ("train", "validation", "test")
@@ -129,6 +132,12 @@ class Dataset:
 
     def targets(self, split: str) -> Targets:
         return Targets(self.classes, self.label_sets, self.index(split)["label"], self.label_names)
+
+    def metric(self, settings: Settings, costs: CostTable | None) -> Metric:
+        """The metric that these settings choose. A dataset that is only scored has no train split to complete it from."""
+        return metric_for(
+            self.task, settings, costs, self.targets("train" if self.count("train") else "test")
+        )
 
     def labels(self, split: str) -> LabelSets:
         return self.targets(split).labels

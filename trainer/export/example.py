@@ -120,6 +120,16 @@ def square(image: Image.Image, rules: dict) -> np.ndarray:
     return np.asarray(canvas)
 
 
+def cheapest(probabilities: np.ndarray, about: dict) -> int:
+    """The class with the least expected cost. A mistake that `costs` does not list costs 1."""
+    weights = np.array(about["label_weights"])
+    chances = probabilities * weights
+    expected = np.where(weights > 0, chances.sum() - chances, np.inf)
+    for label, predicted, cost in about["costs"]:
+        expected[predicted] += chances[label] * (cost - (label != predicted))
+    return int(expected.argmin())
+
+
 if __name__ == "__main__":
     about = json.loads(Path(__file__).with_name("export.json").read_text())
     session, rules = (
@@ -135,7 +145,8 @@ if __name__ == "__main__":
             status = 2
             continue
         (probabilities,) = session.run(["probabilities"], {"images": pixels[None]})[0]
-        label, score = about["classes"][probabilities.argmax()], float(probabilities.max())
+        chosen = cheapest(probabilities, about) if about["label_weights"] else probabilities.argmax()
+        label, score = about["classes"][chosen], float(probabilities[chosen])
         answer, confidence = {"path": path, "label": label, "score": score}, score
         if about["thresholds"]:  # several labels for one image
             has = probabilities >= about["thresholds"]

@@ -7,6 +7,7 @@ from trainer import storage
 from trainer.errors import CorruptDataError
 from trainer.export.footprint import Footprint
 from trainer.storage.documents import Document
+from trainer.tasks.decision import Decision
 from trainer.workspace.model_folder import Preprocessing
 
 FOLDER = "export"
@@ -15,16 +16,17 @@ INPUT, OUTPUTS = "images", ["probabilities", "features"]
 INT8_AGREEMENT, INT8_LOSS = 0.97, 0.01  # of the answers and of the score, for any int8 model to be kept
 
 
-class Description(Document):
-    """Describes an export to the program that runs it. It is written last, so it marks the export as complete."""
+class Description(Document, Decision):
+    """Describes an export to the program that runs it. It is written last, so it marks the export as complete.
+
+    The temperature is already inside the graph.
+    """
 
     FORMAT = "shardline.export"
-    FORMAT_VERSION = 2  # adds the pixel mapping
+    FORMAT_VERSION = 2  # adds the pixel mapping and costs
 
     classes: list[str]
     preprocessing: Preprocessing
-    temperature: float  # already inside the graph
-    thresholds: list[float] = []  # only with several labels
     unsure_below: float | None = None
     weights_sha256: str
     onnx_sha256: str

@@ -13,23 +13,25 @@ from trainer.errors import CorruptDataError
 from trainer.prediction.out_of_distribution import OutOfDistribution
 from trainer.storage.arrays import pack, unpack
 from trainer.storage.documents import Document
+from trainer.tasks.decision import Decision
+from trainer.tasks.task import task_named
+from trainer.workspace.model_folder import ModelConfig
 
 CALIBRATION, THRESHOLD = "calibration.npz", "threshold.json"
 _ARRAYS = ("confidence", "correct", "class_shares")
 
 
-class Header(Document):
+class Header(Document, Decision):
     FORMAT = "shardline.calibration"
+    FORMAT_VERSION = 2  # adds costs
 
-    temperature: float
-    thresholds: list[float] = []  # with several labels: the score from which an image has each
     dataset: str  # where it was fitted
     on_originals: bool = False  # or else on the stored copies of its images
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The temperature, the out-of-distribution detector and the validation results. It never changes once stored."""
+    """The decision, the out-of-distribution detector and the validation results. It never changes once stored."""
 
     header: Header
     detector: OutOfDistribution
@@ -57,6 +59,10 @@ class Calibration:
             raise CorruptDataError(
                 f"{location} is damaged. Restore it, or remove it to get uncalibrated scores."
             ) from None
+
+
+def decision_of(config: ModelConfig, calibration: Calibration | None) -> Decision:
+    return calibration.header if calibration else task_named(config.task).default_decision(config.num_classes)
 
 
 def temperature_of(model: str) -> float:

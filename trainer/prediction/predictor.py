@@ -17,7 +17,7 @@ from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.host.parallel import bounded_map
 from trainer.pixel_mapping import ValueRange, is_far_outside, range_text
-from trainer.prediction.calibration import Calibration, Threshold
+from trainer.prediction.calibration import Calibration, Threshold, decision_of
 from trainer.prediction.engine import Batcher, engine_for
 from trainer.tasks.task import task_named
 from trainer.workspace.model_folder import ModelFolder, Preprocessing
@@ -28,7 +28,7 @@ NO_MEMORY = "memory ran out while decoding it; shrink it, or use a machine with 
 OUTAGE = "could not be read this time"
 _WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
-Ranking = list[tuple[str, float]]  # classes and their probabilities, the likeliest first
+Ranking = list[tuple[str, float]]  # classes and their probabilities: the prediction, and then the likeliest
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ class Predictor:
         self.config, self.calibration = folder.config(), Calibration.of(folder.location)
         self._threshold = Threshold.of(folder.location) if self.calibration else None
         self.task = task_named(self.config.task)
-        self._thresholds = self.calibration.header.thresholds if self.calibration else []
+        self.decision = decision_of(self.config, self.calibration)
         self.ids = {name: id_ for id_, name in enumerate(self.config.classes)}
         self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
-        self.engine = engine_for(folder, self.calibration.header.temperature if self.calibration else 1.0)
+        self.engine = engine_for(folder, self.decision.temperature)
         self.batch_size = self.engine.batch_size
         self._decoders = threading.Semaphore(machine.cpu_count())
         self._batcher = Batcher(self.engine)
@@ -119,9 +119,11 @@ class Predictor:
     def _answer(self, probabilities: np.ndarray, features: np.ndarray, top: int) -> Answer | None:
         if np.isnan(probabilities).any():
             return None
-        best = self._trained[np.argsort(-probabilities[self._trained], kind="stable")[:top]]
-        chosen, (confidence,) = self.task.decide(probabilities[None], self._thresholds)
+        chosen, (confidence,) = self.task.decide(probabilities[None], self.decision)
         ids = sorted(chosen.of_image(0), key=lambda id_: -probabilities[id_])
+        # Under a cost table the prediction need not be the likeliest class.
+        is_prediction = np.isin(self._trained, [] if self.task.lists_labels else ids)
+        best = self._trained[np.lexsort((-probabilities[self._trained], ~is_prediction))[:top]]
         strangeness = unfamiliar = None
         if self.calibration:
             strangeness = float(self.calibration.detector.strangeness(features[None])[0])

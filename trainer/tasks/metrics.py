@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, computed_field
 
+from trainer.tasks.metric import ACCURACY, Metric, key_of
 from trainer.tasks.statistics import accuracy_interval
 
 OTHER_CLASSES = "(all others)"
@@ -18,10 +19,52 @@ class ClassMetrics(BaseModel):
     count: int
 
 
+class Figure(BaseModel):
+    """The value of the metric that a run went by."""
+
+    name: str
+    value: float
+    interval: tuple[float, float]  # 95%
+    higher_is_better: bool
+    is_share: bool
+    title: str  # the name with its precision and class, if it has them
+
+    @classmethod
+    def of(cls, metric: Metric, value: float, interval: tuple[float, float]) -> "Figure":
+        kind = {name: getattr(metric, name) for name in ("name", "higher_is_better", "is_share", "title")}
+        return cls(**kind, value=value, interval=interval)
+
+    @property
+    def text(self) -> str:
+        return Metric(self.name, is_share=self.is_share).text(self.value)
+
+
+class Cost(BaseModel):
+    """What a model's predictions cost on a split, and what the best answer that ignores the image would."""
+
+    total: float
+    per_image: float
+    constant_answer: str
+    constant_total: float
+
+
+class Slice(BaseModel):
+    """The images that have one value in one column."""
+
+    column: str
+    name: str
+    count: int
+    value: float | None  # of the run's metric; None where it is undefined, as AUROC is on one class
+    interval: tuple[float, float] | None
+    weak: bool  # the model is wrong there clearly more often than on the other images
+    champion_value: float | None = None  # this and the next on the images that can be compared
+    gain: float | None = None
+    fell: bool = False
+
+
 class Metrics(BaseModel):
     """The metrics that every run stores. A ratio with nothing to divide by is 0, as in scikit-learn."""
 
-    MEASURE: ClassVar[str] = "accuracy"
     HAS_CONFUSION: ClassVar[bool] = True
 
     accuracy: float
@@ -33,20 +76,26 @@ class Metrics(BaseModel):
     unanswered: int  # images for which the model's output was not a number
     per_class: dict[str, ClassMetrics]
     confusion: dict[str, dict[str, int]]  # true class, then predicted class; zeros are left out
+    metric: Figure | None = None  # None in records that were stored without it
+    cost: Cost | None = None  # only with a cost table
+    slices: list[
+        Slice
+    ] = []  # every one of the columns in the setting `slices`, and the weak ones of the others
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def accuracy_interval(self) -> tuple[float, float]:
+        if self.metric and self.metric.name == ACCURACY.name:  # which respects groups
+            return self.metric.interval
         return accuracy_interval(self.accuracy, self.distinct or self.count)
 
     @property
-    def value(self) -> float:
-        """The value of the metric that MEASURE names, which chooses the epoch and which the gate tests."""
-        return self.accuracy
+    def headline(self) -> Figure:
+        """The metric that chose the epoch, and that the gate tested."""
+        return self.metric or self._usual_figure()
 
-    @property
-    def value_interval(self) -> tuple[float, float]:
-        return self.accuracy_interval
+    def _usual_figure(self) -> Figure:
+        return Figure.of(ACCURACY, self.accuracy, self.accuracy_interval)
 
     def figures(self) -> dict[str, float | None]:
         """The overall figures that the evaluate step logs."""
@@ -57,23 +106,25 @@ class Metrics(BaseModel):
             "top5_accuracy": self.top5_accuracy,
             "macro_f1": self.macro_f1,
             "log_loss": self.log_loss,
+            "cost": self.cost.per_image if self.cost else None,
+            key_of(self.headline.name): self.headline.value,
         }
 
 
 def under_own_name(figures: Any, measure: str) -> Any:
     """Renames keys for a result: `validation_accuracy` becomes, say, `validation_mean_average_precision`.
 
-    Training stores the task's metric in fields named for accuracy, whichever metric it is. The old key stays, as
+    Training stores the run's metric in fields named for accuracy, whichever metric it is. The old key stays, as
     None.
     """
     if isinstance(figures, list):
         return [under_own_name(item, measure) for item in figures]
-    if measure == Metrics.MEASURE or not isinstance(figures, dict):
+    if measure == ACCURACY.name or not isinstance(figures, dict):
         return figures
     named: dict[str, Any] = {}
     for key, value in figures.items():
         named[key] = None
-        named[key.replace(Metrics.MEASURE, measure.replace(" ", "_"))] = under_own_name(value, measure)
+        named[key.replace(ACCURACY.name, key_of(measure))] = under_own_name(value, measure)
     return named
 
 

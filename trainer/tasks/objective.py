@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from trainer.settings import Settings
+from trainer.tasks.metric import Metric
+from trainer.tasks.tallies import Tally
 
 IMBALANCE = 5  # the ratio of the largest class to the smallest from which class_weights=auto weights them
 
@@ -20,6 +22,7 @@ class Loss(Protocol):
 
 class Objective(Loss, Protocol):
     prior: torch.Tensor  # each class's logit before anything is known of an image
+    metric: Metric
 
     def ideal_outputs(self, targets: torch.Tensor) -> torch.Tensor:
         """What a perfect model answers, as images x classes: for example 1 for the right class and 0 for the others."""
@@ -33,7 +36,31 @@ class Objective(Loss, Protocol):
         """A batch's validation counts. The tallies of batches and of ranks can be added up."""
 
     def figures(self, tally: torch.Tensor, count: int) -> tuple[float, float]:
-        """The task's metric and the unweighted mean loss, from the tally of `count` images."""
+        """The value of `metric` and the unweighted mean loss, from the tally of `count` images."""
+
+
+class WithMetric:
+    """An objective that is validated by another metric than its own."""
+
+    def __init__(self, usual: Objective, metric: Metric, tally: Tally) -> None:
+        self.metric, self._usual, self._tally = metric, usual, tally
+        self.prior, self.targets, self.losses = usual.prior, usual.targets, usual.losses
+        self.ideal_outputs, self.distillation_losses = usual.ideal_outputs, usual.distillation_losses
+
+    def blank_tally(self) -> torch.Tensor:
+        usual = self._usual.blank_tally()
+        return usual.new_zeros(self._tally.size + len(usual))
+
+    def tally(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        usual = self._usual.tally(logits, targets)
+        own = self._tally.of(
+            *(part.detach().float().cpu().numpy() for part in (logits, self.ideal_outputs(targets)))
+        )
+        return torch.cat([usual.new_tensor(own), usual])
+
+    def figures(self, tally: torch.Tensor, count: int) -> tuple[float, float]:
+        value = self._tally.value(tally[: self._tally.size].cpu().double().numpy(), count)
+        return float(np.nan_to_num(value)), self._usual.figures(tally[self._tally.size :], count)[1]
 
 
 def class_weights_for(settings: Settings, class_counts: np.ndarray) -> np.ndarray:

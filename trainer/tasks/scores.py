@@ -1,48 +1,14 @@
 """A model's result for each image of a split, and what the gate and the report read from it, whatever the task."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import BaseModel
 
 from trainer.settings import Settings
+from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Metrics
-
-
-class Metric(NamedTuple):
-    """The one figure by which a task's models are compared."""
-
-    name: str
-    higher_is_better: bool
-    prefix: str  # what stands before a value in a sentence, such as "mAP "
-    of_class: str  # the name of the figure of a single class, such as "recall"
-
-    def gain(self, value: float, over: float) -> float:
-        """How much better `value` is than `over`. It is negative when `value` is worse."""
-        return value - over if self.higher_is_better else over - value
-
-
-class Decoding(NamedTuple):
-    """What it takes to turn one model's logits into predictions."""
-
-    classes: list[str]
-    untrained: list[int]  # ids that had no training image, and are never predicted
-    temperature: float
-    thresholds: list[float]
-
-    @property
-    def known(self) -> frozenset[str]:
-        """The classes that the model can predict."""
-        return frozenset(self.classes) - {self.classes[id_] for id_ in self.untrained}
-
-
-class CacheEntry(NamedTuple):
-    """Where a task may keep one model's predictions for one split."""
-
-    stem: str  # the file's location without its ending
-    made_by: str  # a digest of the model and the code; a file with another is out of date
-    may_write: Callable[[], bool]  # to be asked once the logits have been read
+from trainer.tasks.resampling import Resamples
 
 
 class Standing(NamedTuple):
@@ -63,8 +29,11 @@ class Baseline(NamedTuple):
 
     answer: str  # that prediction, in words
     value: float
-    beaten: bool  # whether the model is clearly better, at the set confidence
+    beaten: bool  # whether the model is better, and clearly so at the set confidence
     finds_rare: bool = False  # whether it clearly tells the other classes from the commonest
+    is_lead_tested: bool = (
+        True  # or else the lead was only measured, and the test was that the model does not guess
+    )
 
 
 class ClassChange(BaseModel):
@@ -125,7 +94,8 @@ class Scores(Protocol):
         """The model's probability of each image's given label."""
 
     @property
-    def standing(self) -> Standing: ...
+    def standing(self) -> Standing:
+        """By the task's usual metric."""
 
     def named(self, image: int) -> tuple[str, str]:
         """An image's label and its prediction, as text."""
@@ -133,16 +103,28 @@ class Scores(Protocol):
     def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> "Scores":
         """The scores of these rows. `repeats` marks copies of an earlier row, which are no further evidence."""
 
-    def metrics(self) -> Metrics: ...
+    def values(self, metric: Metric, resamples: Resamples) -> np.ndarray:
+        """One of the task's metrics in each resample, or NaN where it is undefined."""
 
-    def baseline(self, confidence: float) -> Baseline: ...
+    def mistake(self, metric: Metric) -> float:
+        """How far one more mistake can move the metric. It is the least doubt that a figure has."""
+
+    def metrics(self, metric: Metric | None = None) -> Metrics:
+        """`metric` is the run's, here and below. None is the task's usual one."""
+
+    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline: ...
+
+    def paired(self, champion: Any, seen: np.ndarray, retired: frozenset[str]) -> tuple[np.ndarray, "Scores"]:
+        """The rows that `compare` uses, and the champion's scores with credit for the new names of retired classes."""
 
     def compare(
         self, champion: Any, seen: np.ndarray, retired: frozenset[str], settings: Settings
     ) -> Comparison:
-        """Compares with the champion's scores of the same task and images, leaving out the `seen` images."""
+        """Compares by the usual metric with the champion's scores of the same images, leaving out the `seen` ones."""
 
-    def report(self, metrics: Any, comparison: Comparison | None) -> ReportSection:
+    def report(
+        self, metrics: Any, comparison: Comparison | None, metric: Metric | None = None
+    ) -> ReportSection:
         """Shows where the model goes wrong. `metrics` is what `metrics()` gave."""
 
 

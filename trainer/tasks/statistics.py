@@ -82,6 +82,21 @@ def accuracy_interval(accuracy: float, count: int) -> tuple[float, float]:
     return max(0.0, round((centre - margin) / total, 9)), min(1.0, round((centre + margin) / total, 9))
 
 
+class StudentT:
+    """Student's t distribution. For the angle atan(t / sqrt(freedom)), its density is a power of the cosine."""
+
+    def __init__(self, freedom: int) -> None:
+        self._root, self._angles = math.sqrt(freedom), np.linspace(-math.pi / 2, math.pi / 2, 4097)
+        masses = np.cos((self._angles[1:] + self._angles[:-1]) / 2) ** (freedom - 1)
+        self._below = np.r_[0, masses.cumsum() / masses.sum()]
+
+    def cdf(self, t: float) -> float:
+        return float(np.interp(math.atan(t / self._root), self._angles, self._below))
+
+    def quantile(self, share: float) -> float:
+        return self._root * math.tan(np.interp(share, self._below, self._angles))
+
+
 def best_temperature(loss: Callable[[float], float]) -> float:
     low, high = math.log(COLDEST), math.log(HOTTEST)
     for _ in range(SEARCH_STEPS):

@@ -11,12 +11,16 @@ import numpy as np
 from pydantic import AfterValidator
 
 from trainer.settings import Settings
+from trainer.tasks.costs import CostTable
+from trainer.tasks.decision import Decision, Decoding
 from trainer.tasks.label_errors import EmbeddedImages, LabelErrors
 from trainer.tasks.label_sets import LabelSets, Targets
+from trainer.tasks.logit_cache import CacheEntry
+from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Metrics
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
 from trainer.tasks.multi_label.task import MultiLabel
-from trainer.tasks.scores import CacheEntry, Decoding, Metric, Scores
+from trainer.tasks.scores import Scores
 from trainer.tasks.single_label.task import SingleLabel
 
 if TYPE_CHECKING:
@@ -29,7 +33,8 @@ class Task(Protocol):
     """Everything that differs between tasks. Only `objective` and `output_layer` import torch, when called."""
 
     name: str
-    metric: Metric  # it chooses the best epoch, and the gate tests it
+    metric: Metric  # the usual one
+    metrics: Sequence[Metric]  # all that the setting `metric` may name
     lists_labels: bool  # whether a prediction has a list of `labels` beside its likeliest one
 
     # Targets
@@ -51,7 +56,12 @@ class Task(Protocol):
 
     # Training
 
-    def objective(self, train: Targets, settings: Settings, device: "torch.device") -> "Objective":
+    def completed(self, metric: Metric, train: Targets) -> Metric:
+        """The metric with what depends on the training targets filled in, such as its `scale`."""
+
+    def objective(
+        self, train: Targets, settings: Settings, device: "torch.device", metric: Metric
+    ) -> "Objective":
         """The loss and the validation metric for these training targets."""
 
     # Decoding
@@ -62,25 +72,34 @@ class Task(Protocol):
     def output_layer(self) -> "torch.nn.Module":
         """The layer that computes `probabilities` in an exported model."""
 
-    def decide(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> tuple[LabelSets, np.ndarray]:
+    def decide(self, probabilities: np.ndarray, decision: Decision) -> tuple[LabelSets, np.ndarray]:
         """Each image's predicted labels, and the probability that all of them are right."""
 
-    def default_thresholds(self, class_count: int) -> list[float]:
-        """The thresholds of a model that has no calibration."""
+    def default_decision(self, class_count: int) -> Decision:
+        """The decision of a model that has no calibration."""
 
-    def fit(self, logits: np.ndarray, truth: LabelSets, untrained: list[int]) -> tuple[float, list[float]]:
-        """Fits the temperature and the thresholds on held-out images."""
+    def fit(
+        self, logits: np.ndarray, truth: Targets, untrained: list[int], costs: CostTable | None
+    ) -> Decision:
+        """Fits the decision on held-out images. The classes of `truth` are the model's."""
 
     # Evaluation
 
-    def scores(self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets) -> Scores:
-        """Scores each image, from batches of logits in the order of `targets`.
+    def scores(
+        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, metric: Metric
+    ) -> Scores:
+        """Scores each image well enough to judge by `metric`, from batches of logits in the order of `targets`.
 
         Classes are matched by name, since the model may have been trained on another dataset.
         """
 
     def cached_scores(
-        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, cache: CacheEntry
+        self,
+        logits: Iterable[np.ndarray],
+        model: Decoding,
+        targets: Targets,
+        metric: Metric,
+        cache: CacheEntry,
     ) -> Scores:
         """The same as `scores`, but `logits` is left unread when the cache has the result."""
 

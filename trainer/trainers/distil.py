@@ -8,7 +8,7 @@ from trainer.session import Session
 from trainer.tasks.objective import Objective
 from trainer.trainers import teaching
 from trainer.trainers.fine_tune import train_candidate
-from trainer.training.loop import Lessons
+from trainer.training.loop import Lessons, objective_for
 
 LABEL_SHARE = 0.5  # of a labelled image's loss
 
@@ -19,7 +19,7 @@ def train(session: Session) -> None:
     rows = teaching.taught_rows(dataset, images)
     logits = teaching.answers(session, images, rows)
     session.accelerator.reset_memory_stats()
-    objective = dataset.task.objective(dataset.targets("train"), session.settings, session.device)
+    objective = objective_for(session, dataset, session.device)
     loss = Distillation(
         objective, images.index("train")["label"], unlabelled_rows(images).start, rows, logits
     )

@@ -18,7 +18,7 @@ from trainer.trainers.embedding import Embedded, embed, image_ids
 from trainer.trainers.linear_probe import Rows, export_head
 from trainer.trainers.logistic_regression import device_for
 from trainer.trainers.teaching import keep_answers
-from trainer.training.loop import described
+from trainer.training.loop import described, objective_for
 from trainer.workspace import Workspace
 from trainer.workspace.job import Job
 
@@ -45,7 +45,7 @@ def train(session: Session) -> None:
     if session.rank == 0:
         session.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(session.cpus)
-        objective = dataset.task.objective(dataset.targets("train"), session.settings, device_for(session))
+        objective = objective_for(session, dataset, device_for(session))
         labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
         views = _views(network)
         head, alone = stacked_ridge.fit_head(

@@ -15,7 +15,7 @@ from trainer.trainers import near_copies
 from trainer.trainers.embedding import Embedded, embed
 from trainer.trainers.logistic_regression import Head, device_for, fit_head
 from trainer.trainers.teaching import keep_answers
-from trainer.training.loop import described, model_files
+from trainer.training.loop import described, model_files, objective_for
 from trainer.training.meter import peak_memory
 from trainer.workspace.model_folder import Epoch
 
@@ -43,7 +43,7 @@ def train(session: Session) -> None:
     rows = Rows.of(dataset, near_copies.find(session, dataset, embedded.vectors))
     session.say("Fitting a linear head")
     labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
-    objective = dataset.task.objective(dataset.targets("train"), session.settings, device_for(session))
+    objective = objective_for(session, dataset, device_for(session))
     if embedded.vectors.size * len(dataset.classes) < WORTH_THREADS:
         session.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)

@@ -64,7 +64,7 @@ def fit_head(
         else [_Trial(train[:MOST_FOR_TUNING], validation)]
     )
 
-    best, penalty = (-1.0, 0.0), PENALTIES[0]
+    best, penalty = (-1.0, 0.0), PENALTIES[0]  # the best has a merit and the metric's value
     solutions = [problem.blank() for _ in trials]
     for tried in PENALTIES:
         solutions = [
@@ -74,7 +74,9 @@ def fit_head(
             [(solution, trial.held) for trial, solution in zip(trials, solutions, strict=True)]
         )
         # Accuracy alone is too coarse on few images, and loss alone likes a penalty that is too strong.
-        if (merit := (accuracy - loss / 4, accuracy)) < best and tried != PENALTIES[0]:
+        if (merit := (objective.metric.merit(accuracy) - loss / 4, accuracy)) < best and tried != PENALTIES[
+            0
+        ]:
             break
         best, penalty = merit, tried
 

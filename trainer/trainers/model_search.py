@@ -24,6 +24,7 @@ from trainer.workspace.model_folder import CandidateResult, ModelFolder
 
 class _Finished(NamedTuple):
     result: CandidateResult
+    rated: CandidateResult  # for the rules
     folder: ModelFolder
 
 
@@ -37,7 +38,7 @@ def train(session: Session) -> None:
 class _Search:
     def __init__(self, session: Session) -> None:
         self._session, self._job = session, session.job
-        self._measure = Dataset.open(session.job.data).task.metric.name
+        self._metric = Dataset.open(session.job.data).metric(session.settings, session.job.cost_table)
         self._results: list[CandidateResult] = []
         self._trained: dict[str, _Finished] = {}  # by key, in full precision. Any of them may teach
         self._eligible: dict[str, _Finished] = {}  # those that may be chosen, as they would be exported
@@ -50,7 +51,7 @@ class _Search:
             self._results.append(_skipped(candidate, f"Not tried: {reason}."))
             return
         own = self._job.job_of(candidate)
-        own.to_reach = search_rules.standing(rival.result) if rival else 0.0
+        own.to_reach = search_rules.standing(rival.rated) if rival else 0.0
         own.teacher = teacher.folder.location if teacher else ""
         try:
             folder = self._made(own, f"Trying {candidate}", OF_CANDIDATES[candidate.kind].train)
@@ -60,13 +61,13 @@ class _Search:
             self._results.append(_skipped(candidate, "Dropped: its training diverged."))
             return
         self._validated = folder.completion.training.epochs[0].validation_count
-        self._trained[candidate.key] = finished = _Finished(self._result(candidate, folder), folder)
+        self._trained[candidate.key] = finished = self._finished(candidate, folder)
         if candidate.int8:
             own = own.model_copy(update={"key": f"{own.key}-int8"})
             rounded = self._made(
                 own, "Rounding its weights to 8 bits", lambda part: rounding.train(part, folder)
             )
-            finished = _Finished(self._result(candidate, rounded), rounded)
+            finished = self._finished(candidate, rounded)
         result = finished.result
         if candidate.kind == "student" and teacher:
             result.note = f"Taught by {teacher.result.name}. {result.note}".strip()
@@ -75,7 +76,7 @@ class _Search:
         else:
             self._eligible[candidate.key] = finished
         self._results.append(result)
-        self._session.say(f"Finished {candidate.name}{_figures(result, self._measure)}")
+        self._session.say(f"Finished {candidate.name}{_figures(result, self._metric.title)}")
 
     def export(self) -> None:
         session, winner = self._session, self._leader(self._eligible)
@@ -102,8 +103,8 @@ class _Search:
         session.export(weights, files, **summary)
 
     def _leader(self, among: dict[str, _Finished]) -> _Finished | None:
-        leader = search_rules.leader_of([item.result for item in among.values()], self._validated)
-        return next((item for item in among.values() if item.result is leader), None)
+        leader = search_rules.leader_of([item.rated for item in among.values()], self._validated)
+        return next((item for item in among.values() if item.rated is leader), None)
 
     def _reason_to_skip(self, candidate: Candidate, rival: _Finished | None) -> str:
         if lacking := [key for key in candidate.sources if key not in self._trained]:
@@ -117,17 +118,17 @@ class _Search:
             return "an int8 model passed its check"
         if rival is None or (is_needed and not self._eligible):
             return ""
-        leader = rival.result
+        leader = rival.rated
         if search_rules.is_unbeatable(leader, self._validated):
             return f"{leader.name} makes too few mistakes for validation to show a better model"
         if candidate.kind == "ensemble":
-            probe, tuned = (self._trained[key].result for key in candidate.sources)
+            probe, tuned = (self._trained[key].rated for key in candidate.sources)
             if not search_rules.helps_an_ensemble(tuned, probe, self._validated):
                 return f"{tuned.name} is too far behind to help"
         frozen = next(iter(self._trained.values())).folder.completion.training.frozen_accuracy
         learns_more = candidate.kind == "student" and self._job.unlabelled
         is_known = candidate.epochs and candidate.model in frozen and not learns_more
-        if is_known and search_rules.is_too_far_behind(frozen[candidate.model], leader):
+        if is_known and search_rules.is_too_far_behind(self._metric.merit(frozen[candidate.model]), leader):
             return f"frozen, it scores {frozen[candidate.model]:.3f}, which is too far behind to catch up"
         return ""
 
@@ -140,12 +141,12 @@ class _Search:
                 make(part)
         return ModelFolder.open(own.model)
 
-    def _result(self, candidate: Candidate, folder: ModelFolder) -> CandidateResult:
+    def _finished(self, candidate: Candidate, folder: ModelFolder) -> _Finished:
         summary = folder.completion.training
         stopped = 0 < len(summary.epochs) < candidate.epochs
         note = f"Stopped after epoch {len(summary.epochs)} of {candidate.epochs}." if stopped else ""
         members = candidate.sources if candidate.kind == "ensemble" else []
-        return CandidateResult(
+        result = CandidateResult(
             name=candidate.name,
             model=candidate.model,
             image_size=candidate.image_size,
@@ -155,6 +156,7 @@ class _Search:
             members=[self._job.candidate(key).name for key in members],
             note=f"{note} {summary.sample}".strip(),
         )
+        return _Finished(result, search_rules.rated(result, self._metric), folder)
 
 
 def _skipped(candidate: Candidate, note: str) -> CandidateResult:

@@ -18,7 +18,8 @@ def train(session: Session, source: ModelFolder) -> None:
     round_weights(rounded := copy.deepcopy(exact))
     (before, after), changed = validate(session, config, [exact, rounded])
     summary, count = source.completion.training.model_copy(deep=True), after.validation_count
-    lost = (before.validation_accuracy or 0.0) - (after.validation_accuracy or 0.0)
+    merit = session.dataset().metric(session.settings, session.job.cost_table).merit
+    lost = merit(before.validation_accuracy or 0.0) - merit(after.validation_accuracy or 0.0)
     allowed = max((1 - INT8_AGREEMENT) * count, ALWAYS_CHANGED), max(INT8_LOSS * count, ALWAYS_LOST)
     if changed > allowed[0] or lost * count > allowed[1] + 1e-6:
         answers = f"{changed:,} of {count:,} validation answers"

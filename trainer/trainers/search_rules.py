@@ -1,12 +1,13 @@
 """Which candidate of a model search leads, and which are not worth their time. docs/training.md states the rules.
 
-They read only stored results, so a resume makes the same choices.
+They read only stored results, so a resume makes the same choices. Each score is a merit, which is like an accuracy.
 """
 
 import math
 from collections.abc import Sequence
 
-from trainer.workspace.model_folder import CandidateResult, Epoch
+from trainer.tasks.metric import Metric
+from trainer.workspace.model_folder import CandidateResult
 
 SMALLEST_LEAD, SMALLEST_CROSS_VALIDATED_LEAD = 0.002, 0.005
 # Of two equal models, one wins all of three disagreements once in eight times.
@@ -16,6 +17,12 @@ MISTAKES_OF_A_MEMBER = 1.5  # a network with more, in the probe's mistakes, only
 FAIR_CHANCE, FEWEST_EPOCHS = 1 / 4, 2  # before which a curve says little
 # How far behind a flat curve may be, for each whole training still ahead of it: in the leader's mistakes, plus points.
 CATCHING_UP, CATCHING_UP_MARGIN = 1.5, 0.075
+
+
+def rated(tried: CandidateResult, metric: Metric) -> CandidateResult:
+    """A copy with merits in place of the metric's values."""
+    figures = tried.model_dump(include={"validation_accuracy", "cross_validated_accuracy"}, exclude_none=True)
+    return tried.model_copy(update={name: metric.merit(value) for name, value in figures.items()})
 
 
 def standing(tried: CandidateResult) -> float:
@@ -71,12 +78,12 @@ def helps_an_ensemble(tuned: CandidateResult, probe: CandidateResult, count: int
     return 1 - standing(tuned) <= allowed
 
 
-def is_hopeless(epochs: Sequence[Epoch], planned: int, to_reach: float) -> bool:
+def is_hopeless(scores: Sequence[float], planned: int, to_reach: float) -> bool:
     """Whether the curve stays below `to_reach` even if it goes on rising as fast as in its later half."""
-    if len(epochs) < max(FEWEST_EPOCHS, FAIR_CHANCE * planned):
+    if len(scores) < max(FEWEST_EPOCHS, FAIR_CHANCE * planned):
         return False
-    scores, half = [epoch.validation_accuracy or 0.0 for epoch in epochs], len(epochs) // 2
+    half = len(scores) // 2
     rise = (max(scores) - max(scores[:-half])) / half
-    left = planned - len(epochs)
+    left = planned - len(scores)
     hope = max(rise * left, left / planned * (CATCHING_UP * (1 - to_reach) + CATCHING_UP_MARGIN))
     return max(scores) + hope < to_reach

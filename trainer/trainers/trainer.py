@@ -69,6 +69,12 @@ def _check_search(settings: Settings) -> None:
 
 def _check_custom_loop(settings: Settings) -> None:
     _refuse_what_needs_a_search(settings, "a custom loop")
+    for name in ("metric", "positive_class", "costs", "slices"):
+        if getattr(settings, name) != (default := getattr(Settings(), name)):
+            raise InputError(
+                f"A custom loop's model is not judged on images, so {name} has no use. Leave it out.",
+                remedies=[remedy(f"Do without {name}.", **{name: default})],
+            )
     if settings.max_model_mb or settings.max_latency_ms:
         raise InputError(
             "A custom loop's model is not exported or measured. Leave out max_model_mb and max_latency_ms.",

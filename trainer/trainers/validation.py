@@ -12,7 +12,7 @@ from trainer.data.order import share
 from trainer.networks import models
 from trainer.session import Session
 from trainer.trainers import near_copies
-from trainer.training.loop import loader_for
+from trainer.training.loop import loader_for, objective_for
 from trainer.workspace.model_folder import Epoch, ModelConfig
 
 BATCH_SIZE = 16
@@ -21,14 +21,14 @@ BATCH_SIZE = 16
 def validate(session: Session, config: ModelConfig, networks: Sequence[nn.Module]) -> tuple[list[Epoch], int]:
     """Returns each network's figures, and the number of images for which the first and the last answer differently."""
     dataset = session.dataset()
-    objective = dataset.task.objective(dataset.targets("train"), session.settings, session.device)
+    objective = objective_for(session, dataset, session.device)
     tallies, count, changed = [objective.blank_tally() for _ in networks], 0, 0
-    thresholds = dataset.task.default_thresholds(config.num_classes)
+    decision = dataset.task.default_decision(config.num_classes)
     for logits, labels in _logits(session, config, networks):
         for tally, own in zip(tallies, logits, strict=True):
             tally += objective.tally(own, session.accelerator.put(objective.targets(labels)))
         first, last = (
-            dataset.task.decide(dataset.task.probabilities(own, config.untrained_classes, 1.0), thresholds)[0]
+            dataset.task.decide(dataset.task.probabilities(own, config.untrained_classes, 1.0), decision)[0]
             for own in (logits[0].cpu().numpy(), logits[-1].cpu().numpy())
         )
         count, changed = count + len(labels), changed + int(np.sum(~first.equals(last)))

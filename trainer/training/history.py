@@ -8,13 +8,16 @@ import torch.distributed as dist
 from torch import nn
 
 from trainer.session import host_copy
+from trainer.tasks.metric import ACCURACY, Metric
 from trainer.workspace.model_folder import Epoch
 
 
 class History:
-    def __init__(self, device: torch.device, skips_overflows: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, metric: Metric = ACCURACY, skips_overflows: bool = False
+    ) -> None:
         """With `skips_overflows`, a step whose loss is not finite is one that the loss scaler has left out."""
-        self._skips_overflows = skips_overflows
+        self._metric, self._skips_overflows = metric, skips_overflows
         # Of the epoch under way.
         self.loss_sum = torch.zeros((), device=device)
         self._skipped = torch.zeros((), device=device)
@@ -31,7 +34,7 @@ class History:
 
         def merit(epoch: Epoch) -> tuple[float, float, int]:
             loss = torch.inf if epoch.validation_loss is None else epoch.validation_loss
-            return epoch.validation_accuracy or 0.0, -loss, epoch.epoch
+            return self._metric.gain(epoch.validation_accuracy or 0.0, 0), -loss, epoch.epoch
 
         return max(self.epochs, key=merit)
 

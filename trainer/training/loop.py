@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -23,7 +24,8 @@ from trainer.networks import models
 from trainer.networks.weights import load_starting_weights
 from trainer.session import Session
 from trainer.session.checkpoints import diverged
-from trainer.tasks.objective import Loss
+from trainer.tasks.metric import Metric
+from trainer.tasks.objective import Loss, Objective
 from trainer.training.curves import Curves
 from trainer.training.history import History
 from trainer.training.learner import Learner
@@ -55,21 +57,18 @@ class Lessons(NamedTuple):
 
 def train(
     session: Session,
-    give_up: Callable[[list[Epoch]], bool] | None = None,
+    give_up: Callable[[list[float]], bool] | None = None,
     near: np.ndarray | None = None,
     files: Mapping[str, bytes] | None = None,
     lessons: Lessons | None = None,
 ) -> None:
-    """`give_up` is asked after each epoch whether the rest are worth their time.
+    """`give_up` is asked after each epoch whether the rest are worth their time. It gets each epoch's merit.
 
     `near` holds the pairs of images that embeddings show to be copies. `files` join the model's own.
     """
     job, settings = session.job, session.settings
     dataset = session.dataset()
-    config, objective = (
-        described(session, dataset),
-        dataset.task.objective(dataset.targets("train"), settings, session.device),
-    )
+    config, objective = described(session, dataset), objective_for(session, dataset, session.device)
     rules = config.preprocessing
     code = storage.read_bytes(job.code) if job.code else None
     network = models.build(config, code)
@@ -87,7 +86,7 @@ def train(
     validation = list(loader.shown(share(rows, session.rank, session.world_size), rules))
 
     learner = Learner(session, network, config, recipe, objective, total, lessons.loss if lessons else None)
-    history = History(session.device, skips_overflows=learner.scaler.is_enabled())
+    history = History(session.device, objective.metric, skips_overflows=learner.scaler.is_enabled())
     start = session.restore(
         network=network, optimizer=learner.optimizer, scaler=learner.scaler, history=history
     )
@@ -125,7 +124,8 @@ def train(
         if not history.epochs or history.best.validation_accuracy is None:
             return False
         has_stalled = 0 < settings.patience <= len(history.epochs) - history.best.epoch
-        return has_stalled or bool(give_up and give_up(history.epochs))
+        merits = [objective.metric.merit(epoch.validation_accuracy or 0.0) for epoch in history.epochs]
+        return has_stalled or bool(give_up and give_up(merits))
 
     with progress.bar("Training", total, start, shown=session.rank == 0) as advance:
         note = ""
@@ -148,7 +148,7 @@ def train(
                     epoch = Epoch(epoch=epochs_done, loss=loss)
                     _validate(session, learner, itertools.islice(batches, len(validation)), epoch)
                     history.end_epoch(epoch, network if session.rank == 0 else None)
-                    _report(session, curves, step + 1, epoch, dataset.task.metric.name)
+                    _report(session, curves, step + 1, epoch, objective.metric)
 
     speed = meter.summary()
     curves.close()
@@ -170,6 +170,11 @@ def described(session: Session, dataset: Dataset) -> ModelConfig:
     if licence := session.job.licence:
         config.weights_licence = config.pretrained_cfg["license"] = licence
     return config
+
+
+def objective_for(session: Session, dataset: Dataset, device: torch.device) -> Objective:
+    metric = dataset.metric(session.settings, session.job.cost_table)
+    return dataset.task.objective(dataset.targets("train"), session.settings, device, metric)
 
 
 def loader_for(session: Session, dataset: Dataset, batch_size: int, rules: Preprocessing) -> Loader:
@@ -247,12 +252,12 @@ def _validate(session: Session, learner: Learner, batches: Iterator[Batch], epoc
         epoch.validation_loss = loss if math.isfinite(loss) else None
 
 
-def _report(session: Session, curves: Curves, step: int, epoch: Epoch, measure: str) -> None:
+def _report(session: Session, curves: Curves, step: int, epoch: Epoch, metric: Metric) -> None:
     text = f"Epoch {epoch.epoch}/{session.settings.epochs}: loss {epoch.loss:.3f}"
     if epoch.validation_accuracy is not None:
-        text += f", validation {measure} {epoch.validation_accuracy:.3f}"
+        text += f", validation {metric.title} {epoch.validation_accuracy:.3f}"
     scalars = {
-        f"validation/{measure.replace(' ', '_')}": epoch.validation_accuracy,
+        f"validation/{metric.key}": epoch.validation_accuracy,
         "validation/loss": epoch.validation_loss,
     }
     curves.add(step, {tag: value for tag, value in scalars.items() if value is not None})

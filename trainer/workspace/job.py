@@ -6,6 +6,7 @@ from typing import Any, Literal
 from trainer import migrations, storage
 from trainer.settings import Settings
 from trainer.storage.documents import Document
+from trainer.tasks.costs import CostTable
 from trainer.workspace import Workspace
 from trainer.workspace.candidates import Candidate, Part
 from trainer.workspace.model_folder import WEIGHTS
@@ -31,6 +32,7 @@ class Job(Document):
     champion: str = ""  # a model folder to start from
     code: str = ""  # a zip of the user's package
     unlabelled: str = ""  # prepared images without labels, for a student to learn from
+    costs: str = ""  # a stored CostTable
     licence: str = ""  # of the starting weights
     lineup: list[Candidate] = []  # the candidates of a model search
     backbone: Candidate | None = None  # embeds the images of a named model
@@ -55,6 +57,10 @@ class Job(Document):
     @property
     def model(self) -> str:
         return Workspace(self.output).model(self.key)
+
+    @property
+    def cost_table(self) -> CostTable | None:
+        return CostTable.at(self.costs)
 
     def candidate(self, key: str) -> Candidate:
         return next(candidate for candidate in self.lineup if candidate.key == key)

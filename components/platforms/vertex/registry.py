@@ -21,7 +21,7 @@ from trainer.export.onnx_folder import has_export
 from trainer.host import polling, progress
 from trainer.settings import digest
 from trainer.storage.documents import Document
-from trainer.tasks.metrics import Metrics, small_confusion
+from trainer.tasks.metrics import Figure, Metrics, small_confusion
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
 from trainer.workspace import Workspace
 
@@ -70,7 +70,7 @@ class VertexRegistry(Registry):
 
     def add(self, lineage: Lineage, metrics: Metrics, template_config: TemplateConfig) -> Version:
         with self._translated():
-            version = self.holding(lineage) or self._upload(lineage, template_config, metrics.MEASURE)
+            version = self.holding(lineage) or self._upload(lineage, template_config, metrics.headline)
         self._import_evaluation(f"{self._name}@{version.version}", metrics)
         return version
 
@@ -80,7 +80,7 @@ class VertexRegistry(Registry):
                 name=f"{self._name}@{version}", version_aliases=[DEFAULT_ALIAS], **clients.PATIENT
             )
 
-    def _upload(self, lineage: Lineage, template_config: TemplateConfig, measure: str) -> Version:
+    def _upload(self, lineage: Lineage, template_config: TemplateConfig, figure: Figure) -> Version:
         stem = storage.join(
             self.workspace.location, "registry", digest(lineage.model, lineage.weights_sha256)
         )
@@ -89,7 +89,7 @@ class VertexRegistry(Registry):
             return version
         lineage.save(lineage_file)
         request = api.UploadModelRequest(
-            parent=self._parent, model=self._model(lineage, lineage_file, template_config, measure)
+            parent=self._parent, model=self._model(lineage, lineage_file, template_config, figure)
         )
         if self.champion():
             request.parent_model = self._name
@@ -122,7 +122,7 @@ class VertexRegistry(Registry):
         return None
 
     def _model(
-        self, lineage: Lineage, lineage_file: str, template_config: TemplateConfig, measure: str
+        self, lineage: Lineage, lineage_file: str, template_config: TemplateConfig, figure: Figure
     ) -> api.Model:
         own_labels = {
             "shardline-model": self._model_id,
@@ -132,7 +132,7 @@ class VertexRegistry(Registry):
         }
         model = api.Model(
             display_name=self._model_id,
-            version_description=f"{lineage.settings['model']}, {measure} {lineage.value:.2%} on "
+            version_description=f"{lineage.settings['model']}, {figure.title} {figure.text} on "
             f"{lineage.test_images:,} test images. Lineage: {lineage_file}",
             artifact_uri=lineage.model,
             container_spec=api.ModelContainerSpec(

@@ -128,8 +128,9 @@ def _from_test_images(version: Version) -> Examination | None:
     questions = [
         Question(jpeg, dataset.classes[index["label"][row]]) for row, jpeg in _jpegs(dataset, index, rows)
     ]
-    expected = version.lineage.value * len(rows)
-    needed = math.floor(expected - 1 - 3 * math.sqrt(expected * (1 - version.lineage.value)))
+    accuracy = version.lineage.accuracy or 0.0
+    expected = accuracy * len(rows)
+    needed = math.floor(expected - 1 - 3 * math.sqrt(expected * (1 - accuracy)))
     return Examination(questions, needed, "test images got their own label", [])
 
 

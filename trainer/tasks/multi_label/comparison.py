@@ -1,5 +1,6 @@
 """Compares two multi-label models' mean average precision on the same test images, by a paired jackknife."""
 
+from dataclasses import replace
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
@@ -86,6 +87,18 @@ def compare(
         per_class=per_class,
         old_classes=old if added and old_ours.labels else None,
     )
+
+
+def paired(model: "LabelScores", champion: "LabelScores", retired: frozenset[str]) -> "LabelScores":
+    """Gives each added label the champion's scores and predictions for the retired label that ranks it best."""
+    former, added = sorted(retired & champion.known)[:MOST_FORMER_NAMES], model.known - champion.known
+    columns, ids = dict(champion.columns), np.arange(len(champion.classes))
+    for name, found in model.tested() if former else ():
+        if name in added:
+            precisions = [ranked(champion.logits(old), found).average_precision for old in former]
+            best = former[int(np.argmax(precisions))]
+            columns[name], ids[champion.classes.index(best)] = columns[best], champion.classes.index(name)
+    return replace(champion, columns=columns, predicted=champion.predicted.renumbered(ids))
 
 
 def _labels_lost(

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from trainer.tasks.label_sets import LabelSets
+from trainer.tasks.metric import MEAN_AVERAGE_PRECISION
 
 # Validation counts logits in bins, so that it keeps nothing for each image and ranks can add theirs up.
 BINS, LARGEST_LOGIT = 512, 16.0
@@ -12,6 +13,8 @@ RAREST = 1e-6
 
 
 class BinaryCrossEntropy:
+    metric = MEAN_AVERAGE_PRECISION
+
     def __init__(
         self, sets: LabelSets, shares: np.ndarray, weights: np.ndarray, device: torch.device
     ) -> None:

@@ -1,5 +1,6 @@
 """A multi-label model's result for each image of a split, and the metrics that follow from it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,28 +11,29 @@ from pydantic import BaseModel, model_validator
 
 from trainer import migrations
 from trainer.settings import Settings
+from trainer.tasks import formulas
+from trainer.tasks.judged import value_of
 from trainer.tasks.label_sets import LabelSets, set_name
+from trainer.tasks.logit_table import LogitTable
 from trainer.tasks.lost_classes import weak_classes
-from trainer.tasks.metrics import ClassMetrics, Metrics
-from trainer.tasks.multi_label.baseline import beats_shuffling, sampled_rows
-from trainer.tasks.multi_label.comparison import compare
-from trainer.tasks.multi_label.logit_table import LogitTable
+from trainer.tasks.metric import EXACT_MATCH, MACRO_F1, MEAN_AVERAGE_PRECISION, Metric, ranks
+from trainer.tasks.metrics import ClassMetrics, Figure, Metrics
+from trainer.tasks.multi_label.comparison import compare, paired
 from trainer.tasks.multi_label.ranking import MeanOverLabels, ranked, standard_error
 from trainer.tasks.multi_label.report import labels_section
+from trainer.tasks.resampling import Resamples
 from trainer.tasks.scores import (
     Baseline,
     Comparison,
-    Metric,
     ReportSection,
     Standing,
     distinct_among,
     most_first,
 )
+from trainer.tasks.shuffling import beats_shuffling, sampled_rows
 from trainer.tasks.statistics import Z_95
 
-MEAN_AVERAGE_PRECISION = Metric(
-    "mean average precision", higher_is_better=True, prefix="mAP ", of_class="average precision"
-)
+USUAL = MEAN_AVERAGE_PRECISION._replace(of_class="average precision")
 CURVE = np.linspace(0, 1, 21)  # the scores at which all labels together are cut
 
 
@@ -49,7 +51,6 @@ class CurvePoint(BaseModel):
 class MultiLabelMetrics(Metrics):
     """`accuracy` is the share of images whose labels are all right, as is `exact_match`."""
 
-    MEASURE: ClassVar[str] = MEAN_AVERAGE_PRECISION.name
     HAS_CONFUSION: ClassVar[bool] = False
 
     mean_average_precision: float  # over the labels that have images
@@ -64,13 +65,8 @@ class MultiLabelMetrics(Metrics):
     def _migrated(cls, fields: Any) -> Any:
         return migrations.multi_label_metrics(fields) if isinstance(fields, dict) else fields
 
-    @property
-    def value(self) -> float:
-        return self.mean_average_precision
-
-    @property
-    def value_interval(self) -> tuple[float, float]:
-        return self.interval
+    def _usual_figure(self) -> Figure:
+        return Figure.of(USUAL, self.mean_average_precision, self.interval)
 
     def figures(self) -> dict[str, float | None]:
         return super().figures() | self.model_dump(
@@ -140,7 +136,7 @@ class LabelScores:
         hits = distinct.found.counts(len(self.classes))
         interval = max(0.0, mean.value - margin), min(1.0, mean.value + margin)
         return Standing(
-            MEAN_AVERAGE_PRECISION,
+            USUAL,
             len(self.labels),
             self.unanswered,
             mean.value,
@@ -150,14 +146,42 @@ class LabelScores:
             weak_classes(hits, counts),
         )
 
-    def baseline(self, confidence: float) -> Baseline:
+    def values(self, metric: Metric, resamples: Resamples) -> np.ndarray:
+        if metric.name == EXACT_MATCH.name:
+            return resamples.mean(self.correct)
+        if ranks(metric):
+            return formulas.of_rankings(metric, self._rankings(metric), resamples)
+        return formulas.of_predictions(metric, self.labels, self.predicted, len(self.classes), resamples)
+
+    def mistake(self, metric: Metric) -> float:
+        if not ranks(metric) and metric.name != MACRO_F1.name:
+            return 1 / (len(self.labels) + 2)
+        counts = self.labels.counts(len(self.classes))
+        return formulas.mistakes_weight(
+            metric, counts[[self.classes.index(metric.positive)]] if metric.positive else counts
+        )
+
+    def _rankings(self, metric: Metric) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((self.logits(name), found) for name, found in self.tested() if metric.positive in ("", name))
+
+    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline:
         if self.repeats is not None and self.repeats.any():
-            return self.take(np.flatnonzero(~self.repeats)).baseline(confidence)
-        images, rows = len(self.labels), sampled_rows(len(self.labels))
-        share = len(self.labels.ids) / images / max(1, len(self.standing.tested))
-        labels = ((self.logits(name)[rows], positives) for name, positives in self.tested(rows))
-        beaten = self.standing.value > share and beats_shuffling(labels, len(rows), confidence)
-        return Baseline("giving every image the same scores", share, beaten)
+            return self.take(np.flatnonzero(~self.repeats)).baseline(confidence, metric)
+        metric, sample = metric or USUAL, self.take(sampled_rows(len(self.labels)))
+        answer, constant = "giving every image the same scores", replace(self, columns={})
+        if not ranks(metric):
+            sets = LabelSets.of([self._commonest()]).take(np.zeros(len(self.labels), int))
+            answer, constant = "always giving the commonest labels", replace(self, predicted=sets)
+        value = float(np.nan_to_num(value_of(constant, metric)))
+        beaten = value_of(self, metric) > value and beats_shuffling(
+            sample._rankings(metric), len(sample.labels), confidence
+        )
+        return Baseline(answer, value, beaten, is_lead_tested=metric.name == USUAL.name)
+
+    def _commonest(self) -> tuple[int, ...]:
+        return Counter(tuple(self.labels.of_image(image)) for image in range(len(self.labels))).most_common(
+            1
+        )[0][0]
 
     def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> "LabelScores":
         return replace(
@@ -177,7 +201,7 @@ class LabelScores:
         )
         return label, prediction
 
-    def metrics(self) -> MultiLabelMetrics:
+    def metrics(self, metric: Metric | None = None) -> MultiLabelMetrics:
         size, standing = len(self.classes), self.standing
         actual, claimed = self.labels.counts(size), self.predicted.counts(size)
         right = self.found.counts(size)
@@ -217,7 +241,14 @@ class LabelScores:
     ) -> Comparison:
         return compare(self, champion, seen, retired, settings)
 
-    def report(self, metrics: MultiLabelMetrics, comparison: Comparison | None) -> ReportSection:
+    def paired(
+        self, champion: "LabelScores", seen: np.ndarray, retired: frozenset[str]
+    ) -> tuple[np.ndarray, "LabelScores"]:
+        return np.flatnonzero(~seen), paired(self, champion, retired)
+
+    def report(
+        self, metrics: MultiLabelMetrics, comparison: Comparison | None, metric: Metric | None = None
+    ) -> ReportSection:
         return labels_section(self, metrics, comparison)
 
 

@@ -1,22 +1,30 @@
 """The multi-label task: each image has any number of labels, or none."""
 
-import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trainer import storage
-from trainer.errors import CorruptDataError
 from trainer.settings import Settings
-from trainer.storage.arrays import pack, unpack
-from trainer.storage.documents import Document
+from trainer.tasks import tallies
+from trainer.tasks.costs import CostTable
+from trainer.tasks.decision import Decision, Decoding
 from trainer.tasks.label_errors import EmbeddedImages, LabelErrors
 from trainer.tasks.label_sets import NO_LABEL, SEPARATOR, LabelSets, Targets, set_name
+from trainer.tasks.logit_cache import CacheEntry, cached_logits
+from trainer.tasks.logit_table import LogitTable
+from trainer.tasks.metric import (
+    AUROC,
+    EXACT_MATCH,
+    MACRO_F1,
+    MEAN_AVERAGE_PRECISION,
+    MICRO_F1,
+    RECALL_AT_PRECISION,
+    Metric,
+    ranks,
+)
 from trainer.tasks.multi_label.label_errors import find_label_errors
-from trainer.tasks.multi_label.logit_table import LogitTable
-from trainer.tasks.multi_label.scores import MEAN_AVERAGE_PRECISION, LabelScores
-from trainer.tasks.scores import CacheEntry, Decoding
+from trainer.tasks.multi_label.scores import LabelScores
 from trainer.tasks.statistics import best_temperature, sigmoid
 
 if TYPE_CHECKING:
@@ -24,21 +32,22 @@ if TYPE_CHECKING:
 
     from trainer.tasks.objective import Objective
 
-MOST_CACHED_LOGITS = 1 << 22
 USUAL_THRESHOLD = 0.5
 LEAST_GAIN = 0.2  # of the way from the F1 of always saying yes to a perfect one
 FEWEST_FOR_OWN_THRESHOLD = 20  # validation images with the label, and without
 
 
-class CachedLogits(Document):
-    FORMAT = "shardline.logits"
-
-    made_by: str
-
-
 class MultiLabel:
     name = "multi_label"
     metric = MEAN_AVERAGE_PRECISION
+    metrics: Sequence[Metric] = (
+        MEAN_AVERAGE_PRECISION,
+        AUROC,
+        RECALL_AT_PRECISION,
+        MACRO_F1,
+        MICRO_F1,
+        EXACT_MATCH,
+    )
     lists_labels = True
 
     def labels_in(self, name: str) -> list[str]:
@@ -54,13 +63,27 @@ class MultiLabel:
         """An image goes by its rarest label, which is the one that a split is likeliest to miss."""
         return targets.labels.rarest(len(targets.classes), repeats)
 
-    def objective(self, train: Targets, settings: Settings, device: "torch.device") -> "Objective":
+    def completed(self, metric: Metric, train: Targets) -> Metric:
+        return metric
+
+    def objective(
+        self, train: Targets, settings: Settings, device: "torch.device", metric: Metric
+    ) -> "Objective":
         from trainer.tasks.multi_label.objective import BinaryCrossEntropy
-        from trainer.tasks.objective import class_weights_for
+        from trainer.tasks.objective import WithMetric, class_weights_for
 
         counts = train.labels.counts(len(train.classes))
         shares, weights = counts / len(train.stored), class_weights_for(settings, counts)
-        return BinaryCrossEntropy(train.label_sets, shares, weights, device)
+        usual = BinaryCrossEntropy(train.label_sets, shares, weights, device)
+        if metric.name == usual.metric.name and not metric.positive:
+            return usual
+        if ranks(metric):
+            return WithMetric(
+                usual, metric, tallies.RankingTally(metric, train.classes, lambda logits: logits)
+            )
+        return WithMetric(
+            usual, metric, tallies.PredictionTally(metric, len(counts), lambda logits: logits >= 0)
+        )
 
     def probabilities(self, logits: np.ndarray, untrained: list[int], temperature: float) -> np.ndarray:
         probabilities = sigmoid(logits.astype(float) / temperature)
@@ -73,17 +96,19 @@ class MultiLabel:
 
         return torch.nn.Sigmoid()
 
-    def decide(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> tuple[LabelSets, np.ndarray]:
-        marks = probabilities >= np.asarray(thresholds if len(thresholds) else USUAL_THRESHOLD)
+    def decide(self, probabilities: np.ndarray, decision: Decision) -> tuple[LabelSets, np.ndarray]:
+        marks = probabilities >= np.asarray(decision.thresholds or USUAL_THRESHOLD)
         return LabelSets.marked(marks), np.where(marks, probabilities, 1 - probabilities).prod(axis=1)
 
-    def default_thresholds(self, class_count: int) -> list[float]:
-        return [USUAL_THRESHOLD] * class_count
+    def default_decision(self, class_count: int) -> Decision:
+        return Decision(thresholds=[USUAL_THRESHOLD] * class_count)
 
-    def fit(self, logits: np.ndarray, truth: LabelSets, untrained: list[int]) -> tuple[float, list[float]]:
+    def fit(
+        self, logits: np.ndarray, truth: Targets, untrained: list[int], costs: CostTable | None
+    ) -> Decision:
         """Puts each label's threshold where its F1 is best. Rare labels share the one at which all labels do best."""
         trained = np.setdiff1d(np.arange(logits.shape[1]), untrained)
-        logits, marks = logits[:, trained], truth.marks(logits.shape[1])[:, trained]
+        logits, marks = logits[:, trained], truth.labels.marks(logits.shape[1])[:, trained]
         margins, doubt = np.where(marks, logits, -logits), 1 / (marks.size + 2)
         temperature = best_temperature(
             lambda heat: float((np.logaddexp(0, -margins / heat) + doubt * margins / heat).sum(dtype=float))
@@ -96,9 +121,13 @@ class MultiLabel:
             np.minimum(positives, len(marks) - positives) >= FEWEST_FOR_OWN_THRESHOLD
         ):
             cuts[trained[column]] = _best_cut(logits[:, column], marks[:, column], cuts[trained[column]])
-        return temperature, np.maximum(1e-9, sigmoid(cuts / temperature)).tolist()
+        return Decision(
+            temperature=temperature, thresholds=np.maximum(1e-9, sigmoid(cuts / temperature)).tolist()
+        )
 
-    def scores(self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets) -> LabelScores:
+    def scores(
+        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, metric: Metric
+    ) -> LabelScores:
         labels = targets.labels
         ids = {name: id_ for id_, name in enumerate(dict.fromkeys([*targets.classes, *model.classes]))}
         outputs = {name: column for column, name in enumerate(model.classes)}
@@ -110,8 +139,8 @@ class MultiLabel:
             done = 0
             for batch in logits:
                 rows = np.arange(done, done := done + len(batch))
-                probabilities = self.probabilities(batch, model.untrained, model.temperature)
-                answer, confidence[rows] = self.decide(probabilities, model.thresholds)
+                probabilities = self.probabilities(batch, model.untrained, model.decision.temperature)
+                answer, confidence[rows] = self.decide(probabilities, model.decision)
                 marks = as_outputs.take(rows).marks(len(model.classes))
                 of_labels[rows] = np.where(marks, probabilities, 1 - probabilities).prod(axis=1)
                 answers.append(answer)
@@ -129,25 +158,20 @@ class MultiLabel:
             unanswered=int(np.isnan(confidence).sum()),
             table=table,
             columns=known,
-            thresholds={name: model.thresholds[column] for name, column in known.items()},
-            temperature=model.temperature,
+            thresholds={name: model.decision.thresholds[column] for name, column in known.items()},
+            temperature=model.decision.temperature,
         )
 
     def cached_scores(
-        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, cache: CacheEntry
+        self,
+        logits: Iterable[np.ndarray],
+        model: Decoding,
+        targets: Targets,
+        metric: Metric,
+        cache: CacheEntry,
     ) -> LabelScores:
-        """Keeps the logits, since average precision needs them all. Too many are not kept."""
-        if not 0 < len(targets.stored) * len(model.classes) <= MOST_CACHED_LOGITS:
-            return self.scores(logits, model, targets)
-        location, header = f"{cache.stem}.npz", CachedLogits(made_by=cache.made_by)
-        with contextlib.suppress(FileNotFoundError, CorruptDataError):  # they can be made again
-            stored, arrays = unpack(CachedLogits, storage.read_bytes(location), location)
-            if stored == header:
-                return self.scores([arrays["logits"]], model, targets)
-        whole = np.concatenate(list(logits))
-        if cache.may_write():
-            storage.write_bytes(location, pack(header, logits=whole))
-        return self.scores([whole], model, targets)
+        kept = cached_logits(logits, len(targets.stored) * len(model.classes), cache)
+        return self.scores(kept, model, targets, metric)
 
     def label_errors(self, targets: Targets, images: EmbeddedImages) -> LabelErrors:
         return find_label_errors(targets.labels, images)

@@ -1,5 +1,6 @@
 """Compares two single-label models on the same test images, overall and class by class."""
 
+from dataclasses import replace
 from statistics import NormalDist
 from typing import TYPE_CHECKING
 
@@ -26,14 +27,9 @@ def compare(
     settings: Settings,
 ) -> Comparison:
     """Compares on every test image except the `seen` ones and those of retired classes that the model lacks."""
-    added = model.known - champion.known
-    wanted = ~_among(model.labels, model.classes, retired - model.known)
-    compared = wanted & ~seen
-    is_new = _among(model.labels, model.classes, added)
-    # Otherwise a new name for an old class would win all of its images, and so would a merger.
-    # In a class that stays, the retired name may as well be a mistake, so there it only cancels a win.
-    merged = _took_over(model.labels, champion, retired) & model.correct
-    renamed = _among(champion.predicted, champion.classes, retired) & ~champion.correct & (is_new | merged)
+    added, wanted = model.known - champion.known, _wanted(model, retired)
+    compared, is_new = wanted & ~seen, _among(model.labels, model.classes, added)
+    renamed = _renamed(model, champion, retired)
 
     labels, right = model.labels[compared], model.correct[compared]
     champion_right = (champion.correct | renamed)[compared]
@@ -57,6 +53,36 @@ def compare(
         old_classes=pooled[0] if added and pooled else None,
         renamed=int(renamed[compared].sum()),
     )
+
+
+def paired(
+    model: "ClassScores", champion: "ClassScores", seen: np.ndarray, retired: frozenset[str]
+) -> tuple[np.ndarray, "ClassScores"]:
+    renamed, columns = _renamed(model, champion, retired), dict(champion.columns)
+    for label, said in np.unique(
+        np.column_stack([model.labels, champion.predicted])[renamed], axis=0
+    ).tolist():
+        heir, former = model.classes[label], champion.classes[said]
+        columns[heir] = [*columns.get(heir, ()), *champion.columns.get(former, ())]
+    fair = replace(
+        champion, predicted=np.where(renamed, champion.labels, champion.predicted), columns=columns
+    )
+    return np.flatnonzero(_wanted(model, retired) & ~seen), fair
+
+
+def _wanted(model: "ClassScores", retired: frozenset[str]) -> np.ndarray:
+    return ~_among(model.labels, model.classes, retired - model.known)
+
+
+def _renamed(model: "ClassScores", champion: "ClassScores", retired: frozenset[str]) -> np.ndarray:
+    """Marks the images for which the champion's retired answer counts as right.
+
+    Otherwise a new name for an old class would win all of its images, and so would a merger. In a class that stays,
+    the retired name may as well be a mistake, so there it only cancels a win.
+    """
+    is_new = _among(model.labels, model.classes, model.known - champion.known)
+    merged = _took_over(model.labels, champion, retired) & model.correct
+    return _among(champion.predicted, champion.classes, retired) & ~champion.correct & (is_new | merged)
 
 
 def _took_over(labels: np.ndarray, champion: "ClassScores", retired: frozenset[str]) -> np.ndarray:

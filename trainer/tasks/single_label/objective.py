@@ -4,10 +4,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from trainer.tasks.metric import ACCURACY
+
 TEMPERATURE = 2.0  # softens a teacher's answers, so that its second choices count too
 
 
 class CrossEntropy:
+    metric = ACCURACY
+
     def __init__(self, counts: np.ndarray, weights: np.ndarray, device: torch.device) -> None:
         self.prior = torch.zeros(len(counts))
         self._weights = torch.tensor(weights, dtype=torch.float32).to(device)

@@ -1,30 +1,34 @@
 """A single-label model's result for each image of a split, and the metrics that follow from it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from trainer.settings import Settings
-from trainer.tasks.label_sets import Targets
+from trainer.tasks import formulas
+from trainer.tasks.decision import Decoding
+from trainer.tasks.label_sets import LabelSets, Targets
+from trainer.tasks.logit_table import LogitTable
 from trainer.tasks.lost_classes import weak_classes
-from trainer.tasks.metrics import ClassMetrics, Metrics, mistakes, shortened, small_confusion
+from trainer.tasks.metric import ACCURACY, COST, Metric, ranks
+from trainer.tasks.metrics import ClassMetrics, Metrics, mistakes, small_confusion
+from trainer.tasks.resampling import Resamples
 from trainer.tasks.scores import (
     Baseline,
     ClassChange,
     Comparison,
-    Decoding,
-    Metric,
     ReportSection,
     Standing,
     distinct_among,
     most_first,
 )
-from trainer.tasks.single_label.comparison import NO_ANSWER, compare
-from trainer.tasks.statistics import accuracy_interval, binomial_tail, hypergeometric_tail
+from trainer.tasks.single_label import baselines, spending
+from trainer.tasks.single_label.comparison import NO_ANSWER, compare, paired
+from trainer.tasks.single_label.decoding import NO_CHANCE, decide, log_odds, log_probabilities
+from trainer.tasks.statistics import accuracy_interval
 
-ACCURACY = Metric(Metrics.MEASURE, higher_is_better=True, prefix="", of_class="recall")
 TOP = 5
 SMALLEST_PROBABILITY = 1e-15  # keeps the log loss finite
 CLASSES_IN_MATRIX, FREQUENT_MISTAKES, PICTURED_MISTAKES = 20, 10, 16
@@ -43,6 +47,10 @@ class ClassScores:
     label_in_top: np.ndarray
     known: frozenset[str]  # the classes that the model can predict
     repeats: np.ndarray | None = None  # marks copies of an earlier image, which are no further evidence
+    # Only where `needs_every_score`: each image's log-odds for each of the model's outputs.
+    table: LogitTable | None = None
+    columns: Mapping[str, list[int]] = field(default_factory=dict)  # the table's, for each class
+    table_rows: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
     @property
     def correct(self) -> np.ndarray:
@@ -65,30 +73,55 @@ class ClassScores:
             weak_classes(hits, counts),
         )
 
-    def baseline(self, confidence: float) -> Baseline:
-        """Compares with always predicting the commonest class, by a binomial test, which is exact on few images."""
-        if self.repeats is not None and self.repeats.any():
-            return self.take(np.flatnonzero(~self.repeats)).baseline(confidence)
-        count, commonest = len(self.labels), int(np.bincount(self.labels).argmax())
-        rare, claimed = self.labels != commonest, self.predicted != commonest
-        share, found = _mean(~rare), int(self.correct[rare].sum())
-        return Baseline(
-            f"always answering '{shortened(self.classes[commonest])}'",
-            share,
-            binomial_tail(int(self.correct.sum()), count, share) < 1 - confidence,
-            hypergeometric_tail(found, int(rare.sum()), int(claimed.sum()), count) < 1 - confidence,
+    def values(self, metric: Metric, resamples: Resamples) -> np.ndarray:
+        if metric.name == ACCURACY.name:
+            return resamples.mean(self.correct)
+        if metric.costs and metric.name == COST.name:
+            return resamples.mean(spending.of_images(self, metric.costs))
+        if ranks(metric):
+            return formulas.of_rankings(metric, self.rankings(metric), resamples)
+        answered = self.predicted != NO_ANSWER
+        predicted = LabelSets(answered.astype(np.int64), self.predicted[answered])
+        return formulas.of_predictions(
+            metric, LabelSets.one_each(self.labels), predicted, len(self.classes), resamples
         )
+
+    def mistake(self, metric: Metric) -> float:
+        if metric.name in (ACCURACY.name, COST.name):
+            return metric.scale / (len(self.labels) + 2)
+        counts = np.bincount(self.labels, minlength=len(self.classes))
+        return formulas.mistakes_weight(
+            metric, counts[[self.classes.index(metric.positive)]] if metric.positive else counts
+        )
+
+    def rankings(self, metric: Metric) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each class that the metric covers and that has images: every image's score, and the class's images."""
+        members = LabelSets.one_each(self.labels).images_by_class(len(self.classes))
+        for name, positives in zip(self.classes, members, strict=True):
+            if len(positives) and metric.positive in ("", name):
+                yield self.log_odds(name), positives
+
+    def log_odds(self, name: str) -> np.ndarray:
+        """A class that has taken over retired ones gets the highest of their scores."""
+        assert self.table
+        own = [self.table.column(column)[self.table_rows] for column in self.columns.get(name, ())]
+        return np.max([np.full(len(self.labels), NO_CHANCE), *own], axis=0)
+
+    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline:
+        distinct = self if self.repeats is None else self.take(np.flatnonzero(~self.repeats))
+        return baselines.baseline(distinct, metric or ACCURACY, confidence)
 
     def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> "ClassScores":
         columns = ("labels", "predicted", "confidence", "label_probability", "label_in_top")
         taken = {name: getattr(self, name)[rows] for name in columns}
-        return replace(self, **taken, repeats=repeats)
+        table_rows = self.table_rows[rows] if self.table else self.table_rows
+        return replace(self, **taken, repeats=repeats, table_rows=table_rows)
 
     def named(self, image: int) -> tuple[str, str]:
         answer = self.predicted[image]
         return self.classes[self.labels[image]], "" if answer == NO_ANSWER else self.classes[answer]
 
-    def metrics(self) -> Metrics:
+    def metrics(self, metric: Metric | None = None) -> Metrics:
         size, count = len(self.classes), len(self.labels)
         answered = self.predicted != NO_ANSWER
         actual = np.bincount(self.labels, minlength=size)
@@ -119,6 +152,7 @@ class ClassScores:
                 if present[id_] or name in self.known
             },
             confusion=confusion,
+            cost=spending.summary(self, metric.costs) if metric and metric.costs else None,
         )
 
     def compare(
@@ -126,9 +160,20 @@ class ClassScores:
     ) -> Comparison:
         return compare(self, champion, seen, retired, settings)
 
-    def report(self, metrics: Metrics, comparison: Comparison | None) -> ReportSection:
-        wrong = np.flatnonzero(~self.correct & (self.predicted != NO_ANSWER))
-        surest = wrong[np.argsort(-self.confidence[wrong], kind="stable")[:PICTURED_MISTAKES]].tolist()
+    def paired(
+        self, champion: "ClassScores", seen: np.ndarray, retired: frozenset[str]
+    ) -> tuple[np.ndarray, "ClassScores"]:
+        return paired(self, champion, seen, retired)
+
+    def report(
+        self, metrics: Metrics, comparison: Comparison | None, metric: Metric | None = None
+    ) -> ReportSection:
+        costs, wrong = (
+            metric.costs if metric else None,
+            np.flatnonzero(~self.correct & (self.predicted != NO_ANSWER)),
+        )
+        spent = spending.of_images(self, costs)[wrong] if costs else np.ones(len(wrong))
+        worst = wrong[np.lexsort((-self.confidence[wrong], -spent))[:PICTURED_MISTAKES]].tolist()
         names, matrix = small_confusion(metrics, CLASSES_IN_MATRIX)
         classes = _class_rows(metrics, comparison)
         values = {
@@ -136,14 +181,21 @@ class ClassScores:
             "matrix": matrix,
             "matrix_classes": CLASSES_IN_MATRIX,
             "frequent": mistakes(metrics)[:FREQUENT_MISTAKES],
-            "worst": [(image, *self.named(image), float(self.confidence[image])) for image in surest],
+            "worst": [(image, *self.named(image), float(self.confidence[image])) for image in worst],
+            "trade_off": spending.trade_off(self, costs) if costs else None,
             "classes": classes[:CLASSES_IN_TABLE],
             "more_classes": classes[CLASSES_IN_TABLE:],
         }
         return ReportSection("single_label.html", values)
 
 
-def scores_from_logits(logits: Iterable[np.ndarray], model: Decoding, targets: Targets) -> ClassScores:
+def needs_every_score(metric: Metric) -> bool:
+    return ranks(metric) or metric.costs is not None
+
+
+def scores_from_logits(
+    logits: Iterable[np.ndarray], model: Decoding, targets: Targets, keeps_every_score: bool = False
+) -> ClassScores:
     classes = list(dict.fromkeys([*targets.classes, *model.classes]))
     ids = {name: id_ for id_, name in enumerate(classes)}
     id_of_output = np.array([ids[name] for name in model.classes])
@@ -160,35 +212,32 @@ def scores_from_logits(logits: Iterable[np.ndarray], model: Decoding, targets: T
         label_in_top=np.zeros(len(labels), bool),
         known=model.known,
     )
-    if not len(labels):
+
+    def noted() -> Iterator[np.ndarray]:
+        done = 0
+        for some in logits if len(labels) else ():
+            batch = log_probabilities(some, model.untrained, model.decision.temperature)
+            answered = ~np.isnan(batch).any(axis=1)
+            rows, outputs = done + np.flatnonzero(answered), batch[answered]
+            label_output, chosen = output_of_id[labels[rows]], decide(np.exp(outputs), model.decision)
+            of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
+            scores.predicted[rows] = id_of_output[chosen]
+            scores.confidence[rows] = np.exp(outputs[np.arange(len(rows)), chosen])
+            scores.label_probability[rows] = np.exp(of_label)
+            # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.
+            earlier = np.arange(outputs.shape[1]) < label_output[:, None]
+            ahead = (outputs > of_label[:, None]) | ((outputs == of_label[:, None]) & earlier)
+            scores.label_in_top[rows] = np.isfinite(of_label) & (ahead.sum(axis=1) < TOP)
+            done += len(batch)
+            if keeps_every_score:
+                yield log_odds(batch)
+        assert done == len(labels), f"the loader gave {done} of {len(labels)} images"
+
+    table = LogitTable(noted(), len(model.classes))
+    if not keeps_every_score:
         return scores
-    done = 0
-    for some in logits:
-        batch = log_probabilities(some, model.untrained, model.temperature)
-        answered = ~np.isnan(batch).any(axis=1)
-        rows, outputs = done + np.flatnonzero(answered), batch[answered]
-        label_output = output_of_id[labels[rows]]
-        of_label = np.where(label_output >= 0, outputs[np.arange(len(rows)), label_output], -np.inf)
-        scores.predicted[rows] = id_of_output[outputs.argmax(axis=1)]
-        scores.confidence[rows] = np.exp(outputs.max(axis=1))
-        scores.label_probability[rows] = np.exp(of_label)
-        # A tie goes to the lower id, as with argmax: a model with constant output must not score 100%.
-        earlier = np.arange(outputs.shape[1]) < label_output[:, None]
-        ahead = (outputs > of_label[:, None]) | ((outputs == of_label[:, None]) & earlier)
-        scores.label_in_top[rows] = np.isfinite(of_label) & (ahead.sum(axis=1) < TOP)
-        done += len(batch)
-    assert done == len(labels), f"the loader gave {done} of {len(labels)} images"
-    return scores
-
-
-def log_probabilities(logits: np.ndarray, untrained: list[int], temperature: float = 1.0) -> np.ndarray:
-    """The log-softmax: minus infinity for an untrained class, and a row of NaN where a logit is not finite."""
-    scaled = (
-        np.where(np.isfinite(logits).all(axis=1, keepdims=True), logits, np.nan).astype(float) / temperature
-    )
-    scaled[:, untrained] = -np.inf
-    scaled -= scaled.max(axis=1, keepdims=True)
-    return scaled - np.log(np.exp(scaled).sum(axis=1, keepdims=True))
+    columns = {name: [column] for column, name in enumerate(model.classes)}
+    return replace(scores, table=table, columns=columns, table_rows=np.arange(len(labels)))
 
 
 class _ClassRow(NamedTuple):
