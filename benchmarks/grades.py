@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,16 +20,18 @@ EMBEDDINGS = "image-classifier/datasets/embeddings"
 def answers(images: Path, out: Path, shared: Path, settings: dict[str, str]) -> np.ndarray:
     """One whole run. Gives each test image's grade, prediction and interval. The runs share their embeddings."""
     if not list(out.glob("*/runs/*/predictions.csv")):
-        shutil.copytree(shared, out / EMBEDDINGS, dirs_exist_ok=True)
-        done = subprocess.run(command("run", images, "--out", out, **settings), capture_output=True, text=True)
+        if not (link := out / EMBEDDINGS).is_symlink():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(shared)
+        done = subprocess.run(
+            command("run", images, "--out", out, **settings), capture_output=True, text=True
+        )
         if not list(out.glob("*/runs/*/predictions.csv")):
             sys.exit(done.stderr[-3000:])
-        if (out / EMBEDDINGS).exists():
-            shutil.copytree(out / EMBEDDINGS, shared, dirs_exist_ok=True)
     with max(out.glob("*/runs/*/predictions.csv")).open(encoding="utf-8-sig", newline="") as table:
         rows = [row for row in csv.DictReader(table) if row["split"] == "test"]
     columns = ("label", "predicted", "low", "high")
-    return np.array([[row.get(name, "nan").lstrip("'") for name in columns] for row in rows], float)
+    return np.array([[row.get(name, "nan") for name in columns] for row in rows], float)
 
 
 def line(name: str, found: np.ndarray) -> str:
@@ -58,7 +59,9 @@ def main() -> None:
             for number in range(splits.SPLITS):
                 if not (images := work / f"split-{number}").exists():
                     splits.write(splits.draw(given.table, number, is_whole=True), images)
-                found[arm].append(answers(images, work / f"{arm}-{number}", shared, settings | {"task": task}))
+                found[arm].append(
+                    answers(images, work / f"{arm}-{number}", shared, settings | {"task": task})
+                )
                 print(line(f"{arm}, split {number + 1}", found[arm][-1]), flush=True)
     for arm, each in found.items():
         print(line(f"{arm}, all", np.concatenate(each)))

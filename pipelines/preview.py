@@ -115,6 +115,7 @@ def _images(found: Listing, settings: Settings, training: int, registry: Registr
     warnings = list(filter(None, warnings))
     for warning in warnings:
         progress.warn(warning)
+    labelled = "with a number each" if found.task.is_numeric else f"in {found.class_count:,} classes"
     fields = {
         "warnings": warnings,
         "source": found.source,
@@ -122,7 +123,7 @@ def _images(found: Listing, settings: Settings, training: int, registry: Registr
         "class_count": found.class_count,
     }
     return fields, [
-        f"Data      {found.count:,} images in {found.class_count:,} classes, {found.total_bytes / 1e6:,.1f} MB",
+        f"Data      {found.count:,} images {labelled}, {found.total_bytes / 1e6:,.1f} MB",
         f"          {found.source}",
     ]
 

@@ -6,17 +6,20 @@ from components.evaluation.outputs import Outputs
 from components.records.run_record import Trust
 from trainer import storage
 from trainer.data.groups import Sample
-from trainer.prediction.calibration import THRESHOLD, Calibration, Header, Threshold
+from trainer.prediction.calibration import THRESHOLD, Calibration, Header, Threshold, decoding_for
 from trainer.prediction.confidence import calibration_error, fewest_to_promise, threshold_for
 from trainer.prediction.out_of_distribution import OutOfDistribution
+from trainer.tasks.label_sets import Targets
+from trainer.tasks.metric import Metric
 from trainer.tasks.scores import Scores
+from trainer.tasks.task import sets_named
 
 MOST_IMAGES, MOST_SCORES = 5000, 1 << 23  # of validation
 LOWER_TARGETS = (0.99, 0.98, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5)  # to offer when one cannot be promised
 TRAINING_IMAGES, FEWEST_OF_A_CLASS, MOST_CLASSES = 300, 5, 2000
 
 
-def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
+def calibrate(outputs: Outputs, sample: Sample, metric: Metric) -> Calibration | None:
     """The model's calibration, which is fitted and stored if it has none yet.
 
     Returns None for a model of format version 1, which keeps its raw scores, and when there is nothing to fit on.
@@ -31,29 +34,28 @@ def calibrate(outputs: Outputs, sample: Sample) -> Calibration | None:
     count = min(dataset.count("validation"), MOST_IMAGES, MOST_SCORES // config.num_classes)
     logits, features = outputs.of_first(count, "validation", "Calibrating")
     kept = sample.rows[~sample.repeats & (sample.rows < count)]
-    logits, features, labels = logits[kept], features[kept], dataset.labels("validation").take(kept)
+    logits, features, labels = logits[kept], features[kept], dataset.index("validation")["label"][kept]
     groups = dataset.task.strata(dataset.targets("train"))
     rows = _some_of_each(groups, dataset.index("train")["shard"])
     known = outputs.features_in_training(rows, "Sampling the training images")
     if not len(kept) or not all(np.isfinite(values).all() for values in (logits, features, known)):
         return None
-    ids = {name: id_ for id_, name in enumerate(config.classes)}
-    truth, task = labels.renumbered(np.array([ids.get(name, -1) for name in dataset.classes])), dataset.task
-    temperature, thresholds = task.fit(logits, truth, config.untrained_classes)
-    predicted, confidence = task.decide(
-        task.probabilities(logits, config.untrained_classes, temperature), thresholds
-    )
+    task, names = dataset.task, dataset.label_names
+    truth = Targets(config.classes, sets_named(task, names, config.classes), labels, names)
+    unfitted = decoding_for(config, None)
+    decision = task.fit(logits, truth, unfitted, metric)
+    probabilities = task.probabilities(logits, config.untrained_classes, decision.temperature)
+    predicted, confidence = task.decide(probabilities, decision)
     Calibration(
         Header(
-            temperature=temperature,
-            thresholds=thresholds,
+            **decision.decision_fields,
             dataset=dataset.location,
             on_originals=not outputs.originals.uses_stored and 2 * len(outputs.originals.stand_ins) < count,
         ),
         OutOfDistribution.fit(known, groups[rows], features),
         confidence,
-        predicted.equals(truth),
-        predicted.counts(config.num_classes) / len(predicted),
+        task.mistakes(probabilities, decision, truth) == 0,
+        predicted.counts(len(task.answers(unfitted))) / len(predicted),
     ).save_once(model.location)
     return Calibration.of(model.location)
 
@@ -77,10 +79,11 @@ def set_threshold(model: str, calibration: Calibration, target: float, replace: 
 def calibration_summary(
     calibration: Calibration, threshold: Threshold, held_out: Scores, split: str
 ) -> Trust:
-    right = held_out.correct[~threshold.is_unsure(held_out.confidence)]
+    confidence = held_out.details["confidence"]
+    right = held_out.correct[~threshold.is_unsure(confidence)]
     answered = len(right) / max(1, len(held_out.correct))
     precision = float(right.mean()) if len(right) else None
-    error = calibration_error(held_out.confidence, held_out.correct)
+    error = calibration_error(confidence, held_out.correct)
     sentences = [f"Calibration error {error:.3f}."]
     if threshold.target_precision and threshold.score is not None:
         sentences.append(f"Below {threshold.score:.3f} a prediction is unsure.")

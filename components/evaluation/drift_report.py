@@ -13,7 +13,7 @@ from components.reports import html
 from trainer import storage
 from trainer.data import images
 from trainer.errors import InputError
-from trainer.prediction.calibration import Calibration
+from trainer.prediction.calibration import Calibration, decoding_for
 from trainer.prediction.predictor import Predictor, answer_paths
 from trainer.workspace.model_folder import ModelFolder, Preprocessing
 
@@ -23,8 +23,7 @@ THUMBNAIL_SIDE, THUMBNAIL_QUALITY = 112, 80
 
 class _Seen(NamedTuple):
     path: str
-    label: str
-    score: float
+    answer: dict[str, Any]  # a label and its score, or a value and its interval
     strangeness: float
     features: np.ndarray
     confidence: float
@@ -35,9 +34,7 @@ class _Seen(NamedTuple):
         return 1 - self.confidence + min(1.0, self.strangeness / 2) ** 2
 
     def described(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in self._asdict().items() if name not in ("features", "confidence")
-        }
+        return {"path": self.path, **self.answer, "strangeness": self.strangeness}
 
 
 def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
@@ -54,9 +51,8 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
         if isinstance(answer, str):
             unreadable.append({"path": path, "reason": answer})
             continue
-        kept.append(
-            _Seen(path, *answer.ranking[0], answer.strangeness or 0.0, answer.features, answer.confidence)
-        )
+        said = answer.estimate or dict(zip(("label", "score"), answer.ranking[0], strict=True))
+        kept.append(_Seen(path, said, answer.strangeness or 0.0, answer.features, answer.confidence))
         predicted += answer.ids
         strangeness.append(kept[-1].strangeness)
         if len(kept) > 8 * CANDIDATES:  # so that features take no more memory with more files
@@ -66,7 +62,10 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
         raise InputError(f"There is no readable image ({first}). Name image files, or folders of them.")
 
     comparison = compare(
-        calibration, predictor.config.classes, np.array(predicted, int), np.array(strangeness)
+        calibration,
+        predictor.task.answers(decoding_for(predictor.config, calibration)),
+        np.array(predicted, int),
+        np.array(strangeness),
     )
     lists = {"strangest": _strangest(kept), "to_label": _spread_out(_worthiest(kept))}
     rules = predictor.config.preprocessing

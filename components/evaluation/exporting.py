@@ -20,8 +20,8 @@ from trainer.export import onnx_folder, ownership
 from trainer.export.footprint import Footprint, measure
 from trainer.export.onnx_folder import INT8_AGREEMENT, INT8_LOSS
 from trainer.host import machine, progress
-from trainer.prediction.calibration import Calibration, Threshold, temperature_of
-from trainer.tasks.label_sets import LabelSets
+from trainer.prediction.calibration import Calibration, Threshold, decision_of, temperature_of
+from trainer.tasks.label_sets import Targets
 from trainer.tasks.task import sets_named
 from trainer.workspace import Workspace
 from trainer.workspace.model_folder import ModelFolder
@@ -213,8 +213,9 @@ def _quantised(classifier: "Classifier", graph: bytes, dataset: Dataset, most: i
 def _checked(classifier: "Classifier", graph: bytes, dataset: Dataset | None, most: int) -> _Check:
     batches, truth = _drawn(classifier.config.preprocessing.image_size), None
     if dataset:
-        named = sets_named(dataset.task, dataset.label_names, classifier.config.classes)
-        truth = named.take(dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)])
+        classes, names = classifier.config.classes, dataset.label_names
+        labels = dataset.index(SPLIT)["label"][_first_rows(dataset, SPLIT, most)]
+        truth = Targets(classes, sets_named(dataset.task, names, classes), labels, names)
         batches = _squares(classifier, dataset, SPLIT, most)
     return _compared(
         classifier, graph, ((squares, classifier.outputs(squares)[0]) for squares in batches), truth
@@ -225,26 +226,25 @@ def _compared(
     classifier: "Classifier",
     graph: bytes,
     batches: Iterable[tuple[np.ndarray, np.ndarray]],
-    truth: LabelSets | None = None,
+    truth: Targets | None = None,
 ) -> _Check:
     """Runs the graph on batches of images, each of which comes with PyTorch's probabilities."""
     from trainer.export.runtime import Runtime
 
     size = classifier.config.preprocessing.image_size
-    runtime, thresholds, answers, gaps = Runtime(graph, size), _thresholds(classifier), [], []
-    for squares, expected in batches:
-        both = expected, _one_and_the_rest(runtime, squares)
-        answers.append([classifier.task.decide(probabilities, thresholds)[0] for probabilities in both])
-        gaps.append(np.abs(both[0] - both[1]).max())
-    theirs, ours = map(LabelSets.joined, zip(*answers, strict=True))
-    truth = theirs if truth is None else truth
-    lost = int(theirs.equals(truth).sum() - ours.equals(truth).sum()) / len(truth)
-    return _Check(float(theirs.equals(ours).mean()), float(np.max(gaps)), lost, len(truth))
-
-
-def _thresholds(classifier: "Classifier") -> list[float]:
-    usual = classifier.task.default_thresholds(classifier.config.num_classes)
-    return classifier.calibration.header.thresholds if classifier.calibration else usual
+    runtime, task = Runtime(graph, size), classifier.task
+    decision = decision_of(classifier.config, classifier.calibration)
+    same, gaps, lost = [], [], 0.0
+    for squares, theirs in batches:
+        ours = _one_and_the_rest(runtime, squares)
+        if truth is not None:
+            done = sum(map(len, same))
+            own = truth._replace(stored=truth.stored[done : done + len(ours)])
+            lost += float((task.mistakes(ours, decision, own) - task.mistakes(theirs, decision, own)).sum())
+        same.append(task.agree(theirs, ours, decision))
+        gaps.append(np.abs(theirs - ours).max())
+    agreeing = np.concatenate(same)
+    return _Check(float(agreeing.mean()), float(np.max(gaps)), lost / len(agreeing), len(agreeing))
 
 
 def _one_and_the_rest(runtime: "Runtime", squares: np.ndarray) -> np.ndarray:
@@ -302,8 +302,7 @@ def _store(
     description = onnx_folder.Description(
         classes=classifier.config.classes,
         preprocessing=classifier.config.preprocessing,
-        temperature=classifier.temperature,
-        thresholds=_thresholds(classifier),
+        **decision_of(classifier.config, classifier.calibration).decision_fields,
         unsure_below=_unsure_below(classifier.folder.location),
         weights_sha256=classifier.folder.weights_sha256,
         onnx_sha256=hashlib.sha256(graph).hexdigest(),

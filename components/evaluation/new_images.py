@@ -15,7 +15,7 @@ from components.records.run_plan import RunPlan
 from trainer.data.dataset import SPLITS, Dataset
 from trainer.data.sampling import Subset, index_column, subset_at, whole_of
 from trainer.errors import CorruptDataError, InputError
-from trainer.prediction.calibration import Calibration
+from trainer.prediction.calibration import Calibration, decoding_for
 from trainer.storage.documents import Document
 from trainer.tasks.task import task_named
 from trainer.workspace.model_folder import ModelFolder
@@ -86,7 +86,7 @@ def _look(
             probabilities = task.probabilities(
                 logits, outputs.config.untrained_classes, calibration.header.temperature
             )
-            predicted.append(task.decide(probabilities, calibration.header.thresholds)[0].ids)
+            predicted.append(task.decide(probabilities, calibration.header)[0].ids)
             strangeness.append(calibration.detector.strangeness(features))
         start += dataset.count(split)
     strange = np.concatenate(strangeness)
@@ -95,7 +95,12 @@ def _look(
     return NewImages(
         made_by=stamp_of(plan, model),
         added=len(added),
-        comparison=compare(calibration, outputs.config.classes, np.concatenate(predicted), strange),
+        comparison=compare(
+            calibration,
+            task.answers(decoding_for(outputs.config, calibration)),
+            np.concatenate(predicted),
+            strange,
+        ),
         strangest=[
             (rows[place], strange[place]) for place in np.argsort(-strange)[:16] if strange[place] > 1
         ],

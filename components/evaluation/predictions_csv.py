@@ -11,33 +11,24 @@ from components.datasets.corrections import as_text_cell, id_text
 from trainer import storage
 from trainer.tasks.scores import Scores
 
-COLUMNS = (
-    "image_id",
-    "path",
-    "split",
-    "label",
-    "predicted",
-    "confidence",
-    "label_probability",
-    "copy_in_train",
-)
+COLUMNS = ("image_id", "path", "split", "label", "predicted")  # the task's details and copy_in_train follow
 
 
 def write_predictions(
     location: str, images: Images, by_split: Mapping[str, Scores], leaked: np.ndarray
 ) -> None:
-    text = io.StringIO()
+    text, is_numeric = io.StringIO(), images.dataset.task.is_numeric  # a negative number is no formula
     writer = csv.writer(text)
-    writer.writerow(COLUMNS)
+    writer.writerow([*COLUMNS, *next(iter(by_split.values())).details, "copy_in_train"])
     for split, scores in by_split.items():
+        details = scores.details.values()
         writer.writerows(
             (
                 id_text(int(images.index["image_id"][row])),
                 images.path(row),  # absolute, so never a formula
                 split,
-                *map(as_text_cell, scores.named(place)),
-                f"{scores.confidence[place]:.6f}",
-                f"{scores.label_probability[place]:.6f}",
+                *(scores.named(place) if is_numeric else map(as_text_cell, scores.named(place))),
+                *("" if np.isnan(column[place]) else f"{column[place]:.6f}" for column in details),
                 str(leaked[row]).lower(),
             )
             for place, row in enumerate(images.rows_of(split).tolist())

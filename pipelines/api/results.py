@@ -24,27 +24,74 @@ class ClassMetrics(Result):
     count: int
 
 
+class Figure(Result):
+    """The metric that a run went by."""
+
+    name: str
+    value: float
+    interval: list[float]
+    higher_is_better: bool
+    is_share: bool
+    title: str
+
+
+class Cost(Result):
+    total: float
+    per_image: float
+    constant_answer: str
+    constant_total: float
+
+
+class Slice(Result):
+    column: str
+    name: str
+    count: int
+    value: float | None
+    interval: list[float] | None
+    weak: bool
+    champion_value: float | None
+    gain: float | None
+    fell: bool
+
+
 class Metrics(Result):
-    accuracy: float
-    accuracy_interval: list[float]
+    accuracy: float | None  # None, like the other figures about classes, with task=regression
+    accuracy_interval: list[float] | None
     count: int
     top5_accuracy: float | None
-    macro_f1: float
-    log_loss: float
+    macro_f1: float | None
+    log_loss: float | None
     unanswered: int
     per_class: dict[str, ClassMetrics]
     confusion: dict[str, dict[str, int]]
     distinct: int | None = None
+    metric: Figure | None = None
+    cost: Cost | None = None
+    slices: list[Slice] = []
     # These only with several labels, where `accuracy` is the share of images whose labels are all right.
     mean_average_precision: float | None = None
     interval: list[float] | None = None  # of the mean average precision
     micro_f1: float | None = None
+    # These only with task=regression.
+    mean_error: float | None = None
+    rmse: float | None = None
+    rank_correlation: float | None = None
+    weighted_kappa: float | None = None
+    rounded_accuracy: float | None = None
+    coverage: float | None = None  # the share of labels inside their interval
+    interval_width: float | None = None
 
     @property
     def headline(self) -> tuple[str, float, list[float]]:
         """The measure that the gate tests: its name, value and interval."""
+        if self.metric and self.metric.title != "mean average precision":
+            return (
+                self.metric.title[0].upper() + self.metric.title[1:],
+                self.metric.value,
+                self.metric.interval,
+            )
         if self.mean_average_precision is None or self.interval is None:
-            return "Accuracy", self.accuracy, self.accuracy_interval
+            return "Accuracy", self.accuracy or 0.0, self.accuracy_interval or [0.0, 1.0]
         return "mAP", self.mean_average_precision, self.interval
 
 
@@ -87,6 +134,16 @@ class Candidate(Result):
     validation_mean_average_precision: float | None = None  # with several labels, in place of the accuracy
     chosen: bool
     note: str
+
+    @property
+    def on_validation(self) -> dict[str, float]:
+        """Its validation figure, under the name of the run's metric."""
+        figures = (
+            (name.removeprefix("validation_"), value)
+            for name, value in self
+            if name.startswith("validation_")
+        )
+        return {name: value for name, value in figures if value is not None}
 
 
 class Training(Result):
@@ -284,6 +341,9 @@ class Prediction(Result):
     error: str | None
     unsure: bool | None = None
     unfamiliar: bool | None = None
+    value: float | None = None  # this and its 90% interval only with task=regression, in place of a label
+    low: float | None = None
+    high: float | None = None
     top: list[Ranked] | None = None
     labels: list[str] | None = None  # only of a multi-label model
 

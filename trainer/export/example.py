@@ -120,6 +120,28 @@ def square(image: Image.Image, rules: dict) -> np.ndarray:
     return np.asarray(canvas)
 
 
+def cheapest(probabilities: np.ndarray, about: dict) -> int:
+    """The class with the least expected cost. A mistake that `costs` does not list costs 1."""
+    weights = np.array(about["label_weights"])
+    chances = probabilities * weights
+    expected = np.where(weights > 0, chances.sum() - chances, np.inf)
+    for label, predicted, cost in about["costs"]:
+        expected[predicted] += chances[label] * (cost - (label != predicted))
+    return int(expected.argmin())
+
+
+def number(output: float, scale: dict) -> dict:
+    """The value and its 90% interval, from the one output of a model with task=regression."""
+    estimate = min(max(scale["centre"] + scale["spread"] * output, scale["least"]), scale["most"])
+    value = scale["grades"][int(np.searchsorted(scale["cuts"], estimate))] if scale["cuts"] else estimate
+    if scale["margin"] is None:
+        return {"value": value, "low": None, "high": None}
+    low, high = min(estimate - scale["margin"], value), max(estimate + scale["margin"], value)
+    if scale["grades"]:
+        low, high = max(low, scale["least"]), min(high, scale["most"])
+    return {"value": value, "low": max(low, 0.0) if scale["least"] >= 0 else low, "high": high}
+
+
 if __name__ == "__main__":
     about = json.loads(Path(__file__).with_name("export.json").read_text())
     session, rules = (
@@ -135,7 +157,11 @@ if __name__ == "__main__":
             status = 2
             continue
         (probabilities,) = session.run(["probabilities"], {"images": pixels[None]})[0]
-        label, score = about["classes"][probabilities.argmax()], float(probabilities.max())
+        if about["scale"]:
+            print(json.dumps({"path": path, **number(float(probabilities[0]), about["scale"])}))
+            continue
+        chosen = cheapest(probabilities, about) if about["label_weights"] else probabilities.argmax()
+        label, score = about["classes"][chosen], float(probabilities[chosen])
         answer, confidence = {"path": path, "label": label, "score": score}, score
         if about["thresholds"]:  # several labels for one image
             has = probabilities >= about["thresholds"]

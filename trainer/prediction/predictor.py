@@ -17,7 +17,7 @@ from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.host.parallel import bounded_map
 from trainer.pixel_mapping import ValueRange, is_far_outside, range_text
-from trainer.prediction.calibration import Calibration, Threshold
+from trainer.prediction.calibration import Calibration, Threshold, decision_of
 from trainer.prediction.engine import Batcher, engine_for
 from trainer.tasks.task import task_named
 from trainer.workspace.model_folder import ModelFolder, Preprocessing
@@ -28,7 +28,7 @@ NO_MEMORY = "memory ran out while decoding it; shrink it, or use a machine with 
 OUTAGE = "could not be read this time"
 _WRONG_PATH = (errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
-Ranking = list[tuple[str, float]]  # classes and their probabilities, the likeliest first
+Ranking = list[tuple[str, float]]  # classes and their probabilities: the prediction, and then the likeliest
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,15 @@ class Row:
     labels: list[str] | None = None  # only of a multi-label model
 
 
+@dataclass(frozen=True)
+class NumberRow(Row):
+    """Of a model that predicts a number. `low` and `high` are None if it has no calibration."""
+
+    value: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
 class Answer(NamedTuple):
     ranking: Ranking
     features: np.ndarray
@@ -52,6 +61,7 @@ class Answer(NamedTuple):
     confidence: float  # that all of that is right
     labels: list[str] | None  # their names, where the task lists them
     unfamiliar: bool | None
+    estimate: dict[str, float | None] | None = None  # a number's value, low and high; `ranking` is then empty
 
 
 class _Input(NamedTuple):
@@ -95,10 +105,10 @@ class Predictor:
         self.config, self.calibration = folder.config(), Calibration.of(folder.location)
         self._threshold = Threshold.of(folder.location) if self.calibration else None
         self.task = task_named(self.config.task)
-        self._thresholds = self.calibration.header.thresholds if self.calibration else []
+        self.decision = decision_of(self.config, self.calibration)
         self.ids = {name: id_ for id_, name in enumerate(self.config.classes)}
         self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
-        self.engine = engine_for(folder, self.calibration.header.temperature if self.calibration else 1.0)
+        self.engine = engine_for(folder, self.decision.temperature)
         self.batch_size = self.engine.batch_size
         self._decoders = threading.Semaphore(machine.cpu_count())
         self._batcher = Batcher(self.engine)
@@ -119,13 +129,18 @@ class Predictor:
     def _answer(self, probabilities: np.ndarray, features: np.ndarray, top: int) -> Answer | None:
         if np.isnan(probabilities).any():
             return None
-        best = self._trained[np.argsort(-probabilities[self._trained], kind="stable")[:top]]
-        chosen, (confidence,) = self.task.decide(probabilities[None], self._thresholds)
-        ids = sorted(chosen.of_image(0), key=lambda id_: -probabilities[id_])
+        chosen, (confidence,) = self.task.decide(probabilities[None], self.decision)
         strangeness = unfamiliar = None
         if self.calibration:
             strangeness = float(self.calibration.detector.strangeness(features[None])[0])
             unfamiliar = self.calibration.detector.is_unfamiliar(strangeness)
+        if estimates := self.task.estimates(probabilities[None], self.decision):
+            ids, estimate = chosen.of_image(0), estimates.of_image(0)
+            return Answer([], features, None, strangeness, ids, float(confidence), None, unfamiliar, estimate)
+        ids = sorted(chosen.of_image(0), key=lambda id_: -probabilities[id_])
+        # Under a cost table the prediction need not be the likeliest class.
+        is_prediction = np.isin(self._trained, [] if self.task.lists_labels else ids)
+        best = self._trained[np.lexsort((-probabilities[self._trained], ~is_prediction))[:top]]
         return Answer(
             [(self.config.classes[id_], float(probabilities[id_])) for id_ in best],
             features,
@@ -142,20 +157,18 @@ def predict_paths(
     model: str, paths: Iterable[str], show_progress: bool = True, top_k: int | None = None
 ) -> Iterator[Row]:
     """One row for each file, in order. The model is loaded at once; the rows come as they are ready."""
-    return (
-        Row(path, error=found)
-        if isinstance(found, str)
-        else Row(
-            path,
-            *found.ranking[0],
-            None,
-            found.unsure,
-            found.unfamiliar,
-            found.ranking if top_k else None,
-            found.labels,
-        )
-        for path, found in answer_paths(Predictor(model), paths, show_progress, top_k or 1)
-    )
+    predictor = Predictor(model)
+
+    def row(path: str, found: Answer | str) -> Row:
+        if isinstance(found, str):
+            return (NumberRow if predictor.task.is_numeric else Row)(path, error=found)
+        if found.estimate:
+            value, low, high = found.estimate.values()
+            return NumberRow(path, unfamiliar=found.unfamiliar, value=value, low=low, high=high)
+        top = found.ranking if top_k else None
+        return Row(path, *found.ranking[0], None, found.unsure, found.unfamiliar, top, found.labels)
+
+    return itertools.starmap(row, answer_paths(predictor, paths, show_progress, top_k or 1))
 
 
 def answer_paths(

@@ -39,6 +39,8 @@ class Options(NamedTuple):
         return cls(int(most or top_k or default), least or 0.0, as_automl)
 
     def prediction(self, answer: "Answer", ids: Mapping[str, int]) -> dict[str, Any]:
+        if answer.estimate:  # there are no classes to list
+            return {**answer.estimate, "unfamiliar": answer.unfamiliar}
         label, score = answer.ranking[0]
         found: dict[str, Any] = {"label": label, "score": score}
         if answer.labels is not None:

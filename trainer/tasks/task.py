@@ -1,7 +1,7 @@
 """The Task protocol and the table of tasks. docs/architecture.md says how to add one.
 
 A stored image has one number for its label, whatever the task. The number stands for a label name: a class such as
-"cat", or a set of classes such as "cat|dog". The task says what that name means.
+"cat", a set of classes such as "cat|dog", or a number such as "2.5". The task says what that name means.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,13 +11,17 @@ import numpy as np
 from pydantic import AfterValidator
 
 from trainer.settings import Settings
+from trainer.tasks.decision import Decision, Decoding, Estimates, Scale
 from trainer.tasks.label_errors import EmbeddedImages, LabelErrors
 from trainer.tasks.label_sets import LabelSets, Targets
+from trainer.tasks.logit_cache import CacheEntry
+from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Metrics
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
 from trainer.tasks.multi_label.task import MultiLabel
+from trainer.tasks.regression.scores import NumberMetrics
 from trainer.tasks.regression.task import Regression
-from trainer.tasks.scores import CacheEntry, Decoding, Metric, Scores
+from trainer.tasks.scores import Scores
 from trainer.tasks.single_label.task import SingleLabel
 
 if TYPE_CHECKING:
@@ -30,7 +34,8 @@ class Task(Protocol):
     """Everything that differs between tasks. Only `objective` and `output_layer` import torch, when called."""
 
     name: str
-    metric: Metric  # it chooses the best epoch, and the gate tests it
+    metric: Metric  # the usual one
+    metrics: Sequence[Metric]  # all that the setting `metric` may name
     lists_labels: bool  # whether a prediction has a list of `labels` beside its likeliest one
     is_numeric: bool  # whether a label name is a number, as `label_numbers` spells it
 
@@ -53,7 +58,18 @@ class Task(Protocol):
 
     # Training
 
-    def objective(self, train: Targets, settings: Settings, device: "torch.device") -> "Objective":
+    def check(self, metric: Metric, names: Sequence[str]) -> None:
+        """Refuses a metric that does not suit these label names."""
+
+    def scale_of(self, train: Targets) -> Scale | None:
+        """What a network's output stands for, where it is a number. The model's config keeps it."""
+
+    def completed(self, metric: Metric, train: Targets) -> Metric:
+        """The metric with what depends on the training targets filled in, such as its `scale`."""
+
+    def objective(
+        self, train: Targets, settings: Settings, device: "torch.device", metric: Metric
+    ) -> "Objective":
         """The loss and the validation metric for these training targets."""
 
     # Decoding
@@ -64,25 +80,44 @@ class Task(Protocol):
     def output_layer(self) -> "torch.nn.Module":
         """The layer that computes `probabilities` in an exported model."""
 
-    def decide(self, probabilities: np.ndarray, thresholds: Sequence[float]) -> tuple[LabelSets, np.ndarray]:
+    def decide(self, probabilities: np.ndarray, decision: Decision) -> tuple[LabelSets, np.ndarray]:
         """Each image's predicted labels, and the probability that all of them are right."""
 
-    def default_thresholds(self, class_count: int) -> list[float]:
-        """The thresholds of a model that has no calibration."""
+    def answers(self, model: Decoding) -> list[str]:
+        """The name of each id that `decide` gives."""
 
-    def fit(self, logits: np.ndarray, truth: LabelSets, untrained: list[int]) -> tuple[float, list[float]]:
-        """Fits the temperature and the thresholds on held-out images."""
+    def estimates(self, probabilities: np.ndarray, decision: Decision) -> Estimates | None:
+        """Each image's value and interval, where a prediction is a number."""
+
+    def agree(self, first: np.ndarray, second: np.ndarray, decision: Decision) -> np.ndarray:
+        """Whether two forms of a model, such as its export, give each image the same answer from these probabilities."""
+
+    def mistakes(self, probabilities: np.ndarray, decision: Decision, truth: Targets) -> np.ndarray:
+        """How wrong each image's prediction is: 0 if it is right, and 1 for a whole mistake."""
+
+    def default_decision(self, class_count: int) -> Decision:
+        """The decision of a model that has no calibration."""
+
+    def fit(self, logits: np.ndarray, truth: Targets, model: Decoding, metric: Metric) -> Decision:
+        """Fits the decision on held-out images. The classes of `truth` are the model's."""
 
     # Evaluation
 
-    def scores(self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets) -> Scores:
-        """Scores each image, from batches of logits in the order of `targets`.
+    def scores(
+        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, metric: Metric
+    ) -> Scores:
+        """Scores each image well enough to judge by `metric`, from batches of logits in the order of `targets`.
 
         Classes are matched by name, since the model may have been trained on another dataset.
         """
 
     def cached_scores(
-        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, cache: CacheEntry
+        self,
+        logits: Iterable[np.ndarray],
+        model: Decoding,
+        targets: Targets,
+        metric: Metric,
+        cache: CacheEntry,
     ) -> Scores:
         """The same as `scores`, but `logits` is left unread when the cache has the result."""
 
@@ -95,7 +130,7 @@ TASKS: dict[str, Task] = {
     "multi_label": MultiLabel(),
     "regression": Regression(),
 }
-AnyMetrics = MultiLabelMetrics | Metrics  # what a stored record's metrics may be
+AnyMetrics = NumberMetrics | MultiLabelMetrics | Metrics  # what a stored record's metrics may be
 
 
 def task_named(name: str) -> Task:

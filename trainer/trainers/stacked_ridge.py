@@ -18,8 +18,7 @@ PENALTIES = (0.03, 0.1, 0.3, 1.0, 3.0)
 MOST_FOR_TUNING = 3000  # the time of tuning grows with the cube of this
 ROWS_AT_ONCE = 2048
 CLASS_BIAS_PENALTY = 1.0
-# With fewer held-out scores, the views count equally, and a score of one becomes a logit of this above one of zero.
-FEWEST_FOR_STACKING, USUAL_SCALE = 10, 8.0
+FEWEST_FOR_STACKING = 10  # with fewer held-out scores, the views count equally
 
 View = Sequence[slice]  # blocks of columns, each of which counts equally whatever its width
 
@@ -62,8 +61,9 @@ def fit_head(
     if len(rows) >= FEWEST_FOR_STACKING:
         shares, bias = _stack(left_out[:, rows], problem.targets(tuning[rows]), objective, classes)
     else:
-        shares = wanted.new_full((len(views),), USUAL_SCALE / len(views))
-        bias = wanted.new_full((len(classes),), -USUAL_SCALE / 2)
+        of_zero, of_one = objective.usual_logits
+        shares = wanted.new_full((len(views),), (of_one - of_zero) / len(views))
+        bias = wanted.new_full((len(classes),), of_zero)
     held, scores = tuning, left_out
     if not is_small:  # the best weights change with the number of images
         held, scores = validation, torch.stack([problem.scores(head, validation) for head in heads])

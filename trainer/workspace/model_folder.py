@@ -13,6 +13,7 @@ from trainer import storage
 from trainer.errors import CorruptDataError, InputError
 from trainer.pixel_mapping import PixelMapping
 from trainer.storage.documents import Document
+from trainer.tasks.decision import Scale
 from trainer.tasks.task import TaskName
 from trainer.workspace.candidates import Candidate, Part
 
@@ -42,12 +43,13 @@ class ModelConfig(Document):
 
     FORMAT = "shardline.model"
     FORMAT_VERSION = (
-        3  # 2 adds `fit`, `resize` and `task`; 3 adds the pixel mapping, `parts` and `int8_weights`
+        3  # 2 adds `fit`, `resize` and `task`; 3 adds the pixel mapping, `parts`, `int8_weights` and `scale`
     )
 
     architecture: str
     classes: list[str]
     task: TaskName = "single_label"
+    scale: Scale | None = None  # where the network's one output is a number
     untrained_classes: list[int] = []  # ids that had no training image, and are never predicted
     preprocessing: Preprocessing
     num_classes: int

@@ -21,13 +21,15 @@ from trainer.export.onnx_folder import has_export
 from trainer.host import polling, progress
 from trainer.settings import digest
 from trainer.storage.documents import Document
-from trainer.tasks.metrics import Metrics, small_confusion
+from trainer.tasks.metrics import Figure, Metrics, small_confusion
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
+from trainer.tasks.regression.scores import NumberMetrics
 from trainer.workspace import Workspace
 
 DEFAULT_ALIAS = "default"
 EVALUATION_NAME = "Shardline test split"
 METRICS_SCHEMA = "gs://google-cloud-aiplatform/schema/modelevaluation/classification_metrics_1.0.0.yaml"
+REGRESSION_SCHEMA = METRICS_SCHEMA.replace("classification", "regression")
 CLASSES_IN_EVALUATION = 50
 UPLOAD_SECONDS = 2 * 3600
 LOST_REPLY_SECONDS = 15 * 60  # for the version of an upload whose operation is not known
@@ -70,7 +72,7 @@ class VertexRegistry(Registry):
 
     def add(self, lineage: Lineage, metrics: Metrics, template_config: TemplateConfig) -> Version:
         with self._translated():
-            version = self.holding(lineage) or self._upload(lineage, template_config, metrics.MEASURE)
+            version = self.holding(lineage) or self._upload(lineage, template_config, metrics.headline)
         self._import_evaluation(f"{self._name}@{version.version}", metrics)
         return version
 
@@ -80,7 +82,7 @@ class VertexRegistry(Registry):
                 name=f"{self._name}@{version}", version_aliases=[DEFAULT_ALIAS], **clients.PATIENT
             )
 
-    def _upload(self, lineage: Lineage, template_config: TemplateConfig, measure: str) -> Version:
+    def _upload(self, lineage: Lineage, template_config: TemplateConfig, figure: Figure) -> Version:
         stem = storage.join(
             self.workspace.location, "registry", digest(lineage.model, lineage.weights_sha256)
         )
@@ -89,7 +91,7 @@ class VertexRegistry(Registry):
             return version
         lineage.save(lineage_file)
         request = api.UploadModelRequest(
-            parent=self._parent, model=self._model(lineage, lineage_file, template_config, measure)
+            parent=self._parent, model=self._model(lineage, lineage_file, template_config, figure)
         )
         if self.champion():
             request.parent_model = self._name
@@ -122,7 +124,7 @@ class VertexRegistry(Registry):
         return None
 
     def _model(
-        self, lineage: Lineage, lineage_file: str, template_config: TemplateConfig, measure: str
+        self, lineage: Lineage, lineage_file: str, template_config: TemplateConfig, figure: Figure
     ) -> api.Model:
         own_labels = {
             "shardline-model": self._model_id,
@@ -132,7 +134,7 @@ class VertexRegistry(Registry):
         }
         model = api.Model(
             display_name=self._model_id,
-            version_description=f"{lineage.settings['model']}, {measure} {lineage.value:.2%} on "
+            version_description=f"{lineage.settings['model']}, {figure.title} {figure.text} on "
             f"{lineage.test_images:,} test images. Lineage: {lineage_file}",
             artifact_uri=lineage.model,
             container_spec=api.ModelContainerSpec(
@@ -150,8 +152,9 @@ class VertexRegistry(Registry):
         return model
 
     def _import_evaluation(self, version_name: str, metrics: Metrics) -> None:
+        schema = REGRESSION_SCHEMA if isinstance(metrics, NumberMetrics) else METRICS_SCHEMA
         evaluation = api.ModelEvaluation(
-            display_name=EVALUATION_NAME, metrics_schema_uri=METRICS_SCHEMA, metrics=_in_schema(metrics)
+            display_name=EVALUATION_NAME, metrics_schema_uri=schema, metrics=_in_schema(metrics)
         )
 
         def import_once() -> None:
@@ -202,6 +205,8 @@ def _in_schema(metrics: Metrics) -> dict[str, Any]:
     """The metrics in Vertex's schema, which has no accuracy. Precision and recall at 1 both equal it."""
     if isinstance(metrics, MultiLabelMetrics):
         return _with_several_labels(metrics)
+    if isinstance(metrics, NumberMetrics):
+        return {"meanAbsoluteError": metrics.mean_error, "rootMeanSquaredError": metrics.rmse}
     names, rows = small_confusion(metrics, CLASSES_IN_EVALUATION)
     same_as_accuracy = ("precision", "recall", "f1Score", "precisionAt1", "recallAt1")
     at_one = dict.fromkeys(same_as_accuracy, metrics.accuracy)

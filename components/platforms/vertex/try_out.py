@@ -28,7 +28,9 @@ IMAGES_A_REQUEST = 8  # well within the endpoint's 60 seconds
 LEAST_AGREEMENT = 0.9
 UNDECIDED_BELOW = 0.6  # the evaluation's confidence, where a near tie may fall either way
 NEAR_TIE = 0.8  # of the best score
+ROUNDING = 1e-6  # of the figures in predictions.csv
 
+Said = tuple[str, float, tuple[float, float] | None]  # a `Question` without its image
 Ask = Callable[[list[Any], dict[str, Any]], list[Any]]
 
 
@@ -45,6 +47,7 @@ class Question(NamedTuple):
     jpeg: bytes
     label: str | None = None  # None: any label will do
     confidence: float = 1.0
+    interval: tuple[float, float] | None = None  # where the label is a number
 
 
 class Examination(NamedTuple):
@@ -88,6 +91,8 @@ def try_out(version: int, examination: Examination, ask: Ask) -> Passed:
 
 def agrees(question: Question, answer: dict[str, Any]) -> bool:
     """Whether the server gave the expected label. Scores are not compared, because the server calibrates them."""
+    if question.interval:  # the stored image differs a little from the user's file, and so does its value
+        return question.interval[0] <= answer.get("value", math.nan) <= question.interval[1]
     if "labels" in answer:
         return question.label in (None, MultiLabel().name_of(answer["labels"]))
     if question.label in (None, answer.get("label")):
@@ -99,7 +104,7 @@ def agrees(question: Question, answer: dict[str, Any]) -> bool:
 
 
 def _is_answer(answer: Any) -> bool:
-    return isinstance(answer, dict) and "label" in answer and not answer.get("error")
+    return isinstance(answer, dict) and bool({"label", "value"} & answer.keys()) and not answer.get("error")
 
 
 def _from_test_images(version: Version) -> Examination | None:
@@ -121,26 +126,29 @@ def _from_test_images(version: Version) -> Examination | None:
         questions = [Question(jpeg, *answers[row]) for row, jpeg in _jpegs(dataset, index, rows)]
         needed = math.ceil(LEAST_AGREEMENT * len(rows))
         return Examination(questions, needed, "test images got the evaluation's answer", [])
-    if not len(index) or dataset.task.lists_labels:  # whose measure says nothing of single answers
+    if (
+        not len(index) or dataset.task.lists_labels or dataset.task.is_numeric
+    ):  # their measures say nothing of single answers
         return None
     # Without stored answers there is only the accuracy, which a sample may miss by three standard errors.
     rows = np.random.default_rng(0).permutation(len(index))[:IMAGES].tolist()
     questions = [
         Question(jpeg, dataset.classes[index["label"][row]]) for row, jpeg in _jpegs(dataset, index, rows)
     ]
-    expected = version.lineage.value * len(rows)
-    needed = math.floor(expected - 1 - 3 * math.sqrt(expected * (1 - version.lineage.value)))
+    accuracy = version.lineage.accuracy or 0.0
+    expected = accuracy * len(rows)
+    needed = math.floor(expected - 1 - 3 * math.sqrt(expected * (1 - accuracy)))
     return Examination(questions, needed, "test images got their own label", [])
 
 
-def _evaluations_answers(location: str, dataset: Dataset) -> dict[str, tuple[str, float]]:
+def _evaluations_answers(location: str, dataset: Dataset) -> dict[str, Said]:
     try:
         text = storage.read_bytes(location).decode("utf-8-sig", errors="replace")
     except FileNotFoundError:
         return {}
     try:
         return {
-            row["image_id"]: (from_text_cell(row["predicted"]), float(row["confidence"]))
+            row["image_id"]: _said(row)
             for row in csv.DictReader(io.StringIO(text, newline=""))
             if row["split"] == "test" and _is_answer_of(dataset, from_text_cell(row["predicted"]))
         }
@@ -148,11 +156,18 @@ def _evaluations_answers(location: str, dataset: Dataset) -> dict[str, tuple[str
         return {}
 
 
+def _said(row: dict[str, str]) -> Said:
+    label = from_text_cell(row["predicted"])
+    if "confidence" in row:
+        return label, float(row["confidence"]), None
+    return label, 1.0, (float(row["low"]) - ROUNDING, float(row["high"]) + ROUNDING)
+
+
 def _is_answer_of(dataset: Dataset, name: str) -> bool:
     return all(label in dataset.classes for label in dataset.task.labels_in(name))
 
 
-def _clear_cases(answers: dict[int, tuple[str, float]]) -> list[int]:
+def _clear_cases(answers: dict[int, Said]) -> list[int]:
     """Picks rows from each class in turn, among the half of its answers that the evaluation was surer of."""
     by_label: dict[str, list[int]] = {}
     for row in sorted(answers, key=lambda row: -answers[row][1]):
@@ -162,7 +177,7 @@ def _clear_cases(answers: dict[int, tuple[str, float]]) -> list[int]:
     return [row for row in in_turn if row is not None][:IMAGES]
 
 
-def _surest(answers: dict[int, tuple[str, float]]) -> list[int]:
+def _surest(answers: dict[int, Said]) -> list[int]:
     """The rows of the surer half of the answers. A rare multi-label answer mostly has a label just at its threshold."""
     return sorted(answers, key=lambda row: -answers[row][1])[: (len(answers) + 1) // 2]
 

@@ -46,7 +46,9 @@ def estimates_of(outputs: np.ndarray, scale: Scale) -> np.ndarray:
 def values_of(estimates: np.ndarray, scale: Scale) -> np.ndarray:
     if not scale.cuts:
         return estimates
-    return np.where(np.isnan(estimates), np.nan, np.array(scale.grades)[np.searchsorted(scale.cuts, estimates)])
+    return np.where(
+        np.isnan(estimates), np.nan, np.array(scale.grades)[np.searchsorted(scale.cuts, estimates)]
+    )
 
 
 def decode(outputs: np.ndarray, scale: Scale) -> Estimates:
@@ -81,7 +83,9 @@ def with_best_cuts(
     return graded if metric.gain(whole, plain) >= 0 else scale
 
 
-def _cuts(estimates: np.ndarray, labels: np.ndarray, counts: np.ndarray, grades: Sequence[float]) -> list[float]:
+def _cuts(
+    estimates: np.ndarray, labels: np.ndarray, counts: np.ndarray, grades: Sequence[float]
+) -> list[float]:
     """Puts each cut where the fewest images fall on its wrong side.
 
     Grades are seldom evenly spaced in what an image shows, and estimates lean towards the common ones.

@@ -8,7 +8,10 @@ from trainer.tasks.resampling import Resamples, ratio
 MEAN_ERROR = Metric("mean error", higher_is_better=False, is_share=False, of_class="")
 RMSE = MEAN_ERROR._replace(name="RMSE")
 RANK_CORRELATION = Metric("rank correlation", is_share=False, of_class="")
-KAPPA, ROUNDED_ACCURACY = RANK_CORRELATION._replace(name="weighted kappa"), Metric("rounded accuracy", of_class="")
+KAPPA, ROUNDED_ACCURACY = (
+    RANK_CORRELATION._replace(name="weighted kappa"),
+    Metric("rounded accuracy", of_class=""),
+)
 OF_WHOLE_NUMBERS = (KAPPA, ROUNDED_ACCURACY)
 METRICS = (MEAN_ERROR, RMSE, RANK_CORRELATION, *OF_WHOLE_NUMBERS)
 
@@ -27,15 +30,23 @@ def resampled(metric: Metric, labels: np.ndarray, values: np.ndarray, resamples:
     return np.array([_rank_correlation(levels, weights[resamples.blocks]) for weights in resamples.weights])
 
 
-def measured(metric: Metric, labels: np.ndarray, values: np.ndarray, counts: np.ndarray | None = None) -> float:
+def measured(
+    metric: Metric, labels: np.ndarray, values: np.ndarray, counts: np.ndarray | None = None
+) -> float:
     """With `counts`, each pair stands for that many images."""
-    pairs = Resamples.whole(len(labels)) if counts is None else Resamples(np.arange(len(labels)), counts[None])
+    pairs = (
+        Resamples.whole(len(labels)) if counts is None else Resamples(np.arange(len(labels)), counts[None])
+    )
     return float(resampled(metric, labels, values, pairs)[0])
 
 
 def _kappa(labels: np.ndarray, grades: np.ndarray, resamples: Resamples) -> np.ndarray:
     """With quadratic weights, the disagreement that chance gives follows from the means and the mean squares."""
-    labels, grades, mean = labels - labels[:1], grades - labels[:1], resamples.mean  # so that large ones stay exact
+    labels, grades, mean = (
+        labels - labels[:1],
+        grades - labels[:1],
+        resamples.mean,
+    )  # so that large ones stay exact
     by_chance = mean(labels**2) + mean(grades**2) - 2 * mean(labels) * mean(grades)
     return 1 - ratio(mean((labels - grades) ** 2), by_chance)
 

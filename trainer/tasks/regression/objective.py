@@ -27,7 +27,10 @@ class Huber:
         self.prior = torch.tensor([(np.median(values) - self._scale.centre) / self._scale.spread]).float()
         # Each bin goes by the level that its numbers are nearest to.
         if self._scale.grades:
-            self._levels = np.array(self._scale.grades), np.linspace(self._scale.least, self._scale.most, 4 * BINS)
+            self._levels = (
+                np.array(self._scale.grades),
+                np.linspace(self._scale.least, self._scale.most, 4 * BINS),
+            )
         else:
             distinct = np.unique(values)
             levels = np.unique(np.quantile(distinct, np.linspace(0, 1, BINS), method="nearest"))
@@ -63,13 +66,19 @@ class Huber:
         """Grades are judged with the cuts that calibration would fit, since those help some models more than others."""
         totals, scale = tally.cpu().double().numpy(), self._scale
         error, square, right, loss = (totals[self._cells :] / count).tolist()
-        exact = {MEAN_ERROR.name: error * scale.spread, RMSE.name: square**0.5 * scale.spread, ROUNDED_ACCURACY.name: right}
+        exact = {
+            MEAN_ERROR.name: error * scale.spread,
+            RMSE.name: square**0.5 * scale.spread,
+            ROUNDED_ACCURACY.name: right,
+        }
         if self.metric.name in exact and not scale.grades:
             return exact[self.metric.name], loss
         cells = np.flatnonzero(totals[: self._cells])
         rows, columns = np.divmod(cells, len(self._levels[1]))
         labels, estimates, counts = self._levels[0][rows], self._levels[1][columns], totals[cells]
-        values = decoding.values_of(estimates, decoding.with_best_cuts(estimates, labels, counts, scale, self.metric))
+        values = decoding.values_of(
+            estimates, decoding.with_best_cuts(estimates, labels, counts, scale, self.metric)
+        )
         return float(np.nan_to_num(measured(self.metric, labels, values, counts))), loss
 
 

@@ -11,7 +11,9 @@ from trainer.tasks.regression.decoding import COVERAGE
 MOST_WORST = 24
 
 
-def report_values(labels: np.ndarray, values: np.ndarray, covered: np.ndarray, scale: Scale) -> dict[str, Any]:
+def report_values(
+    labels: np.ndarray, values: np.ndarray, covered: np.ndarray, scale: Scale
+) -> dict[str, Any]:
     errors, ranges = np.abs(values - labels), ranges_of(labels)
     rows = []
     for inside in (ranges == number for number in np.unique(ranges)):

@@ -86,7 +86,9 @@ class NumberScores:
         count, error = len(self.labels), self._measured(MEAN_ERROR) or 0.0
         distinct = self._distinct()
         resamples = Resamples.of(np.arange(len(distinct.labels)))
-        estimate = Estimate.of(error, distinct.values(MEAN_ERROR, resamples), resamples, distinct.mistake(MEAN_ERROR))
+        estimate = Estimate.of(
+            error, distinct.values(MEAN_ERROR, resamples), resamples, distinct.mistake(MEAN_ERROR)
+        )
         low, high = estimate.bounds(TWO_SIDED_95)
         interval = max(0.0, low), min(high, error + self._span)
         unanswered = int(np.isnan(self.predicted).sum())
@@ -144,10 +146,14 @@ class NumberScores:
         value = replace(self, predicted=np.full(len(self.labels), answer))._measured(metric) or 0.0
         return Baseline(f"always answering {answer:.4g}", value, gain.bounds(confidence)[0] > 0)
 
-    def paired(self, champion: Any, seen: np.ndarray, retired: frozenset[str]) -> tuple[np.ndarray, "NumberScores"]:
+    def paired(
+        self, champion: Any, seen: np.ndarray, retired: frozenset[str]
+    ) -> tuple[np.ndarray, "NumberScores"]:
         return np.flatnonzero(~seen), champion
 
-    def compare(self, champion: Any, seen: np.ndarray, retired: frozenset[str], settings: Settings) -> Comparison:
+    def compare(
+        self, champion: Any, seen: np.ndarray, retired: frozenset[str], settings: Settings
+    ) -> Comparison:
         """An image is won when its error is the smaller one."""
         ours, theirs = (scores.take(np.flatnonzero(~seen)) for scores in (self, champion))
         gain = ours._gain(theirs, MEAN_ERROR)
@@ -168,8 +174,12 @@ class NumberScores:
             per_class=[],
         )
 
-    def report(self, metrics: Any, comparison: Comparison | None, metric: Metric | None = None) -> ReportSection:
-        return ReportSection("regression.html", report_values(self.labels, self.answers, self.covered, self.scale))
+    def report(
+        self, metrics: Any, comparison: Comparison | None, metric: Metric | None = None
+    ) -> ReportSection:
+        return ReportSection(
+            "regression.html", report_values(self.labels, self.answers, self.covered, self.scale)
+        )
 
     @property
     def _span(self) -> float:

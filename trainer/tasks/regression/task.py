@@ -58,6 +58,7 @@ class Regression:
 
     def completed(self, metric: Metric, train: Targets) -> Metric:
         """A whole mistake is as large as the labels' standard deviation, which is a constant answer's RMSE."""
+        self.check(metric, [train.names[label] for label in np.unique(train.stored)])
         if metric.higher_is_better or not len(train.stored):
             return metric
         return metric._replace(scale=float(_numbers(train).std()) or 1.0)
@@ -65,7 +66,9 @@ class Regression:
     def scale_of(self, train: Targets) -> Scale:
         return decoding.scale_of(train)
 
-    def objective(self, train: Targets, settings: Settings, device: "torch.device", metric: Metric) -> "Objective":
+    def objective(
+        self, train: Targets, settings: Settings, device: "torch.device", metric: Metric
+    ) -> "Objective":
         from trainer.tasks.regression.objective import Huber
 
         return Huber(train, metric, device)
@@ -99,7 +102,9 @@ class Regression:
         return is_near | (self.estimates(first, decision).value == self.estimates(second, decision).value)
 
     def mistakes(self, probabilities: np.ndarray, decision: Decision, truth: Targets) -> np.ndarray:
-        return np.abs(self.estimates(probabilities, decision).value - _numbers(truth)) / _scale(decision).spread
+        return (
+            np.abs(self.estimates(probabilities, decision).value - _numbers(truth)) / _scale(decision).spread
+        )
 
     def default_decision(self, class_count: int) -> Decision:
         return Decision()
@@ -107,12 +112,21 @@ class Regression:
     def fit(self, logits: np.ndarray, truth: Targets, model: Decoding, metric: Metric) -> Decision:
         return Decision(scale=decoding.fit(logits[:, 0], _numbers(truth), _scale(model.decision), metric))
 
-    def scores(self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, metric: Metric) -> NumberScores:
+    def scores(
+        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, metric: Metric
+    ) -> NumberScores:
         outputs = self.probabilities(np.concatenate([np.empty((0, 1)), *logits]), [], 1.0)
-        return NumberScores(_scale(model.decision), _numbers(targets), *self.estimates(outputs, model.decision))
+        return NumberScores(
+            _scale(model.decision), _numbers(targets), *self.estimates(outputs, model.decision)
+        )
 
     def cached_scores(
-        self, logits: Iterable[np.ndarray], model: Decoding, targets: Targets, metric: Metric, cache: CacheEntry
+        self,
+        logits: Iterable[np.ndarray],
+        model: Decoding,
+        targets: Targets,
+        metric: Metric,
+        cache: CacheEntry,
     ) -> NumberScores:
         return self.scores(cached_logits(logits, len(targets.stored), cache), model, targets, metric)
 
