@@ -51,7 +51,7 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
         if isinstance(answer, str):
             unreadable.append({"path": path, "reason": answer})
             continue
-        said = answer.estimate or dict(zip(("label", "score"), answer.ranking[0], strict=True))
+        said = answer.estimate or {"label": answer.ranking[0][0], "score": answer.ranking[0][1]}
         kept.append(_Seen(path, said, answer.strangeness or 0.0, answer.features, answer.confidence))
         predicted += answer.ids
         strangeness.append(kept[-1].strangeness)

@@ -234,7 +234,7 @@ def _compared(
     size = classifier.config.preprocessing.image_size
     runtime, task = Runtime(graph, size), classifier.task
     decision = decision_of(classifier.config, classifier.calibration)
-    same, gaps, lost = [], [], 0.0
+    same, gaps, lost = list[np.ndarray](), [], 0.0
     for squares, theirs in batches:
         ours = _one_and_the_rest(runtime, squares)
         if truth is not None:

@@ -253,7 +253,7 @@ def _set_threshold(
     """Sets the threshold for unsure predictions, and warns if the user's target_precision cannot be promised."""
     if calibration is None:
         return None, []
-    if "confidence" not in scores.details:
+    if not calibration.has_scores:
         unused = "target_precision has no effect, since this model gives an interval and no score."
         return None, [unused] if "target_precision" in plan.settings.model_fields_set else []
     target = plan.settings.target_precision
@@ -268,7 +268,7 @@ def _set_threshold(
 
 
 def _retarget(model: str, target: float) -> None:
-    if (calibration := Calibration.of(model)) and not calibration.header.scale:
+    if (calibration := Calibration.of(model)) and calibration.has_scores:
         calibrating.set_threshold(model, calibration, target)
         copy_threshold(model)
 

@@ -96,9 +96,9 @@ def _calibrate(job: Job, folder: model_folder.ModelFolder) -> None:
     dataset = sample_of(Dataset.open(job.data, disk_cache_gb=job.settings.disk_cache_gb))
     workspace = Workspace(job.output)
     sample = Sample.of(dataset, "validation", known_leaks(folder, dataset, workspace))
-    if calibration := calibrating.calibrate(
-        Outputs(folder, Originals(dataset), workspace), sample, job.cost_table
-    ):
+    metric = dataset.metric(job.settings, job.cost_table)
+    calibration = calibrating.calibrate(Outputs(folder, Originals(dataset), workspace), sample, metric)
+    if calibration and calibration.has_scores:
         threshold = calibrating.set_threshold(job.model, calibration, job.settings.target_precision)
         if shortfall := calibrating.shortfall(calibration, threshold):
             progress.say(shortfall)

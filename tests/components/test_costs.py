@@ -14,12 +14,13 @@ from PIL import Image
 from components.sources.cost_table import read_costs
 from tests.support.colours import Runs
 from tests.support.metric_simulation import COSTS, scored
-from tests.support.scoring import judged, one_each
+from tests.support.scoring import UNFITTED, judged, one_each
 from trainer.errors import InputError
 from trainer.prediction.predictor import predict_paths
 from trainer.settings import Settings
 from trainer.tasks import costs
 from trainer.tasks.decision import Decoding
+from trainer.tasks.metric import ACCURACY
 from trainer.tasks.single_label import spending
 from trainer.tasks.task import TASKS
 
@@ -88,7 +89,10 @@ def test_the_fitted_decision_costs_about_what_the_best_one_does():
     (held_out, truth, _), (logits, targets, true) = inspected(random, 1000), inspected(random, 20_000)
     likeliest, metric = scored("single_label", "cost", logits, targets)
     fitted = TASK.scores(
-        [logits], Decoding(targets.classes, [], TASK.fit(held_out, truth, [], COSTS)), targets, metric
+        [logits],
+        Decoding(targets.classes, [], TASK.fit(held_out, truth, UNFITTED, ACCURACY._replace(costs=COSTS))),
+        targets,
+        metric,
     )
     best = costs.costs_of([(1, 0, 20)], targets.stored, (true > -np.log(20)).astype(int)).mean()
     assert judged(fitted, metric).standing.value < 1.1 * best < 0.8 * judged(likeliest, metric).standing.value

@@ -17,12 +17,13 @@ from components.sources.rows import NO_SPLIT
 from tests.support.channels import draw_lights
 from tests.support.gate_simulation import OUTAGES, MultiLabelYear, label_scores, simulate
 from tests.support.image_sets import fill, prepared
-from tests.support.scoring import marked
+from tests.support.scoring import UNFITTED, marked
 from trainer.data import records
 from trainer.data.dataset import SPLITS
 from trainer.data.records import Example
 from trainer.settings import Settings
 from trainer.tasks.label_sets import LabelSets
+from trainer.tasks.metric import ACCURACY
 from trainer.tasks.multi_label import logit_table
 from trainer.tasks.multi_label.objective import BinaryCrossEntropy
 from trainer.tasks.multi_label.ranking import ranked

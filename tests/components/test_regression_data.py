@@ -127,10 +127,10 @@ def test_other_refusals(tmp_path, monkeypatch):
         read(fill(tmp_path / "folders", {"0": 2, "mild": 2}))
     with pytest.raises(InputError, match="only one number, '2'"):
         read(table(tmp_path / "same", ["2", "2.0"]))
-    with pytest.raises(InputError, match="line 3, has 3 cells.*decimals with a point"):
+    with pytest.raises(InputError, match=r"line 3, has 3 cells.*decimals with a point"):
         read(table(tmp_path / "commas", ["2", "2,5"], ","))
     monkeypatch.setattr(rows, "MAX_CLASSES", 3)
-    with pytest.raises(InputError, match="more than 3 distinct numbers.*Round"):
+    with pytest.raises(InputError, match=r"more than 3 distinct numbers.*Round"):
         read(table(tmp_path / "many", list("1234")))
 
 

@@ -15,10 +15,11 @@ import shardline
 from components.evaluation import calibrating, drift
 from tests.support import command
 from tests.support.colours import FOUR, Runs, draw, write_model
-from tests.support.scoring import one_each
+from tests.support.scoring import UNFITTED, one_each
 from trainer.prediction import confidence as scores
 from trainer.prediction.calibration import CALIBRATION, THRESHOLD, Calibration, Threshold
 from trainer.prediction.out_of_distribution import OutOfDistribution
+from trainer.tasks.metric import ACCURACY
 from trainer.tasks.single_label.decoding import log_probabilities
 from trainer.tasks.single_label.task import SingleLabel
 

@@ -5,9 +5,12 @@ import numpy as np
 from components.audit.detection import detect
 from components.evaluation.on_demand import assess
 from trainer.settings import Settings
+from trainer.tasks.decision import Decision, Decoding
 from trainer.tasks.judged import Judged
 from trainer.tasks.label_sets import LabelSets, Targets
 from trainer.tasks.task import TASKS
+
+UNFITTED = Decoding([], [], Decision())
 
 
 def evaluate_model(model, dataset):

@@ -40,6 +40,11 @@ class Calibration:
     correct: np.ndarray
     class_shares: np.ndarray  # of those images' predictions
 
+    @property
+    def has_scores(self) -> bool:
+        """A model that predicts a number has an interval in their place, and so no threshold."""
+        return self.header.scale is None
+
     def save_once(self, model: str) -> None:
         arrays = {name: getattr(self, name) for name in _ARRAYS}
         packed = pack(self.header, **arrays, **self.detector._asdict())

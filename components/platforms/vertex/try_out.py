@@ -126,9 +126,8 @@ def _from_test_images(version: Version) -> Examination | None:
         questions = [Question(jpeg, *answers[row]) for row, jpeg in _jpegs(dataset, index, rows)]
         needed = math.ceil(LEAST_AGREEMENT * len(rows))
         return Examination(questions, needed, "test images got the evaluation's answer", [])
-    if (
-        not len(index) or dataset.task.lists_labels or dataset.task.is_numeric
-    ):  # their measures say nothing of single answers
+    # The measures of the other tasks say nothing of single answers.
+    if not len(index) or dataset.task.lists_labels or dataset.task.is_numeric:
         return None
     # Without stored answers there is only the accuracy, which a sample may miss by three standard errors.
     rows = np.random.default_rng(0).permutation(len(index))[:IMAGES].tolist()

@@ -4,6 +4,7 @@ The output is the standardised number. Mapped back, it is the *estimate*. The *v
 that it falls into.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -91,7 +92,7 @@ def _cuts(
     Grades are seldom evenly spaced in what an image shows, and estimates lean towards the common ones.
     """
     cuts = []
-    for below, above in zip(grades, grades[1:], strict=False):
+    for below, above in itertools.pairwise(grades):
         step, side = above - below, np.where(labels >= above, 1, -1)
         tried = (below + above) / 2 + step * OFFSETS
         wrong = sigmoid(side * (tried[:, None] - estimates) / (BLUR * step)) @ counts
