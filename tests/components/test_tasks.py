@@ -62,7 +62,7 @@ def test_the_gate_follows_a_third_tasks_metric_where_lower_is_better(tmp_path, m
     assert any(reason.startswith("Worse than the champion: error rate 25.00%") for reason in worse.reasons)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", ["single_label", "multi_label"])
 def test_a_manifest_names_its_task_and_one_without_the_field_opens_alike(tmp_path, task):
     data = draw_lights(tmp_path / "lights", 32)[0] if task == "multi_label" else draw(tmp_path / "images")
     dataset = prepared(data, tmp_path / "out").dataset

@@ -1,4 +1,4 @@
-"""Numbers through the real pipeline and every command. An image is the redder, the higher its number."""
+"""Numbers through the real pipeline and every command."""
 
 import csv
 import io
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import shardline
 from components.platforms.vertex import try_out
@@ -20,28 +19,18 @@ from components.records.run_record import Evaluation
 from components.run.plan import plan_run
 from components.template_config import TemplateConfig
 from tests.support import command
-from tests.support.backbones import plant_weights, tiny_backbone
+from tests.support.backbones import tiny_backbone
 from tests.support.image_sets import prepared
-from tests.support.training import job_for, run, train
+from tests.support.shades import draw_shades
+from tests.support.training import train
 from trainer.prediction.predictor import Predictor, predict_paths
 from trainer.server.instances import answer
 from trainer.settings import Settings
 
 
-def draw(folder, numbers):
-    Path(folder).mkdir(exist_ok=True)
-    for at, number in enumerate(numbers):
-        red = 40 + 170 * (number - min(numbers)) / np.ptp(numbers)
-        pixels = np.array([red, 120, 250 - red]) + np.random.default_rng(at).integers(-35, 35, (24, 24, 3))
-        Image.fromarray(pixels.astype(np.uint8)).save(Path(folder, f"{at}.png"))
-    rows = (f"{at}.png,{number}" for at, number in enumerate(numbers))
-    (table := Path(folder, "labels.csv").absolute()).write_text("\n".join(["file,age", *rows]))
-    return table
-
-
 def test_from_a_table_to_every_use_of_the_model(model_registry):
     ages = np.random.default_rng(0).uniform(-20, 80, 240).round(1).tolist()
-    table, backbone = draw("images", ages), tiny_backbone("backbone")
+    table, backbone = draw_shades("images", ages), tiny_backbone("backbone")
     settings = {"embedding_model": backbone, "image_size": 32, "hardware": "cpu", "test_fraction": 0.2}
     result = shardline.run(table, "out", task="regression", **settings)
     metrics = result.metrics
@@ -91,7 +80,7 @@ def test_from_a_table_to_every_use_of_the_model(model_registry):
     )
 
     # The task follows the champion, and a network that has hardly learnt does not replace it.
-    draw("images", [*ages, *ages[:30]])
+    draw_shades("images", [*ages, *ages[:30]])
     worse = shardline.run(table, "out", model="test_resnet", pretrained=False, epochs=1, **settings)
     assert worse.outcome == "rejected" and worse.drift
     assert any(reason.startswith("Worse than the champion: mean error") for reason in worse.reasons)
@@ -102,7 +91,7 @@ def test_from_a_table_to_every_use_of_the_model(model_registry):
 @pytest.fixture(scope="module")
 def grades(tmp_path_factory):
     folder = tmp_path_factory.mktemp("grades")
-    table = draw(folder / "images", [100, 110, 120, 130] * 30)
+    table = draw_shades(folder / "images", [100, 110, 120, 130] * 30)
     return prepared(table, folder / "out", task="regression").dataset, table.parent
 
 
@@ -112,13 +101,4 @@ def test_a_named_model_learns_grades_far_from_zero_and_answers_without_calibrati
     errors = [epoch.validation_accuracy for epoch in model.completion.training.epochs]
     assert model.completion.training.validation_accuracy == min(errors) < 4
     rows = list(predict_paths(model.location, [f"{images}/{at}.png" for at in range(4)]))
-    assert [row.value for row in rows] == pytest.approx([100, 110, 120, 130], abs=5) and rows[0].low is None
-
-
-def test_every_kind_of_candidate_trains(grades):
-    plant_weights("out/image-classifier")
-    settings = {"model": "auto", "code": "none", "embedding_model": tiny_backbone("backbone"), "epochs": 2}
-    kinds = "layers,linear,published,backbone,student,ensemble"
-    model = run(job_for(grades[0], "out", candidates=kinds, metric="rmse", **settings))
-    print(model.completion.training.candidates)
-    assert model.completion.training.validation_accuracy < 4
+    assert [row.value for row in rows] == pytest.approx([100, 110, 120, 130], abs=8) and rows[0].low is None

@@ -16,6 +16,7 @@ from tests.support.backbones import plant_weights, tiny_backbone
 from tests.support.channels import draw_lights
 from tests.support.colours import draw
 from tests.support.image_sets import prepared
+from tests.support.shades import draw_shades
 from tests.support.training import Killed, assert_same_weights, job_for, run
 from trainer import embeddings
 from trainer.data.dataset import Dataset
@@ -217,6 +218,20 @@ def test_the_student_learns_the_teachers_answers_for_unlabelled_images(search):
     assert student.tolist() == teacher.tolist() and len(set(student.tolist())) > 1
     network = timm.create_model(f"local-dir:{model.location}", pretrained=True)
     assert network.state_dict().keys() == safetensors.torch.load(model.read("model.safetensors")).keys()
+
+
+def test_numbers_go_through_every_kind_and_int8(search, tmp_path):
+    dataset = prepared(draw_shades(tmp_path / "shades", np.arange(120) / 2 + 500), task="regression").dataset
+    model = run(search(dataset, "every", candidates="auto,student,backbone,linear,published", epochs=2))
+    results = {
+        tried.name.split()[0]: tried.validation_accuracy for tried in model.completion.training.candidates
+    }
+    print(model.completion.training.candidates)
+    assert results.keys() == {"layer", "linear", "student", "ensemble", "fine-tuned"}
+    # Always answering the median is wrong by 15.
+    assert max(results["layer"], results["linear"]) < 3 and max(results.values()) < 17
+    small = run(search(dataset, "small", candidates="layers", max_model_mb=0.75))
+    assert small.config().int8_weights and small.completion.training.validation_accuracy < 3
 
 
 def test_several_labels_go_through_every_kind(search, tmp_path):
