@@ -174,11 +174,10 @@ def test_the_gate_and_the_record_go_by_the_chosen_metric(tmp_path):
     first = runs.run(["blue"], metric="macro_f1", min_accuracy=0.7)
     assert first.outcome == "promoted" and first.metrics.headline.value == first.metrics.macro_f1 < 0.7
     assert "Accuracy is 75.00% on 40 test images, which meets min_accuracy=0.7" in " ".join(first.reasons)
-    better = runs.run([], metric="auroc")
-    assert better.outcome == "promoted" and "Better than the champion: AUROC 100.00%" in " ".join(
-        better.reasons
-    )
-    assert (better.result()["metrics"]["metric"]["name"], runs.metrics.metadata["auroc"]) == ("AUROC", 1)
+    tied = runs.run([], metric="auroc")  # the champion never answers blue, but it ranks blue images first
+    assert tied.reasons[0].startswith("Tied with the champion, which stays: AUROC 100.00%")
+    assert (tied.result()["metrics"]["metric"]["name"], runs.metrics.metadata["auroc"]) == ("AUROC", 1)
+    assert runs.run([], metric="macro_f1").outcome == "promoted"
     assert (
         runs.run(["red"], metric="balanced_accuracy")
         .reasons[0]

@@ -22,8 +22,8 @@ from trainer.data import records
 from trainer.data.dataset import SPLITS
 from trainer.data.records import Example
 from trainer.settings import Settings
+from trainer.tasks import logit_table
 from trainer.tasks.label_sets import LabelSets
-from trainer.tasks.multi_label import logit_table
 from trainer.tasks.multi_label.objective import BinaryCrossEntropy
 from trainer.tasks.multi_label.ranking import ranked
 from trainer.tasks.multi_label.task import MultiLabel

@@ -28,6 +28,9 @@ class ErrorScores(ClassScores):
         low, high = usual.interval
         return usual._replace(metric=ERROR_RATE, value=1 - usual.value, interval=(1 - high, 1 - low))
 
+    def values(self, metric, resamples):
+        return 1 - resamples.mean(self.correct)
+
     def compare(self, *arguments):
         usual = super().compare(*arguments)
         errors = {"accuracy": 1 - usual.accuracy, "champion_accuracy": 1 - usual.champion_accuracy}

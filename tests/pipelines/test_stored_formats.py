@@ -51,6 +51,8 @@ from trainer.prediction.predictor import Predictor
 from trainer.session.checkpoint_file import Snapshot
 from trainer.storage import columns
 from trainer.storage.arrays import pack, unpack
+from trainer.tasks.costs import CostTable
+from trainer.tasks.task import TASKS
 from trainer.trainers import near_copies
 from trainer.workspace import Workspace
 from trainer.workspace.candidates import CandidateList
@@ -422,3 +424,15 @@ def test_a_version_that_passed_its_try_out_is_not_tried_again(moved, endpoints):
     assert first.path.endswith("/models/lights/operations/1")
     assert roll_out(registry, platform_of_run(plan).parent, plan.settings, plan.deployment) == deployed
     assert not endpoints.api.sent("POST", ":predict")
+
+
+def test_a_stored_cost_decision_gives_the_same_answers():
+    decision, table = (
+        Calibration.of(str(FIXTURES / "v3/costs")).header,
+        CostTable.load(str(FIXTURES / "v3/costs/costs.json")),
+    )
+    assert decision.costs == table.entries(["green", "red"]) == [(1, 0, 20)]
+    assert TASKS["single_label"].decide(np.array([[0.99, 0.01], [0.8, 0.2]]), decision)[0].ids.tolist() == [
+        0,
+        1,
+    ]

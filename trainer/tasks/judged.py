@@ -39,7 +39,7 @@ class Judged:
         if not self._is_usual or _has_groups(self.groups):
             resamples = Resamples.of(self.groups)
             resampled = self.scores.values(metric, resamples)
-            low, high = Estimate.of(value, resampled, resamples, self.scores.mistake(metric)).bounds(
+            low, high = Estimate.of(value, resampled, resamples, self._mistake(self.scores)).bounds(
                 TWO_SIDED_95
             )
             least = -1.0 if metric.higher_is_better and not metric.is_share else 0.0  # a correlation
@@ -91,7 +91,12 @@ class Judged:
         both, resamples = (self.scores.take(rows), fair.take(rows)), Resamples.of(self.groups[rows])
         ours, theirs = (value_of(scores, metric) for scores in both)
         gains = metric.gain(1, 0) * (both[0].values(metric, resamples) - both[1].values(metric, resamples))
-        return ours, theirs, Estimate.of(metric.gain(ours, theirs), gains, resamples, both[0].mistake(metric))
+        return ours, theirs, Estimate.of(metric.gain(ours, theirs), gains, resamples, self._mistake(both[0]))
+
+    def _mistake(self, scores: Scores) -> float:
+        """A mistake may take its group along, or not. This lies between the two."""
+        group_size = len(self.groups) / max(1, len(np.unique(self.groups)))
+        return scores.mistake(self.metric) * math.sqrt(group_size)
 
     def report(self, metrics: Any, comparison: Comparison | None) -> ReportSection:
         return self.scores.report(metrics, comparison, self.metric)
