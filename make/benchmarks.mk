@@ -1,7 +1,7 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
 	quality small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
-	scale scale-entries scale-workers scale-streaming scale-accuracy
+	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -71,6 +71,9 @@ benchmark-audit-scale: install
 # FOREIGN is a folder of JPEGs of something else.
 benchmark-production: install .envs/onnx/installed
 	$(BIN)/python -m benchmarks.production $(NEED_DATA) "$(FOREIGN)" --onnx-python .envs/onnx/bin/python $(OPTIONS)
+
+benchmark-heatmaps: install
+	$(BIN)/python -m benchmarks.heatmaps "$(or $(SETS),$(error Set SETS to the folder that holds the sets))" $(OPTIONS)
 
 benchmark-many-labels: install
 	$(BIN)/python -m benchmarks.many_labels

@@ -12,12 +12,12 @@ COLUMNS = ("path", "label", "score", "error", "unsure", "unfamiliar")
 class PredictionTable:
     """Writes the header at once, and each row as it is added."""
 
-    def __init__(self, file: TextIO, lists_labels: bool, top_k: int = 1) -> None:
+    def __init__(self, file: TextIO, lists_labels: bool, top_k: int = 1, has_heatmaps: bool = False) -> None:
         self._writer = csv.writer(file, lineterminator="\n")
         self._quoting_writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
         ranks = [f"{name}_{rank}" for rank in range(2, top_k + 1) for name in ("label", "score")]
-        self._header = [*COLUMNS, *(["labels"] if lists_labels else []), *ranks]
-        self._lists_labels, self._top_k = lists_labels, top_k
+        self._header = [*COLUMNS, *["labels"] * lists_labels, *["heatmap"] * has_heatmaps, *ranks]
+        self._lists_labels, self._top_k, self._has_heatmaps = lists_labels, top_k, has_heatmaps
         self._writer.writerow(self._header)
 
     def add(self, path: str, answer: Mapping[str, Any]) -> None:
@@ -27,6 +27,8 @@ class PredictionTable:
         cells += ["" if flag is None else str(flag).lower() for flag in flags]
         if self._lists_labels:
             cells.append(as_text("|".join(answer.get("labels") or ())))
+        if self._has_heatmaps:
+            cells.append(as_text(answer.get("heatmap")))
         for ranked in (answer.get("top") or [])[1 : self._top_k]:
             cells += _label_and_score(ranked)
         cells += [""] * (len(self._header) - len(cells))

@@ -286,6 +286,7 @@ class Prediction(Result):
     unfamiliar: bool | None = None
     top: list[Ranked] | None = None
     labels: list[str] | None = None  # only of a multi-label model
+    heatmap: str | None = None  # its PNG, where heat maps were asked for
 
 
 class Predictions(Result):

@@ -70,13 +70,18 @@ def predict(
     config: Location | None = None,
     model_name: str | None = None,
     top_k: int | None = None,
+    heatmaps: Location | None = None,
     trust_code: bool = False,
 ) -> results.Predictions:
-    """One prediction for each file, in order. A file that cannot be read has an `error` in place of a label."""
+    """One prediction for each file, in order. A file that cannot be read has an `error` in place of a label.
+
+    `heatmaps` is a folder that gets a PNG for each image, which the row's `heatmap` names.
+    """
     folder, version = find_model(
-        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=True
+        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=heatmaps is None
     )
-    rows = predict_each(folder, paths, config=config, top_k=top_k, trust_code=True)  # checked above
+    # Its code was checked above.
+    rows = predict_each(folder, paths, config=config, top_k=top_k, heatmaps=heatmaps, trust_code=True)
     return results.Predictions(predictions=list(rows), model=folder, version=version)
 
 
@@ -90,18 +95,21 @@ def predict_each(
     model_name: str | None = None,
     show_progress: bool = True,
     top_k: int | None = None,
+    heatmaps: Location | None = None,
     trust_code: bool = False,
 ) -> Iterator[results.Prediction]:
     """As `predict`, but each row comes when it is ready and none is kept."""
+    from trainer.prediction.heatmap_files import HeatmapFiles
     from trainer.prediction.predictor import predict_paths
 
     if top_k is not None and top_k < 1:
         raise InputError(f"top_k cannot be {top_k}. Give a number of classes, 1 or more.")
     folder, _ = find_model(
-        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=True
+        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=heatmaps is None
     )
-    given = [paths] if isinstance(paths, str | os.PathLike) else paths
-    rows = predict_paths(folder, map(calls.text, given), show_progress, top_k)
+    given = list(map(calls.text, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    maps = None if heatmaps is None else HeatmapFiles(folder, calls.text(heatmaps), given)
+    rows = predict_paths(folder, given, show_progress, top_k)
 
     def each() -> Iterator[results.Prediction]:
         with public():
@@ -112,6 +120,8 @@ def predict_each(
                     fields["labels"] = row.labels
                 if top_k:
                     fields["top"] = [{"label": label, "score": score} for label, score in row.top or ()]
+                if maps:
+                    fields["heatmap"] = None if row.error else maps.write(row.path, row.label)
                 yield results.Prediction(**fields)
 
     return each()

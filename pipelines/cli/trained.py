@@ -80,12 +80,16 @@ def evaluate(
 @click.option(
     "--top-k", type=click.IntRange(1, MOST_RANKS), metavar="K", help="Also the K likeliest classes."
 )
+@click.option(
+    "--heatmaps", metavar="DIR", help="Write a PNG for each image that shows where the model looked."
+)
 @trust_code_option
 @registry_options
 def predict(
     model: str,
     paths: tuple[str, ...],
     top_k: int | None,
+    heatmaps: str | None,
     trust_code: bool,
     out: str | None,
     config_file: str | None,
@@ -96,18 +100,25 @@ def predict(
 
     MODEL is a model folder, `default` or a version. The command fails when no file gets a prediction.
     """
-    folder, version = _model(model, out, config_file, assignments, trust_code)
+    folder, version = _model(model, out, config_file, assignments, trust_code, heatmaps is None)
     output = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         # Rows that scroll past on a terminal are progress enough, and would tear a bar.
         rows = _failing_if_none_answered(
-            api.predict_each(folder, paths, show_progress=not output.isatty(), top_k=top_k, trust_code=True)
+            api.predict_each(
+                folder,
+                paths,
+                show_progress=not output.isatty(),
+                top_k=top_k,
+                heatmaps=heatmaps,
+                trust_code=True,
+            )
         )
         click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
         if as_json:
             _write_json(output, rows, folder, version)
         else:
-            _write_csv(output, rows, folder, top_k or 1)
+            _write_csv(output, rows, folder, top_k or 1, heatmaps is not None)
 
 
 def _failing_if_none_answered(rows: Iterable[Prediction]) -> Iterator[Prediction]:
@@ -149,12 +160,15 @@ def _write_json(output: TextIO, rows: Iterable[Prediction], folder: str, version
         click.get_current_context().exit(status)
 
 
-def _write_csv(output: TextIO, rows: Iterable[Prediction], folder: str, top_k: int) -> None:
+def _write_csv(
+    output: TextIO, rows: Iterable[Prediction], folder: str, top_k: int, has_heatmaps: bool
+) -> None:
     from trainer.tasks.task import task_named
     from trainer.workspace.model_folder import ModelFolder
 
     output.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[attr-defined]
-    written = PredictionTable(output, task_named(ModelFolder.open(folder).config().task).lists_labels, top_k)
+    lists_labels = task_named(ModelFolder.open(folder).config().task).lists_labels
+    written = PredictionTable(output, lists_labels, top_k, has_heatmaps)
     for row in rows:
         written.add(row.path, row.to_dict())
 
@@ -293,9 +307,14 @@ def clean(config_file: str | None, assignments: Sequence[str], as_json: bool, **
 
 
 def _model(
-    model: str, out: str | None, config_file: str | None, assignments: Sequence[str], trust_code: bool
+    model: str,
+    out: str | None,
+    config_file: str | None,
+    assignments: Sequence[str],
+    trust_code: bool,
+    may_use_export: bool = True,
 ) -> tuple[str, int | None]:
     settings = keywords(config_file, assignments)
     return find_model(
-        model, out, settings.pop("config"), settings, trust_code=trust_code, may_use_export=True
+        model, out, settings.pop("config"), settings, trust_code=trust_code, may_use_export=may_use_export
     )
