@@ -129,7 +129,14 @@ KINDS = {
     "int8": lambda: write_timm_model("model", "test_efficientnet", ["a", "b"], 64, int8_weights=True),
     **{
         name: lambda name=name: write_timm_model("model", name, ["a", "b"], 64)
-        for name in ("test_vit", "test_vit3", "test_convnext", "test_resnet", "test_mambaout")
+        for name in (
+            "test_vit",
+            "test_vit3",
+            "eva02_tiny_patch14_224",
+            "test_convnext",
+            "test_resnet",
+            "test_mambaout",
+        )
     },
 }
 

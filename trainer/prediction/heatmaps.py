@@ -1,15 +1,19 @@
-"""Heat maps: the parts of an image that raise one output of a network."""
+"""Heat maps: the parts of an image that raise one output of a network.
+
+One method serves every network: activation times gradient, as in HiResCAM, averaged over many layers.
+"""
 
 import contextlib
 import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import torch
-from timm.models import VisionTransformer
+from timm.models import Beit, Eva, VisionTransformer
 from torch import nn
 
 from trainer.errors import InputError
@@ -19,7 +23,7 @@ from trainer.workspace.model_folder import Preprocessing
 
 STRONGEST_TINT = 0.7  # the image still shows under the hottest point
 UNSEEN_BRIGHTNESS = 0.4  # of the margins that a crop cuts off
-BLUR = 1 / 56
+BLUR = 1 / 56  # of the square's side; it evens out the noise of single pixels
 
 
 def overlays(classifier: Classifier, squares: np.ndarray, outputs: Sequence[int]) -> list[np.ndarray]:
@@ -51,29 +55,13 @@ def placed(heat: np.ndarray, shape: Sequence[int], rules: Preprocessing) -> np.n
 
 def heat_of(classifier: Classifier, square: np.ndarray, output: int) -> np.ndarray:
     """The map of a uint8 H x W x 3 square, as H x W values from 0 to 1."""
-    rules, network = classifier.config.preprocessing, classifier.network
-    device = next(network.parameters()).device
-    with classifier.imports, torch.inference_mode(False), torch.enable_grad(), _watching(network) as watched:
-        normalise = models.Normalise(rules, torch.contiguous_format).to(device)
-        pixels = normalise(torch.tensor(square.copy(), device=device).permute(2, 0, 1)[None]).requires_grad_()
-        try:
-            score = models.main_and_auxiliary(network(pixels.clone()))[0][0, output]
-            layers = [layer for layer in watched if layer.values.requires_grad] or [_Layer(pixels)]
-            gradients = torch.autograd.grad(score, [layer.values for layer in layers], allow_unused=True)
-        except RuntimeError as error:
-            raise InputError(
-                f"{classifier.config.architecture} has no heat maps, since its gradient cannot be taken: {error}"
-            ) from None
-    used = [pair for pair in zip(layers, gradients, strict=True) if pair[1] is not None]
-    if not used:
-        raise InputError(
-            f"{classifier.config.architecture} has no heat maps, since no gradient reaches the image"
-        )
+    layers = _contributions(classifier, square, output)
+    counts = Counter(is_transformer for is_transformer, _ in layers)
     heat = np.zeros(square.shape[:2], np.float32)
-    for layer, gradient in used:
-        grid = layer.on_grid(layer.values.detach() * gradient).sum(dim=0).float().cpu().numpy()
-        heat += grid.size * cv2.resize(grid, heat.shape[::-1])
-    heat = cv2.GaussianBlur(np.nan_to_num(heat), (0, 0), BLUR * len(heat)).clip(min=0)
+    for is_transformer, grid in layers:
+        # Each kind of layer is averaged, so that a probe's many convolutions do not drown its transformer.
+        heat += cv2.resize(grid, heat.shape[::-1]) * (grid.size / counts[is_transformer])
+    heat = cv2.GaussianBlur(np.nan_to_num(heat, posinf=0, neginf=0), (0, 0), BLUR * len(heat)).clip(min=0)
     return heat / (heat.max() or 1)
 
 
@@ -81,31 +69,72 @@ class _Layer(NamedTuple):
     values: torch.Tensor
     patches: tuple[int, int] | None = None  # rows and columns, where the values are a transformer's tokens
 
-    def on_grid(self, values: torch.Tensor) -> torch.Tensor:
-        """As channels x rows x columns."""
+    def contributions(self, gradient: torch.Tensor) -> np.ndarray:
+        """Rows x columns: to first order, what the output would lose if a position became like the average one."""
+        values, gradient = self._on_grid(self.values.detach()), self._on_grid(gradient)
+        return ((values - values.mean(dim=(1, 2), keepdim=True)) * gradient).sum(dim=0).float().cpu().numpy()
+
+    def _on_grid(self, values: torch.Tensor) -> torch.Tensor:
         if self.patches is None:
             return values[0]
         return values[0, -math.prod(self.patches) :].T.unflatten(1, self.patches)
 
 
+def _contributions(classifier: Classifier, square: np.ndarray, output: int) -> list[tuple[bool, np.ndarray]]:
+    """For each layer that the gradient reaches: whether it is a transformer's, and its contributions."""
+    config, network = classifier.config, classifier.network
+    device = next(network.parameters()).device
+    with classifier.imports, torch.inference_mode(False), torch.enable_grad(), _watching(network) as watched:
+        normalise = models.Normalise(config.preprocessing, torch.contiguous_format).to(device)
+        pixels = normalise(torch.tensor(square.copy(), device=device).permute(2, 0, 1)[None]).requires_grad_()
+        try:
+            # A user's network may change its input in place.
+            score = models.main_and_auxiliary(network(pixels.clone()))[0][0, output]
+            layers = [layer for layer in watched if layer.values.requires_grad] or [_Layer(pixels)]
+            gradients = torch.autograd.grad(score, [layer.values for layer in layers], allow_unused=True)
+        except RuntimeError as error:
+            raise InputError(
+                f"{config.architecture} has no heat maps, since its gradient failed: {error}"
+            ) from None
+    found = [
+        (layer.patches is not None, layer.contributions(gradient))
+        for layer, gradient in zip(layers, gradients, strict=True)
+        if gradient is not None
+    ]
+    if not found:
+        raise InputError(
+            f"{config.architecture} has no heat maps, since no gradient reaches the image. Take detach() and "
+            "no_grad() out of its forward pass, or leave out --heatmaps."
+        )
+    return found
+
+
 @contextlib.contextmanager
 def _watching(network: nn.Module) -> Iterator[list[_Layer]]:
+    """Yields a list that collects the inputs of the layers that are read, in a pass over one image."""
     watched: list[_Layer] = []
 
     def keep(patches: tuple[int, int] | None, _: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if patches or (len(inputs[0]) == 1 and inputs[0].shape[-1] > 1):
-            watched.append(_Layer(inputs[0], patches))
+        # A batch of windows does not lie as the image does, and a pooled vector has no positions.
+        if not inputs or len(values := inputs[0]) != 1:
+            return
+        if patches or min(values.shape[2:]) > 1:
+            watched.append(_Layer(values, patches))
 
     with contextlib.ExitStack() as hooks:
-        for module in network.modules():
-            if isinstance(module, nn.Conv2d):
-                hooks.enter_context(module.register_forward_pre_hook(functools.partial(keep, None)))
-            elif isinstance(module, VisionTransformer):
-                for block in module.blocks:
-                    hooks.enter_context(
-                        block.register_forward_pre_hook(functools.partial(keep, module.patch_embed.grid_size))
-                    )
+        for module, patches in _layers_to_read(network):
+            hooks.enter_context(module.register_forward_pre_hook(functools.partial(keep, patches)))
         yield watched
+
+
+def _layers_to_read(module: Any) -> list[tuple[nn.Module, tuple[int, int] | None]]:
+    """Every convolution, but of a vision transformer only the later blocks: the earlier ones' gradients are noisy."""
+    if isinstance(module, VisionTransformer | Beit | Eva):
+        embedding: Any = module.patch_embed
+        return [(block, embedding.grid_size) for block in module.blocks[len(module.blocks) // 2 :]]
+    if isinstance(module, nn.Conv2d):
+        return [(module, None)]
+    return [layer for child in module.children() for layer in _layers_to_read(child)]
 
 
 def _seen_part(shape: Sequence[int], rules: Preprocessing) -> tuple[slice, slice]:
