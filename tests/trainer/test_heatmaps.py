@@ -154,7 +154,7 @@ def test_every_kind_of_network_has_a_map_for_each_output_and_is_left_as_it_was(k
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in classifier.network.modules())
 
 
-@pytest.mark.parametrize("name", ["test_vit", "test_resnet"])
+@pytest.mark.parametrize("name", ["test_vit2", "test_resnet"])
 def test_the_peak_finds_what_a_network_has_learnt_to_look_for(name):
     classifier = Classifier(write_timm_model("model", name, ["none", "spot"], 64))
     random = np.random.default_rng(0)
