@@ -346,6 +346,7 @@ class Prediction(Result):
     high: float | None = None
     top: list[Ranked] | None = None
     labels: list[str] | None = None  # only of a multi-label model
+    heatmap: str | None = None  # its PNG, where heat maps were asked for
 
 
 class Predictions(Result):
@@ -371,6 +372,7 @@ class ModelVersion(Result, WithFootprint):
     settings: dict[str, Any] = {}
     accuracy: float | None = None
     mean_average_precision: float | None = None
+    metric: Figure | None = None
     test_images: int | None = None
     reasons: list[str] = []
     report: str = ""

@@ -8,11 +8,11 @@ from typing import Any, TextIO
 
 import click
 
-from components.reports.prediction_table import PredictionTable
+from components.reports.prediction_table import NumberTable, PredictionTable
 from pipelines.api import trained as api
 from pipelines.api.calls import to_user_error
 from pipelines.api.places import find_model
-from pipelines.api.results import Prediction
+from pipelines.api.results import ModelVersion, Prediction
 from pipelines.cli.options import (
     config_option,
     finish,
@@ -24,6 +24,7 @@ from pipelines.cli.options import (
     table,
     trust_code_option,
 )
+from pipelines.cli.printing import costs_and_slices
 from trainer.errors import InputError, PermanentError
 
 CLASSES_SHOWN = 20
@@ -56,10 +57,19 @@ def evaluate(
         metrics = api.evaluate(model, data, out=out, trust_code=trust_code, **settings)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
     measure, value, (low, high) = metrics.headline
+    figure = f"{value:.2%} (95%: {low:.1%} to {high:.1%})"
+    if metrics.metric and not metrics.metric.is_share:
+        figure = f"{value:.4g} (95%: {low:.3g} to {high:.3g})"
+    others = {
+        "macro F1": metrics.macro_f1,
+        "RMSE": metrics.rmse,
+        "rank correlation": metrics.rank_correlation,
+    }
+    beside = "".join(f", {name} {other:.3f}" for name, other in others.items() if other is not None)
     lines = [
         metrics.source,
-        f"{measure} {value:.2%} (95%: {low:.1%} to {high:.1%}) on {metrics.count:,} images{top5}, "
-        f"macro F1 {metrics.macro_f1:.3f}",
+        f"{measure} {figure} on {metrics.count:,} images{top5}{beside}",
+        *costs_and_slices(metrics),
     ]
     if metrics.footprint:
         lines.append(metrics.footprint.summary)
@@ -70,7 +80,8 @@ def evaluate(
     rows = [
         (name, f"{of.precision:.3f}", f"{of.recall:.3f}", f"{of.f1:.3f}", of.count) for name, of in classes
     ]
-    lines.append(table(("class", "precision", "recall", "F1", "images"), rows))
+    if rows:
+        lines.append(table(("class", "precision", "recall", "F1", "images"), rows))
     finish(as_json, metrics, "\n".join(lines))
 
 
@@ -80,12 +91,16 @@ def evaluate(
 @click.option(
     "--top-k", type=click.IntRange(1, MOST_RANKS), metavar="K", help="Also the K likeliest classes."
 )
+@click.option(
+    "--heatmaps", metavar="DIR", help="Write a PNG for each image that shows where the model looked."
+)
 @trust_code_option
 @registry_options
 def predict(
     model: str,
     paths: tuple[str, ...],
     top_k: int | None,
+    heatmaps: str | None,
     trust_code: bool,
     out: str | None,
     config_file: str | None,
@@ -94,20 +109,29 @@ def predict(
 ) -> None:
     """Classify files and folders, local or in a bucket. Prints CSV: path, label, score, error, unsure, unfamiliar.
 
+    A model with task=regression gives a value and its interval in place of a label and its score.
+
     MODEL is a model folder, `default` or a version. The command fails when no file gets a prediction.
     """
-    folder, version = _model(model, out, config_file, assignments, trust_code)
+    folder, version = _model(model, out, config_file, assignments, trust_code, heatmaps is None)
     output = sys.stdout
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         # Rows that scroll past on a terminal are progress enough, and would tear a bar.
         rows = _failing_if_none_answered(
-            api.predict_each(folder, paths, show_progress=not output.isatty(), top_k=top_k, trust_code=True)
+            api.predict_each(
+                folder,
+                paths,
+                show_progress=not output.isatty(),
+                top_k=top_k,
+                heatmaps=heatmaps,
+                trust_code=True,
+            )
         )
         click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
         if as_json:
             _write_json(output, rows, folder, version)
         else:
-            _write_csv(output, rows, folder, top_k or 1)
+            _write_csv(output, rows, folder, top_k or 1, heatmaps is not None)
 
 
 def _failing_if_none_answered(rows: Iterable[Prediction]) -> Iterator[Prediction]:
@@ -149,12 +173,19 @@ def _write_json(output: TextIO, rows: Iterable[Prediction], folder: str, version
         click.get_current_context().exit(status)
 
 
-def _write_csv(output: TextIO, rows: Iterable[Prediction], folder: str, top_k: int) -> None:
+def _write_csv(
+    output: TextIO, rows: Iterable[Prediction], folder: str, top_k: int, has_heatmaps: bool
+) -> None:
     from trainer.tasks.task import task_named
     from trainer.workspace.model_folder import ModelFolder
 
     output.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[attr-defined]
-    written = PredictionTable(output, task_named(ModelFolder.open(folder).config().task).lists_labels, top_k)
+    task = task_named(ModelFolder.open(folder).config().task)
+    written = (
+        NumberTable(output, has_heatmaps)
+        if task.is_numeric
+        else PredictionTable(output, task.lists_labels, top_k, has_heatmaps)
+    )
     for row in rows:
         written.add(row.path, row.to_dict())
 
@@ -200,12 +231,18 @@ def list_versions(
         origin = ("", "", "", "(not registered by a run)")
         if version.run_id:
             created = version.created[:16].replace("T", " ")
-            mean = version.mean_average_precision
-            score = f"{version.accuracy:.2%}" if mean is None else f"mAP {mean:.2%}"
-            origin = (created, score, version.dataset_fingerprint, version.run_id)
+            origin = (created, _score(version), version.dataset_fingerprint, version.run_id)
         rows.append((f"{version.version}{' (default)' if version.default else ''}", *origin))
     text = table(("version", "created (UTC)", "test", "dataset", "run"), rows)
     finish(as_json, result, text if rows else "No run has been promoted yet.")
+
+
+def _score(version: ModelVersion) -> str:
+    if version.mean_average_precision is not None:
+        return f"mAP {version.mean_average_precision:.2%}"
+    if version.accuracy is None and version.metric:
+        return f"{version.metric.title} {version.metric.value:.4g}"
+    return f"{version.accuracy:.2%}"
 
 
 @models.command()
@@ -293,9 +330,14 @@ def clean(config_file: str | None, assignments: Sequence[str], as_json: bool, **
 
 
 def _model(
-    model: str, out: str | None, config_file: str | None, assignments: Sequence[str], trust_code: bool
+    model: str,
+    out: str | None,
+    config_file: str | None,
+    assignments: Sequence[str],
+    trust_code: bool,
+    may_use_export: bool = True,
 ) -> tuple[str, int | None]:
     settings = keywords(config_file, assignments)
     return find_model(
-        model, out, settings.pop("config"), settings, trust_code=trust_code, may_use_export=True
+        model, out, settings.pop("config"), settings, trust_code=trust_code, may_use_export=may_use_export
     )

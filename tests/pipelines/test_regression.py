@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shardline
-from components.platforms.vertex import try_out
+from components.platforms.vertex import batch_table, try_out
 from components.platforms.vertex.registry import VertexRegistry
 from components.records.registry import FolderRegistry
 from components.records.run_plan import RunPlan
@@ -64,6 +64,12 @@ def test_from_a_table_to_every_use_of_the_model(model_registry):
     assert (
         not found.drifted and " to " in found.class_shares[0].label and found.strangest[0].value is not None
     )
+
+    batch_table.write_table(
+        "batch.csv", [("a.jpg", {"value": -2.5, "low": -3.0, "high": 1.0}), ("b.jpg", {"error": "x"})]
+    )
+    assert Path("batch.csv").read_text().splitlines()[1:] == ["a.jpg,-2.5,-3,1,,", "b.jpg,,,,x,"]
+    assert Path(shardline.predict(result.model, files[0], heatmaps="maps").predictions[0].heatmap).exists()
 
     version = FolderRegistry(plan.workspace).champion()
     examination = try_out.examination_for(version)

@@ -226,7 +226,6 @@ def test_numbers_go_through_every_kind_and_int8(search, tmp_path):
     results = {
         tried.name.split()[0]: tried.validation_accuracy for tried in model.completion.training.candidates
     }
-    print(model.completion.training.candidates)
     assert results.keys() == {"layer", "linear", "student", "ensemble", "fine-tuned"}
     # Always answering the median is wrong by 15.
     assert max(results["layer"], results["linear"]) < 3 and max(results.values()) < 17

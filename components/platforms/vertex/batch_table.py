@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from components.reports.prediction_table import COLUMNS, PredictionTable
+from components.reports.prediction_table import COLUMNS, NumberTable, PredictionTable
 from trainer import storage
 from trainer.settings import digest
 from trainer.storage.overwriting import refuse_overwrite
@@ -66,7 +66,8 @@ def _has_our_form(content: bytes) -> bool:
 def write_table(location: str, answers: Iterable[tuple[str, Answer]], checksum_file: str = "") -> int:
     """Returns how many rows hold an error."""
     text, answers = io.StringIO(), list(answers)
-    table = PredictionTable(text, lists_labels=any("labels" in answer for _, answer in answers))
+    keys = {key for _, answer in answers for key in answer}
+    table = NumberTable(text) if "value" in keys else PredictionTable(text, lists_labels="labels" in keys)
     for path, answer in answers:
         table.add(path, answer)
     content = text.getvalue().encode(errors="backslashreplace")
