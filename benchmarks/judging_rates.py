@@ -1,7 +1,9 @@
 """How often each paired test passes an equal model, and how often the report names a weak slice, by simulation."""
 
 import argparse
+import functools
 
+from tests.support import drawn_numbers
 from tests.support.metric_simulation import CASES, passes_equal_model, weak_slices
 
 SHAPES = {"60 images": (60, 1), "200 images": (200, 1), "20 groups of 10": (200, 10)}
@@ -12,10 +14,12 @@ def main() -> None:
     parser.add_argument("--tries", type=int, default=1000)
     seeds = range(parser.parse_args().tries)
     print(f"| Task | Metric | {' | '.join(SHAPES)} |")
-    for task, key in CASES:
-        passed = (
-            sum(passes_equal_model(task, key, seed, *shape) for seed in seeds) for shape in SHAPES.values()
-        )
+    tests = {(task, key): functools.partial(passes_equal_model, task) for task, key in CASES}
+    tests |= {
+        ("regression", metric.key): drawn_numbers.passes_equal_model for metric in drawn_numbers.TASK.metrics
+    }
+    for (task, key), passes in tests.items():
+        passed = (sum(passes(key, seed, *shape) for seed in seeds) for shape in SHAPES.values())
         print(
             f"| {task} | {key} | {' | '.join(f'{count / len(seeds):.1%}' for count in passed)} |", flush=True
         )

@@ -29,8 +29,9 @@ class ClassShare(Result):
 
 class Notable(Result):
     path: str
-    label: str
-    score: float
+    label: str | None = None
+    score: float | None = None
+    value: float | None = None  # with task=regression, in place of those two
     strangeness: float
 
 

@@ -22,7 +22,7 @@ from tests.support import command
 from tests.support.backbones import tiny_backbone
 from tests.support.image_sets import prepared
 from tests.support.shades import draw_shades
-from tests.support.training import train
+from tests.support.training import job_for, run, train
 from trainer.prediction.predictor import Predictor, predict_paths
 from trainer.server.instances import answer
 from trainer.settings import Settings
@@ -99,6 +99,15 @@ def grades(tmp_path_factory):
     folder = tmp_path_factory.mktemp("grades")
     table = draw_shades(folder / "images", [100, 110, 120, 130] * 30)
     return prepared(table, folder / "out", task="regression").dataset, table.parent
+
+
+def test_a_warm_start_goes_on_from_the_champions_numbers(grades):
+    first = train(grades[0], "first", epochs=8, batch_size=16)
+    job = job_for(grades[0], "second", epochs=1, learning_rate=1e-6)
+    job.champion = first.location
+    warm, cold = run(job), train(grades[0], "third", epochs=1, learning_rate=1e-6)
+    losses = [model.completion.training.epochs[-1].validation_loss for model in (first, warm, cold)]
+    assert losses[1] < 1.2 * losses[0] < losses[2]
 
 
 def test_a_named_model_learns_grades_far_from_zero_and_answers_without_calibration(grades):

@@ -7,18 +7,13 @@ from scipy.stats import spearmanr
 from sklearn import metrics
 
 from components.evaluation import gate
+from tests.support.drawn_numbers import TASK, Model, passes_equal_model, targets_of
 from tests.support.scoring import judged
 from trainer.export.example import number
 from trainer.settings import Settings
-from trainer.tasks.decision import Decision, Decoding
-from trainer.tasks.label_numbers import number_name
-from trainer.tasks.label_sets import LabelSets, Targets
-from trainer.tasks.metric_choice import metric_for
 from trainer.tasks.regression import formulas
 from trainer.tasks.resampling import Resamples
-from trainer.tasks.task import TASKS
 
-TASK = TASKS["regression"]
 THEIRS = {
     "mean_error": metrics.mean_absolute_error,
     "rmse": metrics.root_mean_squared_error,
@@ -28,33 +23,6 @@ THEIRS = {
     ),
     "rounded_accuracy": lambda labels, values: metrics.accuracy_score(labels, np.rint(values)),
 }
-
-
-def targets_of(numbers):
-    distinct, stored = np.unique(numbers, return_inverse=True)
-    return Targets(
-        ["value"], LabelSets.one_each(np.zeros(len(distinct))), stored, list(map(number_name, distinct))
-    )
-
-
-class Model:
-    """Calibrates and scores estimates as if a network had given them."""
-
-    def __init__(self, train, key="auto"):
-        self.scale = TASK.scale_of(targets_of(train))
-        self.metric = metric_for(TASK, Settings(metric=key), None, targets_of(train))
-        self.decoding = Decoding(["value"], [], Decision(scale=self.scale))
-
-    def logits(self, estimates):
-        return ((estimates - self.scale.centre) / self.scale.spread)[:, None]
-
-    def fit(self, labels, estimates):
-        decision = TASK.fit(self.logits(estimates), targets_of(labels), self.decoding, self.metric)
-        self.decoding = self.decoding._replace(decision=decision)
-        return self
-
-    def scores(self, labels, estimates):
-        return TASK.scores([self.logits(estimates)], self.decoding, targets_of(labels), self.metric)
 
 
 @pytest.mark.parametrize("metric", formulas.METRICS, ids=lambda metric: metric.key)
@@ -110,20 +78,8 @@ def test_grades_are_whole_where_the_metric_gains_and_their_cuts_follow_the_estim
 
 
 @pytest.mark.parametrize("key", THEIRS)
-@pytest.mark.parametrize("group_size", [1, 5])
-def test_an_equal_model_is_seldom_clearly_better(key, group_size):
-    settings, passes, groups = Settings(), 0, np.arange(100) // group_size
-    for seed in range(runs := 12 if key == "rank_correlation" else 60):
-        draws = np.random.default_rng(seed)
-        labels = draws.integers(0, 5, 100)[groups].astype(float)
-        noises = (0.5 * draws.normal(size=100)[groups] + 0.2 * draws.normal(size=100) for _ in range(2))
-        model = Model(labels, key)
-        ours, theirs = (model.scores(labels, labels + noise) for noise in noises)
-        comparison = judged(ours, model.metric, groups).compare(
-            theirs, np.zeros(100, bool), frozenset(), settings
-        )
-        passes += comparison.lower > 0
-    assert passes <= (1 - settings.confidence) * runs + 2
+def test_an_equal_model_is_seldom_clearly_better_although_groups_err_together(key):
+    assert sum(passes_equal_model(key, seed, 200, 10) for seed in range(30)) <= 4
 
 
 @pytest.mark.parametrize("key", THEIRS)

@@ -9,8 +9,11 @@ from tests.support.services.google import LOCATION, Refusal
 
 HOST = r"/[\w-]+-aiplatform\.googleapis\.com"  # of a call without a generated client
 MODEL = rf"/v1/({LOCATION}/models/[^/@:]+)(?:@([^/:]+))?"
-SCHEMA = "gs://google-cloud-aiplatform/schema/modelevaluation/classification_metrics_1.0.0.yaml"
-SCHEMA_FIELDS = {"auPrc", "auRoc", "logLoss", "confidenceMetrics", "confusionMatrix"}
+SCHEMA = "gs://google-cloud-aiplatform/schema/modelevaluation/{}_metrics_1.0.0.yaml"
+SCHEMA_FIELDS = {
+    SCHEMA.format("classification"): {"auPrc", "auRoc", "logLoss", "confidenceMetrics", "confusionMatrix"},
+    SCHEMA.format("regression"): {"rootMeanSquaredError", "meanAbsoluteError", "rSquared"},
+}
 MOST_METADATA_BYTES = 204_800
 
 
@@ -139,7 +142,7 @@ class ModelRegistry:
         metrics = evaluation["metrics"]
         matrix = metrics.get("confusionMatrix", {"annotationSpecs": [], "rows": []})
         size = len(matrix["annotationSpecs"])
-        if evaluation["metricsSchemaUri"] != SCHEMA or not set(metrics) <= SCHEMA_FIELDS:
+        if not set(metrics) <= SCHEMA_FIELDS.get(evaluation["metricsSchemaUri"], set()):
             raise Refusal(400, "The metrics do not match the schema.")
         if [len(row) if isinstance(row, list) else None for row in matrix["rows"]] != [size] * size:
             raise Refusal(400, "The confusion matrix needs one plain list for each annotation spec.")
