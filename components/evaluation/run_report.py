@@ -8,6 +8,7 @@ import simplejpeg
 
 from components.datasets.browsing import Images
 from components.evaluation.advice import what_to_try
+from components.evaluation.mistake_maps import MistakeMaps
 from components.evaluation.new_images import NewImages
 from components.parameters import ZERO_IS_UNSET
 from components.records.run_plan import RunPlan
@@ -51,6 +52,7 @@ def render_report(
     images: Images,
     rows: np.ndarray,
     added: NewImages | None,
+    maps: MistakeMaps,
 ) -> str:
     """`scores` are those of these `rows` of the evaluated split."""
     metrics, metric, epochs = evaluation.metrics, scores.metric, evaluation.training.epochs
@@ -78,7 +80,7 @@ def render_report(
         area=(LEFT, RIGHT, BOTTOM),
         calibration_charts=calibration_charts(scores.scores),
         added=_with_pictures(added, images),
-        section=_task_section(evaluation, scores, images, rows),
+        section=_task_section(evaluation, scores, images, rows, maps),
         advice=what_to_try(evaluation.training, evaluation.class_counts, metric),
         config=ModelFolder.open(evaluation.model).config(),
         settings={
@@ -88,7 +90,7 @@ def render_report(
 
 
 def _task_section(
-    evaluation: Evaluation, scores: Judged, images: Images, rows: np.ndarray
+    evaluation: Evaluation, scores: Judged, images: Images, rows: np.ndarray, maps: MistakeMaps
 ) -> markupsafe.Markup:
     """Renders the template that the task names, and lets it fetch pictures by their position among the scores."""
     section = scores.report(evaluation.metrics, evaluation.verdict.comparison)
@@ -105,6 +107,7 @@ def _task_section(
         metrics=evaluation.metrics,
         comparison=evaluation.verdict.comparison,
         thumbnails=thumbnails,
+        heat_map=maps.of,
         centre_of=lambda image: _centre_of(images.dataset, evaluation.split, images.index[in_dataset[image]]),
         path_of=lambda image: images.path(in_dataset[image]),
         of_shares=of_shares,

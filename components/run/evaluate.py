@@ -16,6 +16,7 @@ from components.datasets.originals import Originals
 from components.evaluation import calibrating, limits, run_report, slice_columns, slices
 from components.evaluation.exporting import copy_threshold, ensure_export
 from components.evaluation.judging import Judgement, judge, seen_by
+from components.evaluation.mistake_maps import MistakeMaps
 from components.evaluation.new_images import new_images
 from components.evaluation.outputs import Outputs
 from components.evaluation.prediction_cache import scores_of
@@ -173,7 +174,8 @@ def evaluate_run(
             export=onnx_folder.folder_in(folder.location) if onnx_folder.has_export(folder.location) else "",
             **fields_of(footprint),
         )
-        page = run_report.render_report(plan, evaluation, scores, images, sample.rows, added)
+        maps = MistakeMaps(plan, Outputs(folder, originals, plan.workspace), split, sample.rows)
+        page = run_report.render_report(plan, evaluation, scores, images, sample.rows, added, maps)
     storage.write_bytes(evaluation.report, page.encode(errors="backslashreplace"))
     evaluation.save(plan.file(EVALUATION))
     _log(evaluation, metric, metrics, confusion)

@@ -19,7 +19,7 @@ COLUMNS = {
 }
 EXAMPLE = "such as crack,good,20 for a crack that is taken for good"
 MOST_ROWS, MOST_BYTES, LARGEST_COST = 10_000, 8 << 20, 1e9
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[,.]\d{3}")
 
 
 def read_costs(settings: Settings, classes: list[str]) -> CostTable | None:
@@ -116,9 +116,10 @@ def _cost(cell: str, where: str) -> float:
 
 
 def _unclear(cell: str, where: str) -> InputError:
+    whole, rest = re.split("[,.]", cell, maxsplit=1)
     return InputError(
-        f"{where}, has the cost {cell!r}, whose comma may mark thousands or decimals. Write {cell.replace(',', '')} "
-        f"or {cell.replace(',', '.')}."
+        f"{where}, has the cost {cell!r}, whose separator may mark thousands or decimals. Write {whole}{rest} or "
+        f"{whole}.{rest}0."
     )
 
 

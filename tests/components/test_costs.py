@@ -52,7 +52,10 @@ def test_a_table_is_read_as_people_save_it(tmp_path, text, encoding):
             (HEADER + f"crack,good,{cost}", f"line 2, has the cost '{cost}'")
             for cost in ("-1", "nan", "inf", "high", "")
         ),
-        *((HEADER + f"crack,good,{cost}", "thousands or decimals") for cost in ('"1,000"', "1,000", "2,5")),
+        *(
+            (HEADER + f"crack,good,{cost}", "thousands or decimals")
+            for cost in ('"1,000"', "1,000", "1.000", "2,5")
+        ),
         (HEADER + "crack,good,20\ncrack,good,2", "line 3, .* a second cost"),
         ("crack,good,20", "no header"),
         (HEADER, "has no row"),
@@ -135,7 +138,11 @@ def test_costs_replace_an_accurate_champion_and_everything_predicts_alike(parts,
     )
     assert record.metrics.cost.total == spent < 20 * accurate.metrics.confusion["red"]["green"]
     assert (record.metrics.cost.constant_answer, record.metrics.cost.constant_total) == ("red", 120)
-    assert "Total cost by the share called red" in Path(record.report).read_text()
+    page = Path(record.report).read_text()
+    assert (
+        "Total cost by the share called red" in page
+        and page.count('alt="heat map"') == page.count('class="pair"') > 0
+    )
 
     paths, expected = [row["path"] for row in rows], [row["predicted"] for row in rows]
     predicted = list(predict_paths(record.model, paths, False, top_k=2))
