@@ -37,7 +37,7 @@ def test_from_a_table_to_every_use_of_the_model(model_registry):
     assert (result.outcome, metrics.accuracy, metrics.weighted_kappa) == ("promoted", None, None)
     assert metrics.mean_error == metrics.metric.value < 4 and metrics.rank_correlation > 0.97
     assert metrics.coverage > 0.7 and result.candidates[0].validation_mean_error < 4
-    assert "The largest errors" in Path(result.report).read_text() and Path(result.review).exists()
+    assert 'alt="heat map"' in Path(result.report).read_text() and Path(result.review).exists()
     assert shardline.evaluate("default", table, out="out").mean_error < 4
 
     files = [f"images/{at}.png" for at in range(8)]

@@ -43,6 +43,7 @@ from trainer.data.dataset import Dataset
 from trainer.data.groups import ImageGroups, with_copy_in_train
 from trainer.data.loader import Loader
 from trainer.errors import CorruptDataError, InputError
+from trainer.export.onnx_folder import Description
 from trainer.export.runtime import Runtime
 from trainer.launch.crash_loop import Starts
 from trainer.prediction.calibration import Calibration, Threshold
@@ -436,3 +437,9 @@ def test_a_stored_cost_decision_gives_the_same_answers():
         0,
         1,
     ]
+
+
+def test_a_stored_scale_gives_the_same_numbers():
+    decision = Description.load(str(FIXTURES / "v3/regression/export.json"))
+    found = TASKS["regression"].estimates(np.array([[-0.3], [5.0]]), decision)
+    assert pytest.approx(np.array([[1, 1, 2.184], [4, 3.516, 4]]), abs=1e-3) == np.array(found).T
