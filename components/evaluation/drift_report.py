@@ -51,7 +51,9 @@ def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
         if isinstance(answer, str):
             unreadable.append({"path": path, "reason": answer})
             continue
-        said = answer.estimate or {"label": answer.ranking[0][0], "score": answer.ranking[0][1]}
+        said: dict[str, Any] = dict(answer.estimate or {})
+        if answer.ranking:
+            said["label"], said["score"] = answer.ranking[0]
         kept.append(_Seen(path, said, answer.strangeness or 0.0, answer.features, answer.confidence))
         predicted += answer.ids
         strangeness.append(kept[-1].strangeness)

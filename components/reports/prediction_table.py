@@ -49,8 +49,10 @@ class NumberTable:
 
 def _write(file: TextIO, cells: list[str]) -> None:
     """Older Pythons leave a lone carriage return unquoted, which would start a new row."""
-    quoting = csv.QUOTE_ALL if "\r" in "".join(cells) else csv.QUOTE_MINIMAL
-    csv.writer(file, lineterminator="\n", quoting=quoting).writerow(cells)
+    quotes_all = "\r" in "".join(cells)
+    csv.writer(
+        file, lineterminator="\n", quoting=csv.QUOTE_ALL if quotes_all else csv.QUOTE_MINIMAL
+    ).writerow(cells)
 
 
 def _flag(flag: bool | None) -> str:
