@@ -1,9 +1,6 @@
 """Learns a table of whole grades as numbers and as classes, on three splits whose test images do not overlap."""
 
 import argparse
-import csv
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,25 +8,14 @@ import numpy as np
 from sklearn.metrics import cohen_kappa_score
 
 from benchmarks.quality import splits
-from tests.support import command
+from benchmarks.whole_runs import predictions
 
 ARMS = {"numbers": "regression", "classes": "single_label"}
-EMBEDDINGS = "image-classifier/datasets/embeddings"
 
 
-def answers(images: Path, out: Path, shared: Path, settings: dict[str, str]) -> np.ndarray:
-    """One whole run. Gives each test image's grade, prediction and interval. The runs share their embeddings."""
-    if not list(out.glob("*/runs/*/predictions.csv")):
-        if not (link := out / EMBEDDINGS).is_symlink():
-            link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(shared)
-        done = subprocess.run(
-            command("run", images, "--out", out, **settings), capture_output=True, text=True
-        )
-        if not list(out.glob("*/runs/*/predictions.csv")):
-            sys.exit(done.stderr[-3000:])
-    with max(out.glob("*/runs/*/predictions.csv")).open(encoding="utf-8-sig", newline="") as table:
-        rows = [row for row in csv.DictReader(table) if row["split"] == "test"]
+def answers(images: Path, out: Path, settings: dict[str, str]) -> np.ndarray:
+    """Each test image's grade, prediction and interval."""
+    rows = predictions(images, out, settings)
     columns = ("label", "predicted", "low", "high")
     return np.array([[row.get(name, "nan") for name in columns] for row in rows], float)
 
@@ -54,14 +40,11 @@ def main() -> None:
     settings, found = dict(item.split("=", 1) for item in given.set), {arm: [] for arm in ARMS}
     with tempfile.TemporaryDirectory() as scratch:
         work = (given.work or Path(scratch)).absolute()
-        (shared := work / "embeddings").mkdir(parents=True, exist_ok=True)
         for arm, task in ARMS.items():
             for number in range(splits.SPLITS):
                 if not (images := work / f"split-{number}").exists():
                     splits.write(splits.draw(given.table, number, is_whole=True), images)
-                found[arm].append(
-                    answers(images, work / f"{arm}-{number}", shared, settings | {"task": task})
-                )
+                found[arm].append(answers(images, work / f"{arm}-{number}", settings | {"task": task}))
                 print(line(f"{arm}, split {number + 1}", found[arm][-1]), flush=True)
     for arm, each in found.items():
         print(line(f"{arm}, all", np.concatenate(each)))

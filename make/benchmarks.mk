@@ -1,7 +1,7 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
 	quality small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
-	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps grades
+	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps grades costs judging-rates
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -78,6 +78,12 @@ benchmark-heatmaps: install
 # Here DATA is a CSV of files and whole grades.
 benchmark-grades: install
 	$(BIN)/python -m benchmarks.grades $(NEED_DATA) $(OPTIONS)
+
+benchmark-costs: install
+	$(BIN)/python -m benchmarks.costs $(NEED_DATA) $(OPTIONS)
+
+benchmark-judging-rates: install
+	$(BIN)/python -m benchmarks.judging_rates $(OPTIONS)
 
 benchmark-many-labels: install
 	$(BIN)/python -m benchmarks.many_labels

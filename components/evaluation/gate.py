@@ -73,7 +73,7 @@ def decide(
     `seen` marks the test images that trained either model, chose its epoch, or have a near copy in train.
     """
     verdict, standing = judge_alone(model, settings, is_first=champion is None), model.standing
-    if standing.unanswered or not standing.images:
+    if standing.unanswered or not standing.images or not model.is_defined:
         return verdict
     verdict.checks.append(_baseline(standing, model.baseline(settings.confidence), is_first=champion is None))
     if model.metric.costs and model.metric.name != COST.name:
@@ -128,6 +128,12 @@ def judge_alone(model: Judged, settings: Settings, is_first: bool = False) -> Ga
             f"{standing.images:,} test images. Lower learning_rate, or set precision=fp32."
         )
         return GateResult(checks=[Check(passed=False, reason=reason)])
+    if standing.images and not model.is_defined:
+        reason = (
+            f"{standing.metric.heading} is undefined on the test images, which are only of "
+            f"{listed(sorted(standing.tested))}. Add test images of the others, or choose another metric."
+        )
+        return GateResult(checks=[Check(passed=False, inconclusive=True, reason=reason)])
     # A later model is held to what the champion gets right, by the class check.
     # Under a cost table it may be cheapest never to give some answer.
     stops = is_first and settings.max_class_drop < 1 and not model.metric.costs

@@ -24,6 +24,7 @@ BLANK = "(blank)"
 MOST_NUMBERS, QUARTERS = 12, (0.25, 0.5, 0.75)  # a column with more numbers is cut into quarters
 MOST_MEASURED = 2000  # images whose files are read for their size and brightness, unless those are named
 FOLDER_LEVELS = 3
+MOST_SHOWN = 200  # slices of one column
 
 
 class SliceColumn(NamedTuple):
@@ -77,7 +78,7 @@ def columns_of(
     """Every column, for the images of the sample that have these `labels`, which are its first."""
     rows, wanted = sample.rows[: len(labels)], named(settings, listing)
     places = images.rows_of(sample.split)[rows]
-    found = _of_table(listing, images, places)
+    found = _of_table(listing, images, places, wanted)
     paths = [images.short_path(place) for place in places.tolist()]
     measured = rows if {SIZE, BRIGHTNESS} & set(wanted) - set(found) else rows[:MOST_MEASURED]
     built_in = dict(_folders(paths)) | _of_pixels(originals, sample.split, measured)
@@ -88,7 +89,9 @@ def columns_of(
     ]
 
 
-def _of_table(listing: Listing, images: Images, places: np.ndarray) -> dict[str, list[str]]:
+def _of_table(
+    listing: Listing, images: Images, places: np.ndarray, wanted: list[str]
+) -> dict[str, list[str]]:
     sources, found = Sources.of(images.dataset), dict[str, list[str]]()
     keys = np.broadcast_to(sources.keys, sources.image_ids.shape)
     keys = keys[columns.positions(sources.image_ids, images.index["image_id"][places])].tolist()
@@ -96,7 +99,7 @@ def _of_table(listing: Listing, images: Images, places: np.ndarray) -> dict[str,
         for name, column in part.other_columns.items():
             earlier = found.get(name, [""] * len(keys))
             found[name] = [cell or other for cell, other in zip(column.cells(keys), earlier, strict=True)]
-    return {name: _in_ranges(cells) for name, cells in found.items()}
+    return {name: _in_ranges(cells, name in wanted) for name, cells in found.items()}
 
 
 def _folders(paths: list[str]) -> Iterator[tuple[str, list[str]]]:
@@ -130,10 +133,12 @@ def _size_and_brightness(data: bytes) -> tuple[int, int, float]:
     return 0, 0, np.nan
 
 
-def _in_ranges(cells: list[str]) -> list[str]:
-    """A column of many numbers, such as ages, becomes four ranges. Any other stays as it is."""
+def _in_ranges(cells: list[str], is_named: bool) -> list[str]:
+    """A column of many numbers, such as weights, becomes four ranges. Named whole numbers may be ids, and stay apart."""
+    values = set(cells) - {""}
+    are_ids = is_named and len(values) <= MOST_SHOWN and all(map(str.isdecimal, values))
     with contextlib.suppress(ValueError):
-        if len(set(cells)) > MOST_NUMBERS:
+        if len(values) > MOST_NUMBERS and not are_ids:
             return _in_quarters(np.array([float(cell or "nan") for cell in cells]))
     return [cell or BLANK for cell in cells]
 

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from components.evaluation.slice_columns import SliceColumn
+from components.evaluation.slice_columns import MOST_SHOWN, SliceColumn
 from components.records.gate_result import BY_HAND, Check
-from trainer.tasks.judged import Judged, value_of
+from trainer.tasks.judged import Judged
 from trainer.tasks.lost_classes import FALSE_ALARMS
 from trainer.tasks.metrics import Slice, shortened
 from trainer.tasks.scores import Scores
 from trainer.tasks.statistics import hypergeometric_tail
 
 FEWEST_IMAGES = 5  # a smaller slice is not tested, so that it does not weaken the tests of the others
-MOST_SHOWN = 200  # of one column, the largest first
 MOST_WEAK = 10  # of a column that is not named
 
 
@@ -52,7 +51,7 @@ def slices_of(
     found = []
     for members, is_weak in shown:
         rows, part = members.rows, model.take(members.rows)
-        is_defined = not math.isnan(value_of(part.scores, model.metric))
+        is_defined = part.is_defined
         result = Slice(
             column=members.column.name,
             name=members.name,

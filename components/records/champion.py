@@ -13,7 +13,7 @@ from components.records.run_record import RunRecord, find_record, last_finished,
 from trainer import storage
 from trainer.data.dataset import Dataset
 from trainer.data.sampling import index_blocks
-from trainer.errors import CorruptDataError, InputError
+from trainer.errors import CorruptDataError, InputError, remedy
 from trainer.export.footprint import limits_of
 from trainer.settings import Settings
 from trainer.workspace import PLAN, Workspace
@@ -55,6 +55,7 @@ def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settin
             f"{unscorable(champion, fault)} Restore its folder, or choose another version with `shardline "
             f"models promote VERSION`. Or train with force=true, and promote that run with {BY_HAND}."
         )
+    _refuse_forgotten_costs(champion, settings)
     if settings.task != "auto" and (fault := other_task(champion, settings.task)):
         return [fault]
     shrunk = shrunk_since(champion, class_counts)
@@ -64,6 +65,20 @@ def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settin
             "name classes that are meant to go in retire_classes."
         ]
     return []
+
+
+def _refuse_forgotten_costs(champion: Version, settings: Settings) -> None:
+    """Judged by accuracy, a model that makes dear mistakes would replace one that avoids them."""
+    costs = champion.lineage.settings.get("costs", "none") if champion.lineage else "none"
+    if costs != "none" and "costs" not in settings.model_fields_set:
+        raise InputError(
+            f"The champion, version {champion.version}, decides by costs={costs}, and this run has no costs. Give them "
+            "again, or set costs=none to judge without them.",
+            remedies=[
+                remedy("Judge by the same costs.", costs=costs),
+                remedy("Do without costs.", costs="none"),
+            ],
+        )
 
 
 def task_of(champion: Version | None) -> str:

@@ -60,6 +60,7 @@ class _Extras:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.notes: list[str] = []  # warnings that another try would not change
 
     def attempt(self, name: str, work: Callable[..., T], *arguments: Any) -> T | None:
         try:
@@ -157,6 +158,7 @@ def evaluate_run(
                 *originals.warnings,
                 *warnings,
                 *extras.warnings,
+                *extras.notes,
                 *verdict.warnings,
             ],
             data_report=storage.join(dataset.location, data_report.REPORT),
@@ -197,6 +199,13 @@ def _calibrate_and_score(
     """Calibrates, and scores validation and `split`."""
     sample = Sample.of(outputs.dataset, trials.SPLIT, leaked)
     calibration = extras.attempt("calibration", calibrating.calibrate, outputs, sample, metric)
+    if metric.costs and (
+        not calibration or calibration.header.costs != metric.costs.entries(outputs.config.classes)
+    ):
+        extras.notes.append(
+            "The model does not decide by these costs, because it was calibrated without them or has no validation "
+            "images. The gate judges what it does predict."
+        )
     splits = dict.fromkeys((trials.SPLIT, split))
     return calibration, {name: scores_of(plan, outputs, name, metric) for name in splits}
 

@@ -11,12 +11,14 @@ import pytest
 import torch
 from PIL import Image
 
+from components.records.champion import inspect_champion
 from components.sources.cost_table import read_costs
 from tests.support.colours import Runs
 from tests.support.metric_simulation import COSTS, scored
 from tests.support.scoring import UNFITTED, judged, one_each
 from trainer.errors import InputError
-from trainer.prediction.predictor import predict_paths
+from trainer.prediction.predictor import Predictor, predict_paths
+from trainer.server.options import Options
 from trainer.settings import Settings
 from trainer.tasks import costs
 from trainer.tasks.decision import Decoding
@@ -78,6 +80,12 @@ def test_the_cheapest_prediction_is_that_of_the_whole_matrix(seed):
     assert chosen.tolist() == (chances @ matrix).argmin(axis=1).tolist()
     assert costs.costs_of(entries, labels, chosen).tolist() == matrix[labels, chosen].tolist()
     assert 2 not in costs.cheapest(entries, chances, np.array([1, 1, 0, 1]))
+
+
+def test_costs_count_in_false_alarms_and_a_miss_that_cannot_happen_adds_no_doubt():
+    assert costs.usual_mistake([(1, 0, 500), (0, 1, 25)], np.array([90, 10])) == 25
+    scores, metric = scored("single_label", "cost", np.zeros((98, 2)), one_each(np.zeros(98, int), 2))
+    assert scores.mistake(metric) == 1 / 100
 
 
 def inspected(random, count):
@@ -148,10 +156,17 @@ def test_costs_replace_an_accurate_champion_and_everything_predicts_alike(parts,
         and page.count('alt="heat map"') == page.count('class="pair"') > 0
     )
 
+    with pytest.raises(InputError, match="this run has no costs"):
+        inspect_champion(parts.registry, {}, Settings())
+    assert inspect_champion(parts.registry, parts.dataset.class_counts(), Settings(costs="none")) == []
+
     paths, expected = [row["path"] for row in rows], [row["predicted"] for row in rows]
     predicted = list(predict_paths(record.model, paths, False, top_k=2))
     assert [row.label for row in predicted] == [row.top[0][0] for row in predicted] == expected
     assert min(row.score for row in predicted) < 0.5
+    predictor, doubtful = Predictor(record.model), min(predicted, key=lambda row: row.score)
+    (answer,) = predictor.answers([predictor.square(Path(doubtful.path).read_bytes())], 2)
+    assert Options(2, 0.5, True).prediction(answer, predictor.ids)["displayNames"] == ["red", "green"]
     printed = subprocess.check_output([sys.executable, Path(record.export, "example.py"), *paths], text=True)
     assert [json.loads(line)["label"] for line in printed.splitlines()] == expected
 

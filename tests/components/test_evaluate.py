@@ -179,7 +179,7 @@ def test_the_report_explains_a_rejection_and_stands_alone(runs, tmp_path):
     ):
         assert expected in page.text
     tags = [tag for tag, _ in page.tags]
-    assert ("script" in tags, tags.count("polyline"), tags.count("img")) == (False, 6, 16)
+    assert ("script" in tags, tags.count("polyline"), tags.count("img")) == (False, 6, 32)
     links = [value for _, of in page.tags for key, value in of.items() if key in ("src", "href")]
     assert all(link.startswith("data:image/jpeg") for link in links)
 

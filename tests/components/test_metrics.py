@@ -6,6 +6,7 @@ import scipy.stats
 import torch
 from sklearn import metrics as sklearn
 
+from components.evaluation.gate import decide
 from tests.support.colours import Runs, draw
 from tests.support.metric_simulation import CASES, drawn, passes_equal_model, scored
 from tests.support.scoring import judged, marked, one_each
@@ -100,6 +101,14 @@ def test_training_validates_by_the_metric_that_the_gate_tests(task, key):
         objective.blank_tally(),
     )
     assert objective.figures(tally, 300)[0] == pytest.approx(judged(scores, metric).standing.value, abs=0.015)
+
+
+def test_an_undefined_metric_promotes_nothing_and_says_why():
+    model = judged(*scored("single_label", "auroc", np.zeros((20, 2)), one_each(np.zeros(20, int), 2)))
+    (check,) = decide(model, None, np.zeros(0, bool), Settings()).checks
+    assert not check.passed and check.reason.startswith(
+        "AUROC is undefined on the test images, which are only of '0'"
+    )
 
 
 def test_the_epoch_with_the_lowest_cost_is_the_best():

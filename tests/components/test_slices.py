@@ -24,6 +24,18 @@ def test_a_planted_slice_is_named_and_others_seldom_are(images, group_size):
     assert sum(bool(weak_slices(seed, 0.1, images, group_size)) for seed in range(60)) <= 3
 
 
+@pytest.mark.parametrize(("key", "wrong", "fell"), [("macro_f1", 8, False), ("cost", 500, True)])
+def test_a_slice_of_one_class_falls_by_its_own_mistakes(key, wrong, fell):
+    at = np.arange(2000)
+    labels, column = (at >= 1000).astype(int), SliceColumn("line", ["a"] * 1000 + ["b"] * 1000, True)
+    (model, metric), (champion, _) = (
+        scored("single_label", key, 20 * np.eye(2)[labels ^ (at < count)], one_each(labels, 2))
+        for count in (wrong, 0)
+    )
+    found = slices_of(judged(model, metric), [column], Rival(champion, at < 0, frozenset()), 0.05)
+    assert [item.fell for item in found] == [fell, False]
+
+
 def test_a_slice_that_fell_stops_a_model_that_is_better_overall():
     labels, at = np.arange(600) % 2, np.arange(600)
     (model, metric), (champion, _) = (

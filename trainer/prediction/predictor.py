@@ -62,6 +62,7 @@ class Answer(NamedTuple):
     labels: list[str] | None  # their names, where the task lists them
     unfamiliar: bool | None
     estimate: dict[str, float | None] | None = None  # a number's value, low and high; `ranking` is then empty
+    follows_costs: bool = False
 
 
 class _Input(NamedTuple):
@@ -150,6 +151,7 @@ class Predictor:
             float(confidence),
             [self.config.classes[id_] for id_ in ids] if self.task.lists_labels else None,
             unfamiliar,
+            follows_costs=bool(self.decision.label_weights),
         )
 
 

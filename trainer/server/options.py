@@ -48,6 +48,10 @@ class Options(NamedTuple):
         if answer.strangeness is not None:  # the model is calibrated, though a flag may still be null
             found |= {"unsure": answer.unsure, "unfamiliar": answer.unfamiliar}
         listed = {label: score for label, score in answer.ranking if score >= self.min_score}
+        if (
+            answer.follows_costs
+        ):  # a client that reads only the list must not pass an unlikely but dear class over
+            listed = {label: score} | listed
         if self.top:
             found["top"] = [{"label": label, "score": score} for label, score in listed.items()]
         if self.as_automl:

@@ -21,10 +21,6 @@ class CostTable(Document):
     def at(cls, location: str) -> "CostTable | None":
         return cls.load(location) if location else None
 
-    @property
-    def largest(self) -> float:
-        return max([1.0, *(cost for *_, cost in self.rows)])
-
     def entries(self, classes: Sequence[str]) -> list[Entry]:
         ids = {name: id_ for id_, name in enumerate(classes)}
         return [
@@ -45,6 +41,15 @@ def expected_costs(entries: Sequence[Entry], chances: np.ndarray) -> np.ndarray:
     for label, said, cost in entries:
         expected[:, said] += chances[:, label] * (cost - (label != said))
     return expected
+
+
+def usual_mistake(entries: Sequence[Entry], counts: np.ndarray) -> float:
+    """What a mistake of the best constant answer costs on average, with this many images in each class.
+
+    It is the unit in which costs are like an error rate. Where every part is flagged, it is one false alarm.
+    """
+    totals = expected_costs(entries, counts[None].astype(float))[0]
+    return float(totals.min() / max(1, counts.sum() - counts[totals.argmin()])) or 1.0
 
 
 def cheapest(entries: Sequence[Entry], probabilities: np.ndarray, weights: np.ndarray) -> np.ndarray:

@@ -23,7 +23,8 @@ def of_counts(metric: Metric, actual: np.ndarray, claimed: np.ndarray, right: np
         return mean_of_defined(ratio(right, actual))
     if metric.name == MICRO_F1.name:
         return ratio(2 * right.sum(axis=-1), (actual + claimed).sum(axis=-1))
-    return mean_of_defined(ratio(2 * right, actual + claimed))
+    counted = np.where(actual > 0, actual + claimed, 0) if metric.of_present_classes else actual + claimed
+    return mean_of_defined(ratio(2 * right, counted))
 
 
 def of_ranking(metric: Metric, positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:

@@ -26,7 +26,15 @@ class Judged:
         self._is_usual = (metric.name, metric.positive) == (usual.name, usual.positive)
 
     def take(self, rows: np.ndarray) -> "Judged":
-        return Judged(self.scores.take(rows), self.metric, self.groups[rows])
+        """A part of the images. It may well lack a class, which one mistake must not bring into a mean."""
+        return Judged(
+            self.scores.take(rows), self.metric._replace(of_present_classes=True), self.groups[rows]
+        )
+
+    @property
+    def is_defined(self) -> bool:
+        """AUROC, for example, is not on images of one class."""
+        return self._is_usual or not math.isnan(value_of(self.scores, self.metric))
 
     @cached_property
     def standing(self) -> Standing:

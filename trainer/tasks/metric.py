@@ -15,9 +15,10 @@ class Metric(NamedTuple):
         "recall"  # the name of the figure by which the task compares single classes, if it has any
     )
     # A run fills these in.
-    scale: float = 1.0  # the size of one whole mistake, such as the largest cost
+    scale: float = 1.0  # the size of one whole mistake, such as a false alarm's cost
     precision: float = 0.0  # for recall at a precision
     positive: str = ""  # the one class that a ranking metric looks for; blank for the mean over all
+    of_present_classes: bool = False  # macro F1 leaves out a class that is predicted but has no image
     costs: CostTable | None = None  # set under any metric, since the decision follows them
 
     @property

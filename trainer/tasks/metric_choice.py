@@ -25,10 +25,7 @@ ALIASES = {
 
 
 def metric_for(task: Task, settings: Settings, costs: CostTable | None, train: Targets) -> Metric:
-    metric = chosen_metric(task, settings, train.classes)._replace(costs=costs)
-    return task.completed(
-        metric._replace(scale=costs.largest) if costs and metric.name == COST.name else metric, train
-    )
+    return task.completed(chosen_metric(task, settings, train.classes)._replace(costs=costs), train)
 
 
 def chosen_metric(task: Task, settings: Settings, classes: Collection[str]) -> Metric:

@@ -87,8 +87,10 @@ class ClassScores:
         )
 
     def mistake(self, metric: Metric) -> float:
-        if metric.name in (ACCURACY.name, COST.name):
-            return metric.scale / (len(self.labels) + 2)
+        if metric.name == ACCURACY.name:
+            return 1 / (len(self.labels) + 2)
+        if metric.costs and metric.name == COST.name:
+            return spending.dearest_possible(self, metric.costs) / (len(self.labels) + 2)
         counts = np.bincount(self.labels, minlength=len(self.classes))
         return formulas.mistakes_weight(
             metric, counts[[self.classes.index(metric.positive)]] if metric.positive else counts

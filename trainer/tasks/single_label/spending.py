@@ -25,6 +25,12 @@ def of_images(scores: "ClassScores", costs: CostTable) -> np.ndarray:
     return costs_of(costs.entries(scores.classes), scores.labels, scores.predicted)
 
 
+def dearest_possible(scores: "ClassScores", costs: CostTable) -> float:
+    """The most that a mistake on one of these images can cost."""
+    present = set(scores.labels.tolist())
+    return max([1.0, *(cost for label, _, cost in costs.entries(scores.classes) if label in present)])
+
+
 def cheapest_constant(scores: "ClassScores", costs: CostTable) -> int:
     return int(_constant_totals(scores, costs).argmin())
 

@@ -10,7 +10,7 @@ from trainer.errors import CorruptDataError
 from trainer.settings import Settings, digest
 from trainer.storage.documents import Document
 from trainer.tasks import tallies
-from trainer.tasks.costs import label_weights
+from trainer.tasks.costs import label_weights, usual_mistake
 from trainer.tasks.decision import Decision, Decoding
 from trainer.tasks.label_errors import EmbeddedImages, LabelErrors
 from trainer.tasks.label_sets import LabelSets, Targets
@@ -84,6 +84,8 @@ class SingleLabel(OfClasses):
     def completed(self, metric: Metric, train: Targets) -> Metric:
         """Of two classes, a ranking metric looks for the rarer one. AUROC is the same for either."""
         counts = train.labels.counts(len(train.classes))
+        if metric.costs and metric.name == COST.name:
+            return metric._replace(scale=usual_mistake(metric.costs.entries(train.classes), counts))
         present = np.flatnonzero(counts)
         if metric.positive or not ranks(metric) or metric.name == AUROC.name or len(present) != 2:
             return metric
