@@ -25,7 +25,7 @@ MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 SPLIT_LISTS = ("train_list", "validation_list", "test_list")
 _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
-    *("label_column", "unlabelled", "costs", "slices"),
+    *("label_column", "unlabelled", "costs", "slices", "scorer", "predictor"),
     *("label_pattern", "group_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _OF_READING = ("encoding", "blank_labels", "minus_one", "similar_classes")
@@ -205,6 +205,12 @@ class Settings(BaseModel):
         "Your own training loop, as package.module:function (the custom-loop template only).",
         pattern=r"^(none|[\w.]+:\w+)$",
     )
+    predictor: str = _setting(
+        "training",
+        "none",
+        "The function that answers predict and serve for your own loop's model, as package.module:function.",
+        pattern=r"^(none|[\w.]+:\w+)$",
+    )
     image_size: int = _setting(
         "training", 224, "Side of the square that the model sees, 16 to 2048 pixels.", ge=16, le=2048
     )
@@ -264,6 +270,12 @@ class Settings(BaseModel):
         "training", 0, "Seeds sample order, augmentation and new weights; 0 to 2^31 - 1.", ge=0, lt=2**31
     )
 
+    scorer: str = _setting(
+        "gate",
+        "none",
+        "The function that scores your own loop's model for the gate and the registry, as package.module:function.",
+        pattern=r"^(none|[\w.]+:\w+)$",
+    )
     min_accuracy: float = _setting(
         "gate",
         0.0,
@@ -481,8 +493,9 @@ class Settings(BaseModel):
 
     def of_groups(self, *groups: Group) -> dict[str, Any]:
         """The values that go into a key. Those left out count through the images' fingerprints or conversion."""
+        unused = {name for name in ("scorer", "predictor") if getattr(self, name) == "none"}
         values = self.model_dump(
-            exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled", "costs"}
+            exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled", "costs", *unused}
         )
         return {name: value for name, value in values.items() if group_of(name) in groups}
 
