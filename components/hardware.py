@@ -1,5 +1,6 @@
 """The machines that Vertex AI rents, and which of them go with which settings."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -47,6 +48,7 @@ FLEX_START_GPUS = ("l4", "a100", "a100-80gb", "h100", "h100-mega", "h200", "b200
 # CUDA 12.6 builds stop at sm_90.
 NEEDS_NEWER_TORCH = {"b200": "sm_100", "rtx6000": "sm_120"}
 NEWER_TORCH_INDEX = "https://download.pytorch.org/whl/cu130"  # torch 2.14 has no build between the two
+MOST_STEP_GB = 624  # Vertex's limit
 STEP_CPUS = (4, 8, 16, 32)  # of the E2 machines that Vertex gives steps; the first is its default
 
 CPU_SIZES = {
@@ -168,13 +170,14 @@ def cached_bytes(data_bytes: int, settings: Settings, auto_gb: float) -> int:
     )
 
 
-def step_resources(count: int, total_bytes: int, most_cpus: int = STEP_CPUS[-1]) -> tuple[str, str]:
+def step_resources(count: int, total_bytes: int, most_cpus: int = STEP_CPUS[-1], held_bytes: int = 0) -> tuple[str, str]:
     """CPU and memory limits for the steps that read every image. Vertex picks their machine from these."""
     # Decoding time follows the bytes for large photographs and the count for small ones.
     work = max(count, total_bytes // 200_000)
     cpus = 4 if work <= 10_000 else 8 if work <= 50_000 else 16 if work <= 150_000 else 32
-    cpus = min(cpus, most_cpus)
-    return str(cpus), f"{4 * cpus}G"
+    held = min(math.ceil(held_bytes / 1e9), MOST_STEP_GB)
+    cpus = min(max(cpus, next((size for size in STEP_CPUS if 4 * size >= held), STEP_CPUS[-1])), most_cpus)
+    return str(cpus), f"{max(4 * cpus, held)}G"
 
 
 def _named(given: str) -> Machine:

@@ -10,7 +10,7 @@ from trainer.settings import Settings
 
 # The version of the calls from a template to its image. Raise it, here and in the plan step's declaration,
 # whenever a declaration changes what it calls.
-STEPS_VERSION = 6
+STEPS_VERSION = 7
 SCHEME = "file://"
 
 

@@ -45,6 +45,8 @@ def plan(
     min_accuracy: float | None = None,
     entry_point: str | None = None,
     code: str | None = None,
+    scorer: str | None = None,
+    predictor: str | None = None,
 ) -> NamedTuple(  # type: ignore[valid-type]
     "Outputs",
     [
@@ -65,7 +67,7 @@ def plan(
             f"The image is older than this template ({error}). Run `shardline publish`."
         ) from None
 
-    return entries.plan(steps_version=6, **arguments)
+    return entries.plan(steps_version=7, **arguments)
 
 
 PLACEHOLDERS = {
@@ -121,6 +123,17 @@ def train(run: str, dataset: Input[Dataset]) -> str:
     from components.run import entries
 
     return entries.train(run)
+
+
+@step
+def weigh(run: str, training_job: str = "") -> NamedTuple(  # type: ignore[valid-type]
+    "Outputs",
+    [("Output", bool), ("run", str), ("cpu", str), ("memory", str)],
+):
+    """Says whether a custom loop's model is to be judged, and on how large a machine."""
+    from components.run import entries
+
+    return entries.weigh(run)
 
 
 @step

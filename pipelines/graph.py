@@ -15,7 +15,7 @@ from pipelines.template import plan_arguments
 from trainer.settings import Settings
 
 ONLY_FOR_IMAGES = ("model", "image_size", "min_accuracy")
-ONLY_FOR_LOOPS = ("entry_point", "code")
+ONLY_FOR_LOOPS = ("entry_point", "code", "scorer", "predictor")
 
 DESCRIPTIONS = {
     "data": "Where the labelled images are (gs://...): a folder with one folder for each class; a table, "
@@ -26,7 +26,7 @@ DESCRIPTIONS = {
     "overrides": "Any other settings, as name=value, name=value; for example seed=1, warm_start=true. They win "
     "over the fields of this form.",
 }
-CUSTOM_LOOP_DATA = "The folder of TFRecord files (gs://...) that the entry point reads."
+CUSTOM_LOOP_DATA = "The file or folder (gs://...) that the entry point and the scorer read."
 
 
 class Outputs(NamedTuple):
@@ -66,11 +66,15 @@ def custom_loop(template_config: TemplateConfig, defaults: Mapping[str, Any] | N
     def work(**form: Any) -> Any:
         plan = tasks.plan(**form, custom_loop=True)
         with tasks.if_changed(plan):
-            tasks.train(tasks.prepare(plan))
+            prepare = tasks.prepare(plan)
+            train = tasks.train(prepare)
+            weigh = tasks.weigh(plan, train)
+            with tasks.if_scored(weigh):
+                tasks.register(weigh, tasks.evaluate(weigh, prepare, train))
         return plan.outputs["run"]
 
     about, descriptions = (
-        "Your own training loop on your own TFRecords.",
+        "Your own training loop on your own data. With a scorer, a registered model out.",
         DESCRIPTIONS | {"data": CUSTOM_LOOP_DATA},
     )
     return _with_result(

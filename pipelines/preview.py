@@ -9,7 +9,7 @@ from components.datasets.work_units import workers_for
 from components.evaluation import gate
 from components.jobs.auto_job import Machines, resolved
 from components.jobs.duration import Duration, likely_duration
-from components.jobs.own_records import OwnRecords
+from components.jobs.own_data import OwnData
 from components.jobs.search_budget import Budget, wants_student
 from components.jobs.training_job import machines_of, new_job
 from components.platforms.locations import data_location
@@ -54,7 +54,7 @@ def preview(
     data_bytes = found.total_bytes
     if not isinstance(found, Listing):
         trained_on, duration = data, Duration(None, "Only you know how long your loop takes.")
-        parts = [_own_records(data, found, settings)]
+        parts = [_own_data(data, found, settings, registry)]
     else:
         machines = machines_of(not root, platform.replica_cpus)
         actual = (
@@ -98,10 +98,15 @@ def _check_limits(settings: Settings, class_count: int, budget: Budget) -> None:
         measuring.check_named(models.describe(settings.model, classes, size, size, "#ffffff"), None)
 
 
-def _own_records(data: str, found: OwnRecords, settings: Settings) -> Described:
-    source = f"Read {data} as {found.count:,} TFRecord files, which the custom loop gets as they are."
-    lines = [f"Data      {found.count:,} TFRecord files", f"Training  {settings.entry_point}"]
-    return {"source": source, "warnings": []}, lines
+def _own_data(data: str, found: OwnData, settings: Settings, registry: Registry | None) -> Described:
+    source = f"Read {data} as {found.files}, which the custom loop gets unchanged."
+    lines, warnings = [f"Data      {found.files}", f"Training  {settings.entry_point}"], []
+    if trainer_for(settings).is_judged:
+        lines.append(f"Gate      {settings.scorer}")
+        warnings = inspect_champion(registry, {}, settings) if registry else []
+    for warning in warnings:
+        progress.warn(warning)
+    return {"source": source, "warnings": warnings}, lines
 
 
 def _images(found: Listing, settings: Settings, training: int, registry: Registry | None) -> Described:

@@ -49,6 +49,13 @@ class Tasks:
     def train(self, prepare: dsl.PipelineTask) -> dsl.PipelineTask:
         return self._uncached(self.target.train(prepare), TRAINING_RETRIES)
 
+    def weigh(self, plan: dsl.PipelineTask, train: dsl.PipelineTask) -> dsl.PipelineTask:
+        """For a custom loop, whose model's size only its training shows. Give it to `evaluate` in place of plan."""
+        return self._step(steps.weigh(run=plan.outputs["run"], training_job=train.output))
+
+    def if_scored(self, weigh: dsl.PipelineTask) -> dsl.If:
+        return dsl.If(weigh.outputs["Output"] == True, name="scored")  # noqa: E712
+
     def evaluate(
         self,
         plan: dsl.PipelineTask,

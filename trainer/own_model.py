@@ -7,10 +7,13 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import ArrayLike
 
-from trainer.workspace.model_folder import ModelFolder
+from trainer.errors import InputError
+from trainer.workspace.model_folder import CODE, CONFIG, TRAINED_ON, ModelConfig, ModelFolder
 
 if TYPE_CHECKING:
     from trainer.session.stored_weights import StoredWeights
+
+PREDICTOR = "predictor.txt"  # in the model folder: the function, as package.module:function
 
 Values = ArrayLike | Mapping[str, ArrayLike]
 
@@ -38,6 +41,35 @@ class OwnModel:
         from trainer.session.stored_weights import StoredWeights  # imports torch
 
         return StoredWeights(self._folder)
+
+
+def is_own(folder: ModelFolder) -> bool:
+    """Whether a custom loop wrote the model. Such a loop may export a config.json of its own."""
+    names = folder.completion.sha256
+    if PREDICTOR in names or CONFIG not in names:
+        return True
+    config = None if TRAINED_ON in names else folder.read_if_whole(CONFIG)
+    return config is not None and ModelConfig.FORMAT.encode() not in config
+
+
+def require_image_model(location: str, command: str) -> None:
+    if is_own(ModelFolder.open(location)):
+        raise InputError(
+            f"{command} is for image models, and a custom loop wrote {location}. Its scorer judges it in "
+            "`shardline run`, and its predictor answers `shardline predict` and `shardline serve`."
+        )
+
+
+def predictor_files(predictor: str, code: bytes | None) -> dict[str, bytes]:
+    """What a model folder needs to predict by itself."""
+    if predictor == "none":
+        return {}
+    return {PREDICTOR: predictor.encode()} | ({CODE: code} if code else {})
+
+
+def predictor_of(folder: ModelFolder) -> str:
+    """The model's predictor, or "" if it has none."""
+    return folder.read(PREDICTOR).decode() if PREDICTOR in folder.completion.sha256 else ""
 
 
 class _Files(Mapping[str, bytes]):

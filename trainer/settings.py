@@ -181,7 +181,7 @@ class Settings(BaseModel):
         "auto",
         "What chooses the epoch and the model, and what the gate tests, such as balanced_accuracy, macro_f1, auroc, "
         "average_precision or recall_at_precision:0.9. auto: cost if there are costs, else the task's usual one.",
-        pattern=r"^\w+(:(0?\.\d*[1-9]\d*|1(\.0*)?))?$",
+        pattern=r"^[\w@]+(:(0?\.\d*[1-9]\d*|1(\.0*)?))?$",
     )
     positive_class: str = _setting(
         "training",

@@ -75,10 +75,10 @@ def decide(
     verdict, standing = judge_alone(model, settings, is_first=champion is None), model.standing
     if standing.unanswered or not standing.images or not model.is_defined:
         return verdict
-    verdict.checks.append(_baseline(standing, model.baseline(settings.confidence), is_first=champion is None))
+    verdict.checks += _against_baseline(model, settings, is_first=champion is None)
     if model.metric.costs and model.metric.name != COST.name:
         spent = Judged(model.scores, COST._replace(costs=model.metric.costs), model.groups)
-        verdict.checks.append(_baseline(spent.standing, spent.baseline(settings.confidence), is_first=True))
+        verdict.checks += _against_baseline(spent, settings, is_first=True)
     if champion is None:
         verdict.checks.append(Check(passed=True, reason="There is no champion to beat."))
         return verdict
@@ -90,7 +90,7 @@ def decide(
     verdict.checks += _classes_tested(standing, lacking | past.shrunk.keys(), past)
     comparison = model.compare(champion, seen, retired, settings)
     if comparison.count < FEWEST_COMPARED:
-        verdict.checks.append(_no_evidence(comparison))
+        verdict.checks.append(_no_evidence(metric, comparison))
         return verdict
     if misfit:
         verdict.checks += _in_place_of(misfit, metric, comparison, settings)
@@ -184,16 +184,21 @@ def _floor(standing: Standing, min_accuracy: float) -> Check:
     finding = f", which {'meets' if passed else 'is below'} min_accuracy={min_accuracy:g}" if is_held else ""
     return Check(
         passed=passed,
-        reason=f"{metric.heading} is {metric.text(accuracy)} on {count:,} test images{finding}. "
+        reason=f"{metric.heading} is {metric.text(accuracy)} on {count:,} test {metric.examples}{finding}. "
         f"Its 95% interval is {metric.text(low, 1)} to {metric.text(high, 1)}.",
     )
+
+
+def _against_baseline(model: Judged, settings: Settings, is_first: bool) -> list[Check]:
+    baseline = model.baseline(settings.confidence)
+    return [_baseline(model.standing, baseline, is_first)] if baseline else []
 
 
 def _baseline(standing: Standing, baseline: Baseline, is_first: bool) -> Check:
     metric = standing.metric
     figures = (
         f"{metric.prefix}{metric.text(standing.value)} against {metric.text(baseline.value)} on "
-        f"{standing.images:,} test images."
+        f"{standing.images:,} test {metric.examples}."
     )
     if baseline.beaten and baseline.is_lead_tested:
         return Check(passed=True, reason=f"Clearly better than {baseline.answer}: {figures}")
@@ -212,16 +217,13 @@ def _baseline(standing: Standing, baseline: Baseline, is_first: bool) -> Check:
             f"precision are good enough, promote it with {BY_HAND}; later models are then compared with it."
         )
     elif metric.gain(standing.value, baseline.value) > 0 or metric.merit(standing.value) == 1:
+        which = ", above all of the rarer classes" if metric.of_class else ""
         finding = (
-            f"The model is not clearly better than {baseline.answer}: {figures} Add test images, above all of "
-            f"the rarer classes, or promote it with {BY_HAND}."
+            f"The model is not clearly better than {baseline.answer}: {figures} Add test {metric.examples}{which}, "
+            f"or promote it with {BY_HAND}."
         )
     else:
-        reason = (
-            f"No better than {baseline.answer}: {figures} Check the labels of both the training and the test "
-            "images, then add images or raise epochs."
-        )
-        return Check(passed=False, reason=reason)
+        return Check(passed=False, reason=f"No better than {baseline.answer}: {figures} {baseline.remedy}")
     return Check(passed=False, inconclusive=True, reason=finding)
 
 
@@ -269,10 +271,10 @@ def _retiring(names: frozenset[str]) -> str:
     return f"{setting}, which judges this model again without training"
 
 
-def _no_evidence(comparison: Comparison) -> Check:
+def _no_evidence(metric: Metric, comparison: Comparison) -> Check:
     reason = (
-        f"There is no evidence either way: only {comparison.count} test images can be compared, and it takes "
-        f"{FEWEST_COMPARED}.{_left_out(comparison)} Add test images that neither model has seen."
+        f"There is no evidence either way: only {comparison.count} test {metric.examples} can be compared, and it takes "
+        f"{FEWEST_COMPARED}.{_left_out(comparison)} Add test {metric.examples} that neither model has seen."
     )
     return Check(passed=False, inconclusive=True, reason=reason)
 
@@ -339,11 +341,11 @@ def _against_refreshing(
     standing: Standing, comparison: Comparison, with_best: Comparison, past: Past, settings: Settings
 ) -> str:
     """Why a model that is level, or a little ahead, does not pass. Nothing when it does."""
-    margin = settings.refresh_margin
+    margin, more = settings.refresh_margin, f"More test {standing.metric.examples} would tell"
     if not past.new_data:
-        return "It trained on no new data, so it must be clearly better. More test images would tell."
+        return f"It trained on no new data, so it must be clearly better. {more}."
     if not margin:
-        return "More test images would tell; refresh_margin=auto lets a model on new data through."
+        return f"{more}; refresh_margin=auto lets a model on new data through."
     learnt = standing.tested - standing.never_right.keys()
     if unproven := sorted(set(comparison.added) - learnt):
         return f"No test image shows that it has learnt {listed(unproven)}. Add images of a new class, or remove it."
@@ -355,7 +357,7 @@ def _against_refreshing(
 def _against_best(metric: Metric, with_best: Comparison, best: Best, settings: Settings) -> str:
     margin = settings.refresh_margin
     if with_best.count < FEWEST_COMPARED:
-        finding = "Too few test images can be compared with"
+        finding = f"Too few test {metric.examples} can be compared with"
     elif margin == "auto":
         needed = min(0.5 + CONFIDENCE_STEP * best.promotions, settings.confidence)
         if _is_ahead(with_best, needed) or _is_harmless(metric, with_best, best.promotions):
@@ -367,8 +369,8 @@ def _against_best(metric: Metric, with_best: Comparison, best: Best, settings: S
         finding = f"It may be more than refresh_margin={margin:g} behind"
     return (
         f"{finding} version {best.version}, the best so far: {metric.text(with_best.accuracy)} against "
-        f"{metric.text(with_best.champion_accuracy)} on {with_best.count:,} images. Add test images, or "
-        f"promote the model with {BY_HAND}."
+        f"{metric.text(with_best.champion_accuracy)} on {with_best.count:,} {metric.examples}. Add test "
+        f"{metric.examples}, or promote the model with {BY_HAND}."
     )
 
 
@@ -394,7 +396,7 @@ def _figures(metric: Metric, comparison: Comparison, confidence: float) -> str:
     text = (
         f"{metric.prefix}{metric.text(comparison.accuracy)} against the champion's "
         f"{metric.text(comparison.champion_accuracy)} on the same "
-        f"{comparison.count:,} images ({comparison.wins:,} won, {comparison.losses:,} lost; at "
+        f"{comparison.count:,} {metric.examples} ({comparison.wins:,} won, {comparison.losses:,} lost; at "
         f"confidence={confidence:g} the {'difference' if metric.higher_is_better else 'gain'} is at least "
         f"{metric.difference(comparison.lower)} and at most "
         f"{metric.difference(comparison.upper)}{metric.unit}).{_left_out(comparison)}"

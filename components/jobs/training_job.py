@@ -60,6 +60,8 @@ def training_key(
     training = {
         name: value for name, value in settings.of_groups("training").items() if name not in LOCATION_SETTINGS
     }
+    if trainer_for(settings).is_users_loop:  # there it only says which of the scorer's metrics is tested
+        training["metric"] = "auto"
     return digest(fingerprint, training, code_version, force_token, storage.name(code), start)
 
 

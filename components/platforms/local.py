@@ -56,8 +56,8 @@ class LocalPlatform(Platform):
 
         return scan_any(data, settings, (root, self.template_config.root), scan)
 
-    def step_resources(self, count: int, total_bytes: int) -> tuple[str, str]:
-        return hardware.step_resources(count, total_bytes)
+    def step_resources(self, count: int, total_bytes: int, held_bytes: int = 0) -> tuple[str, str]:
+        return hardware.step_resources(count, total_bytes, held_bytes=held_bytes)
 
     def most_workers(self, count: int, total_bytes: int) -> int:
         return 0  # the prepare step already uses every core

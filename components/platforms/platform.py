@@ -38,6 +38,7 @@ STEP_HOURS = {
     "convert": 24.0,
     "prepare": 24.0,
     "evaluate": 24.0,
+    "weigh": 1.0,
     "register": 1.0,
     "result": 1.0,
     "deploy": 11.0,
@@ -46,7 +47,7 @@ STEP_HOURS = {
 IMAGES_AN_HOUR, BYTES_AN_HOUR = 50_000, 20e9
 LESS_MEMORY = {
     **dict.fromkeys(("convert", "prepare"), "Set workers=1, so that fewer images are decoded at once"),
-    "evaluate": "Train a smaller model, or at a smaller image_size",
+    "evaluate": "Train a smaller model, or at a smaller image_size (a custom loop's scorer should read fewer weights at once)",
     "plan": "Use fewer images",
 }
 
@@ -96,8 +97,8 @@ class Platform(ABC):
         """Lists `data` with `scan`. A managed dataset is first exported to a table."""
 
     @abstractmethod
-    def step_resources(self, count: int, total_bytes: int) -> tuple[str, str]:
-        """The CPU and memory limits of the steps that read every image."""
+    def step_resources(self, count: int, total_bytes: int, held_bytes: int = 0) -> tuple[str, str]:
+        """The CPU and memory limits of the steps that read every image, or that keep `held_bytes` in memory."""
 
     @abstractmethod
     def most_workers(self, count: int, total_bytes: int) -> int:
@@ -189,6 +190,6 @@ def hours_for(step: str, plan: "RunPlan | None") -> float:
     if plan and step == "train":  # a job's own limit leaves out its time in a queue
         return training_seconds(plan.settings) / 3600 + platform_of_run(plan).queue_hours
     hours = STEP_HOURS.get(step, STEP_HOURS["prepare"])
-    if plan and step not in ("register", "result", "deploy"):
+    if plan and step not in ("weigh", "register", "result", "deploy"):
         return max(hours, plan.data_count / IMAGES_AN_HOUR, plan.data_bytes / BYTES_AN_HOUR)
     return hours

@@ -15,7 +15,9 @@ from trainer.data.dataset import Dataset
 from trainer.data.sampling import index_blocks
 from trainer.errors import CorruptDataError, InputError, remedy
 from trainer.export.footprint import limits_of
+from trainer.own_model import is_own
 from trainer.settings import Settings
+from trainer.trainers.trainer import trainer_for
 from trainer.workspace import PLAN, Workspace
 from trainer.workspace.model_folder import ModelFolder, damage
 
@@ -55,6 +57,7 @@ def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settin
             f"{unscorable(champion, fault)} Restore its folder, or choose another version with `shardline "
             f"models promote VERSION`. Or train with force=true, and promote that run with {BY_HAND}."
         )
+    _refuse_other_kind(champion, settings)
     _refuse_forgotten_costs(champion, settings)
     if settings.task != "auto" and (fault := other_task(champion, settings.task)):
         return [fault]
@@ -65,6 +68,16 @@ def inspect_champion(registry: Registry, class_counts: Mapping[str, int], settin
             "name classes that are meant to go in retire_classes."
         ]
     return []
+
+
+def _refuse_other_kind(champion: Version, settings: Settings) -> None:
+    if (theirs := is_own(ModelFolder.open(champion.model))) != trainer_for(settings).is_users_loop:
+        kinds = ["an image model", "a custom loop's model"]
+        raise InputError(
+            f"The champion, version {champion.version}, is {kinds[theirs]}, and {kinds[not theirs]} cannot be "
+            "compared with it. Use another model_name.",
+            remedies=[remedy("Keep this model apart.", model_name=f"{settings.model_name[:61]}-2")],
+        )
 
 
 def _refuse_forgotten_costs(champion: Version, settings: Settings) -> None:

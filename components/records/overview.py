@@ -100,12 +100,13 @@ def _without_record(run: Overview, workspace: Workspace) -> None:
 
 
 def _settle_custom_loops(runs: list[Overview], workspace: Workspace) -> None:
-    """Sets the outcomes of custom loops, which leave no record.
+    """Sets the outcomes of custom loops without a scorer, which leave no record.
 
     The last run to start on a model is the one that finished it.
     """
     loops = [(run, run.plan) for run in runs if run.plan and not trainer_for(run.plan.settings).uses_dataset]
-    for key, run in {run.key: run for run, _ in loops if run.key}.items():
+    unjudged = {run.run_id for run, plan in loops if not trainer_for(plan.settings).is_judged}
+    for key, run in {run.key: run for run, _ in loops if run.key and run.run_id in unjudged}.items():
         location = storage.join(workspace.model(key), MARKER)
         if run.outcome == "unfinished" and (marker := storage.stat(location)):
             with _isolating_errors(run):
@@ -116,9 +117,9 @@ def _settle_custom_loops(runs: list[Overview], workspace: Workspace) -> None:
     for run, plan in loops:
         code = plan.training_code or plan.code_version, storage.name(plan.code)
         work = digest(plan.data_fingerprint, plan.settings.of_groups("training"), code, plan.force_token)
-        if run.outcome == "trained":
+        if run.outcome in ("trained", "promoted", "rejected"):
             trained[work] = run
-        elif run.outcome == "unfinished" and not run.key and (earlier := trained.get(work)):
+        elif run.run_id in unjudged and run.outcome == "unfinished" and not run.key and (earlier := trained.get(work)):
             run.outcome, run.finished = "unchanged", run.started
             run.model, run.training = earlier.model, earlier.training
             run.reasons = [f"Data, settings and code are those of run {earlier.run_id}."]

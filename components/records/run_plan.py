@@ -42,6 +42,7 @@ class RunPlan(Document):
     training_code: str = ""  # the training version; blank in plans that were stored without one
     libraries: dict[str, str] = {}  # their versions in the steps
     data_fingerprint: str  # of the frozen listing
+    records_fingerprint: str = ""  # of a custom loop's TFRecord files alone
     data_count: int = 0  # with the unlabelled images, like the bytes, since both size the steps
     data_bytes: int = 0
     workers: int = 0  # of the convert step; 0 when the prepare step converts alone

@@ -18,6 +18,7 @@ from trainer.embeddings import SPACE
 from trainer.errors import InputError
 from trainer.host import gpu_faults
 from trainer.settings import digest
+from trainer.trainers.trainer import trainer_for
 from trainer.workspace import model_folder
 from trainer.workspace.model_folder import CONFIG, MARKER, TRAINED_ON, WEIGHTS, ModelFolder
 
@@ -34,6 +35,8 @@ class Subject(NamedTuple):
 
 
 def subject_of(plan: RunPlan, model: dsl.Model | None, dataset: dsl.Dataset | None) -> Subject:
+    if not trainer_for(plan.settings).uses_dataset:  # the plan step has refused any but the run's own
+        return Subject(plan.data, plan.job().model, "")
     data = _dataset_of(plan, dataset)
     return Subject(data, *_model_of(plan, model, data))
 

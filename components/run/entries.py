@@ -56,11 +56,12 @@ def prepare(run: str, data_report: dsl.HTML, dataset: dsl.Dataset) -> Any:
         job_inputs, report = prepare_run(run_plan)
         platform_of_run(run_plan).give_page(data_report, report)
         job = run_plan.job()
-        dataset.metadata |= {"container_format": "TFRecord", "fingerprint": job.data_fingerprint}
+        dataset.metadata["fingerprint"] = job.data_fingerprint
         if trainer_for(job.settings).uses_dataset:
             prepared = Dataset.open(job.data)
             dataset.metadata |= {f"{split}_images": prepared.count(split) for split in SPLITS}
             dataset.metadata |= {
+                "container_format": "TFRecord",
                 "fingerprint": prepared.manifest.fingerprint,
                 "classes": len(prepared.classes),
             }
@@ -77,6 +78,16 @@ def train(run: str) -> str:
         return platform_of_run(run_plan).train(job, size)
 
 
+def weigh(run: str) -> Any:
+    from components.run.evaluate_own import memory_needed
+
+    with running(run, "weigh") as run_plan:
+        is_judged = trainer_for(run_plan.settings).is_judged
+        needed = memory_needed(run_plan) if is_judged else 0
+        cpu, memory = platform_of_run(run_plan).step_resources(0, 0, needed)
+    return _outputs(Output=is_judged, run=run, cpu=cpu, memory=memory)
+
+
 def evaluate(
     run: str,
     dataset: dsl.Dataset | None,
@@ -87,7 +98,6 @@ def evaluate(
     given_model: dsl.Model | None = None,
 ) -> None:
     from components.run import artifacts
-    from components.run.evaluate import evaluate_run
 
     with using_workspace(run, "evaluate") as run_plan:
         subject = artifacts.subject_of(run_plan, given_model, dataset)
@@ -98,7 +108,7 @@ def evaluate(
                     "This run has already registered another model, and a run has one result. Let register "
                     "follow every evaluate step, with .after(...)."
                 )
-            page = evaluate_run(run_plan, metrics, confusion, *subject)
+            page = _evaluate(run_plan, subject, metrics, confusion)
             platform_of_run(run_plan).give_page(report, storage.read_bytes(page))
         model.metadata |= {"dataset": storage.name(subject.dataset), "origin": subject.origin}
         _point_at(model, subject.model, run_plan)
@@ -116,11 +126,19 @@ def register(run: str, model: dsl.Model | None, objection: str) -> str:
                 turn.enter_context(_turn_for(run_plan, subject))
                 last = Evaluation.find(run_plan.file(EVALUATION))
                 if last is None or not subject.is_of(last):
-                    from components.run.evaluate import evaluate_run
-
-                    evaluate_run(run_plan, dsl.Metrics(), dsl.ClassificationMetrics(), *subject)
+                    _evaluate(run_plan, subject, dsl.Metrics(), dsl.ClassificationMetrics())
         with running(run, "register") as run_plan:
             return register_run(run_plan, objection).outcome
+
+
+def _evaluate(run_plan: RunPlan, subject: "Subject", metrics: Any, confusion: Any) -> str:
+    if trainer_for(run_plan.settings).uses_dataset:
+        from components.run.evaluate import evaluate_run
+
+        return evaluate_run(run_plan, metrics, confusion, *subject)
+    from components.run.evaluate_own import evaluate_own
+
+    return evaluate_own(run_plan, metrics)
 
 
 def _turn_for(run_plan: RunPlan, subject: "Subject") -> contextlib.AbstractContextManager[object]:
@@ -138,7 +156,7 @@ def result(run: str, model: dsl.Model) -> Any:
         model.metadata["version"] = version
         if version:
             model.metadata |= platform.version_metadata(run_plan.settings.model_name, version)
-        if folder := ending.get("champion_model", ending["model"]):  # a custom loop has no champion
+        if folder := ending.get("champion_model", ending["model"]):  # a loop with no scorer has no champion
             _point_at(model, folder, run_plan)
     will_deploy = bool(version) and platform.can_deploy and deploys(run_plan.settings)
     return _outputs(outcome=ending["outcome"], version=version, Output=will_deploy)

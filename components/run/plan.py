@@ -15,14 +15,13 @@ from components.datasets.mapping import is_stored_wrongly
 from components.datasets.work_units import plan_units
 from components.evaluation import slice_columns
 from components.jobs.auto_job import can_fetch_backbone
-from components.jobs.own_records import OwnRecords
+from components.jobs.own_data import OwnData
 from components.jobs.training_job import store_code, store_costs, training_key, unused_force_token
 from components.jobs.training_version import library_versions, training_version
 from components.platforms.locations import data_location, is_managed
 from components.platforms.platform import Platform, platform_of, registry_of_run
 from components.records import trials
 from components.records.champion import inspect_champion, with_champions_task
-from components.records.deployed import custom_loop_warnings
 from components.records.registry import Registry
 from components.records.run_plan import Preparation, RunPlan
 from components.records.run_record import RunRecord, last_finished, now, record_unchanged
@@ -71,7 +70,7 @@ def survey(
     root: str = "",
     datasets: str = "",
     registry: Callable[[], Registry | None] = lambda: None,
-) -> Listing | OwnRecords:
+) -> Listing | OwnData:
     """Lists the data, and makes every check that needs no pixels, the cheap ones first.
 
     Nothing is stored, except that the member lists of tars are kept under `datasets` if it is given.
@@ -81,7 +80,7 @@ def survey(
     trainer_for(settings).check(settings)
     if not trainer_for(settings).uses_dataset:
         refuse_managed(data)
-        return OwnRecords.scan(data)
+        return OwnData.scan(data, root)
     settings = with_champions_task(settings, registry())
     listing = platform.list_images(data, settings, root, functools.partial(scan, datasets=datasets))
     listing.task.check(chosen_metric(listing.task, settings, listing.class_names), listing.header.classes)
@@ -93,7 +92,7 @@ def survey(
 def refuse_managed(data: str) -> None:
     if is_managed(data):
         raise InputError(
-            f"A custom loop reads TFRecord files, and {data} is a managed dataset. Pass their folder."
+            f"A custom loop reads files, and {data} is a managed dataset. Pass their folder."
         )
 
 
@@ -173,16 +172,14 @@ def plan_run(
         ),
         recipe=digest(settings.of_groups("training"), *inputs),
     )
-    plan.warnings = platform.announce(settings, run_id) + custom_loop_warnings(settings)
+    plan.warnings = platform.announce(settings, run_id)
     plan.warnings += decisions.remember() if decisions else []
     plan.code = store_code(packed, plan.workspace)
 
-    if listing is None:
-        key_for = functools.partial(training_key, settings, found.fingerprint, version, code=plan.code)
-        plan.force_token = unused_force_token(plan.workspace, key_for) if settings.force else ""
-        changed = not model_folder.is_complete(plan.workspace.model(key_for(plan.force_token)))
-    elif changed := _plan_images(plan, listing, judges_given):
-        listing.save(plan.file(LISTING))
+    if isinstance(found, OwnData):
+        changed = _plan_loop(plan, found, judges_given)
+    elif changed := _plan_images(plan, found, judges_given):
+        found.save(plan.file(LISTING))
         if corrections.decisions:
             corrections.save(plan.file(CORRECTIONS))
         progress.say(found.source)
@@ -200,6 +197,31 @@ def plan_run(
             progress.say(f"Converting images with {plan.workers} workers.")
     plan.save(plan.file(PLAN))
     return plan, changed
+
+
+def _plan_loop(plan: RunPlan, found: OwnData, judges_given: bool) -> bool:
+    """As `_plan_images`, for a custom loop."""
+    settings, workspace = plan.settings, plan.workspace
+    if judges_given:
+        raise InputError("A scorer judges only the model that its loop trains. Give evaluate the train task alone.")
+    plan.records_fingerprint = found.records_fingerprint
+    key_for = functools.partial(training_key, settings, found.fingerprint, plan.training_code, code=plan.code)
+    if not trainer_for(settings).is_judged:
+        plan.force_token = unused_force_token(workspace, key_for) if settings.force else ""
+        return not model_folder.is_complete(workspace.model(key_for(plan.force_token)))
+    registry, last = registry_of_run(plan), last_finished(workspace)
+    plan.warnings += inspect_champion(registry, {}, settings)
+    if settings.force:
+        plan.force_token = unused_force_token(workspace, key_for)
+        return True
+    if last and last.signature == plan.signature:
+        record_unchanged(plan, last, registry)
+        return False
+    # Other gate settings judge the last model again, even one that was forced.
+    earlier = RunPlan.find(storage.join(workspace.run(last.run_id), PLAN)) if last else None
+    if last and earlier and key_for(earlier.force_token) == storage.name(last.model):
+        plan.force_token = earlier.force_token
+    return True
 
 
 def _plan_images(plan: RunPlan, found: Listing, judges_given: bool) -> bool:

@@ -35,8 +35,9 @@ def draft_job(plan: RunPlan, data: str) -> Job:
     """The training job before it has a dataset version or starting weights. For a custom loop it is complete."""
     code, fingerprint = plan.training_code, plan.data_fingerprint
     key = training_key(plan.settings, fingerprint, code, plan.force_token, code=plan.code)
+    checked = plan.records_fingerprint or fingerprint
     return new_job(
-        plan.settings, data, plan.workspace, plan.run_id, fingerprint=fingerprint, code=plan.code, key=key
+        plan.settings, data, plan.workspace, plan.run_id, fingerprint=checked, code=plan.code, key=key
     )
 
 
@@ -45,8 +46,10 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     settings = plan.settings
     if not trainer_for(settings).uses_dataset:
         # A mistyped name or a missing import shows here, before the machines are rented.
-        user_code.load_function(settings.entry_point, storage.read_bytes(plan.code) if plan.code else None)
-        report = f"<p>{plan.data_count:,} TFRecord files, read as they are."
+        for function in (settings.entry_point, settings.scorer, settings.predictor):
+            if function != "none":
+                user_code.load_function(function, storage.read_bytes(plan.code) if plan.code else None)
+        report = f"<p>The loop reads its files as they are: {plan.data_count:,} of them."
         return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, [], []), report.encode()
     prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace, plan.corrections())
     if plan.workers:

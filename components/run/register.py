@@ -13,6 +13,7 @@ from components.records.run_record import Evaluation, Outcome, RunRecord, find_r
 from trainer import storage
 from trainer.errors import InputError
 from trainer.export.footprint import fields_of
+from trainer.own_model import is_own
 from trainer.workspace import EVALUATION, RECORD, model_folder
 
 
@@ -83,12 +84,12 @@ def _promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | No
 def _export(model: str) -> None:
     """Exports a model that has no export yet, such as one whose export ran out of memory.
 
-    One that does not resize with Pillow gets none.
+    A custom loop's model gets none, and nor does one that does not resize with Pillow.
     """
     from components.evaluation.exporting import dataset_of, ensure_export
 
     folder = model_folder.ModelFolder.open(model)
-    if folder.config().preprocessing.resize == "pillow":
+    if not is_own(folder) and folder.config().preprocessing.resize == "pillow":
         ensure_export(folder, dataset_of(folder))
 
 

@@ -14,7 +14,7 @@ from trainer.workspace import JOB, RECORD, model_folder
 
 def run_result(run: str) -> dict[str, Any]:
     plan = RunPlan.of_run(run)
-    if trainer_for(plan.settings).uses_dataset:
+    if trainer_for(plan.settings).is_judged:
         if record := RunRecord.find(plan.file(RECORD)):
             deployed = Deployed.find(plan.file(DEPLOYED))
             return record.result() | ({"deployed": deployed.model_dump()} if deployed else {})

@@ -80,6 +80,10 @@ class Metrics(Result):
     rounded_accuracy: float | None = None
     coverage: float | None = None  # the share of labels inside their interval
     interval_width: float | None = None
+    # These only from a custom loop's scorer: the mean of each of its metrics, for the model and for the baseline.
+    means: dict[str, float] = {}
+    baseline_name: str = ""
+    baseline_means: dict[str, float] = {}
 
     @property
     def headline(self) -> tuple[str, float, list[float]]:
@@ -211,7 +215,7 @@ class Deployed(Result):
 
 
 class Run(Result, WithFootprint):
-    """A custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
+    """Without a scorer, a custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
 
     outcome: str = ""
     model: str = ""
@@ -336,8 +340,8 @@ class Prediction(Result):
     """`unsure` and `unfamiliar` are None where they cannot be told, as for a model that has no calibration."""
 
     path: str
-    label: str | None
-    score: float | None
+    label: str | None = None
+    score: float | None = None
     error: str | None
     unsure: bool | None = None
     unfamiliar: bool | None = None
@@ -347,6 +351,10 @@ class Prediction(Result):
     top: list[Ranked] | None = None
     labels: list[str] | None = None  # only of a multi-label model
     heatmap: str | None = None  # its PNG, where heat maps were asked for
+    # A custom loop's model gives these beside `path` and `error`, for each instance in the file.
+    line: int | None = None
+    instance: Any = None
+    prediction: Any = None
 
 
 class Predictions(Result):

@@ -41,8 +41,13 @@ def accuracy(run: Run) -> list[str]:
     if metrics is None:
         return []
     name, value, (low, high) = metrics.headline
-    figure = f"{value:.3f} on {metrics.count:,} {split} images (95%: {low:.3f} to {high:.3f})"
+    examples = "examples" if metrics.means else "images"
+    figure = f"{value:.3f} on {metrics.count:,} {split} {examples} (95%: {low:.3f} to {high:.3f})"
     lines = [f"{name:<9} {figure if metrics.count else 'unknown'}", *costs_and_slices(metrics)]
+    for name, mean in metrics.means.items():
+        baseline = metrics.baseline_means.get(name)
+        against = "" if baseline is None else f", against {baseline:.4g} for {metrics.baseline_name}"
+        lines.append(f"          {name} {mean:.4g}{against}")
     if run.sample and (of := getattr(run.sample, split)).random < of.images:
         lines.append(f"          They are a fixed random sample of {of.images:,} {split} images")
     if run.leaks and run.leaks.count:

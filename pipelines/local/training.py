@@ -14,7 +14,7 @@ from components.datasets.unlabelled import prepare_unlabelled
 from components.evaluation import calibrating
 from components.evaluation.outputs import Outputs
 from components.jobs import training_job
-from components.jobs.own_records import OwnRecords
+from components.jobs.own_data import OwnData
 from components.jobs.training_version import training_version
 from components.platforms.platform import TRAINING_RETRIES
 from components.platforms.vertex import job_spec
@@ -141,12 +141,13 @@ def job_for(data: str, out: str, settings: Settings, run_id: str, rented: bool =
         if listing := scan_unlabelled(job.data, settings, storage.parent(dataset.location)):
             job.unlabelled = prepare_unlabelled(listing, settings, dataset).location
     else:
-        job.data_fingerprint = OwnRecords.scan(job.data).fingerprint
+        own = OwnData.scan(job.data, workspace.location)
+        job.data_fingerprint = own.records_fingerprint or own.fingerprint
 
     def keyed(token: str) -> Job:
         if dataset:
             return training_job.with_starting_weights(job, dataset, None, version, token, rented=rented)
-        key = training_job.training_key(settings, job.data_fingerprint, version, token, code=job.code)
+        key = training_job.training_key(settings, own.fingerprint, version, token, code=job.code)
         return job.model_copy(update={"key": key})
 
     if not settings.force:

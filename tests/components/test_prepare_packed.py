@@ -16,7 +16,7 @@ import pytest
 
 from components.datasets.listing import Listing, scan
 from components.datasets.prepare import prepare
-from components.jobs.own_records import OwnRecords
+from components.jobs.own_data import OwnData
 from components.sources import archive_members, tars
 from tests.support.image_sets import contents, picture, prepared, put
 from trainer import storage
@@ -394,6 +394,6 @@ def test_checking_a_custom_loops_files_fetches_only_their_headers(bucket, monkey
     monkeypatch.setattr(
         buckets.gcs.Blob, "download_as_bytes", lambda *a, **k: fetched.append(real(*a, **k)) or fetched[-1]
     )
-    assert OwnRecords.scan(f"{bucket}/data").count == 1
+    assert OwnData.scan(f"{bucket}/data").count == 1
     assert list(map(len, fetched)) == [records.HEADER_BYTES]
     assert storage.read_start(f"{bucket}/empty", 12) == b""

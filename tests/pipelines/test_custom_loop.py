@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.faults import Training, weights_of
-from components.jobs.own_records import OwnRecords
+from components.jobs.own_data import OwnData
 from tests.support import CHECKOUT, shardline
 from tests.support.image_sets import put
 from trainer.data import records
@@ -69,17 +69,17 @@ RECORD = records.frame(records.encode_example({"n": 1}))
 def test_every_file_is_checked_before_training(tmp_path, name, content, remedy):
     put(tmp_path, "a.tfrecord", RECORD)
     put(tmp_path, "empty.tfrecord", b"")
-    assert OwnRecords.scan(str(tmp_path)).count == 2
+    assert OwnData.scan(str(tmp_path)).count == 2
     put(tmp_path, name, content)
     with pytest.raises(InputError, match=f"{name}.*{remedy}"):
-        OwnRecords.scan(str(tmp_path))
+        OwnData.scan(str(tmp_path))
 
 
 def test_a_record_whose_length_looks_like_gzip_is_read(tmp_path):
     record = records.frame(bytes(0x088B1F))
     assert record[:3] == gzip.compress(b"")[:3]
     put(tmp_path, "a.tfrecord", record)
-    assert OwnRecords.scan(str(tmp_path)).count == len(RecordSet(str(tmp_path))) == 1
+    assert OwnData.scan(str(tmp_path)).count == len(RecordSet(str(tmp_path))) == 1
 
 
 @pytest.mark.parametrize("name", ["trainer", "components", "pipelines", "shardline"])

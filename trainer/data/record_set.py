@@ -69,9 +69,13 @@ class RecordSet(contextlib.ExitStack):
         }
 
 
+def is_record_file(entry: storage.Entry) -> bool:
+    name = storage.name(entry.path).lower()
+    return ".tfrec" in name and not name.startswith(".")
+
+
 def record_files(location: str) -> list[storage.Entry]:
-    named = ((storage.name(entry.path).lower(), entry) for entry in storage.list_files(location))
-    entries = sorted(entry for name, entry in named if ".tfrec" in name and not name.startswith("."))
+    entries = sorted(filter(is_record_file, storage.list_files(location)))
     if not entries:
         raise InputError(f"{location} is no folder of TFRecord files. Their names must contain .tfrec.")
     return entries

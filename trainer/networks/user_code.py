@@ -6,15 +6,20 @@ import io
 import shutil
 import sys
 import tempfile
+import traceback
 import zipfile
 from collections.abc import Callable
 from typing import Any
 
 from trainer import storage
 from trainer.errors import InputError
+from trainer.host import gpu_faults
 from trainer.settings import Settings
+from trainer.storage.backend import Outage
 
 MAX_BYTES = 50 << 20
+MOST_CHARACTERS = 300
+FOLDER_PREFIX = "shardline-code-"
 # The user's code runs in the same process as these packages, so it cannot use their names.
 OUR_PACKAGES = {"trainer", "components", "pipelines", "shardline"}
 
@@ -87,12 +92,25 @@ def load_function(reference: str, packed: bytes | None) -> Callable[..., Any]:
         ) from None
 
 
+def is_not_its_fault(error: BaseException) -> bool:
+    """Whether a user's function met an outage or a lack of memory, which have their own handling."""
+    return isinstance(error, Outage | ConnectionError | TimeoutError) or gpu_faults.is_out_of_memory(error)
+
+
+def described(error: BaseException) -> str:
+    """An error from a user's function in one line, with the place in the user's code."""
+    text = " ".join(str(error).split())[:MOST_CHARACTERS].rstrip(".")
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if FOLDER_PREFIX in frame.filename]
+    place = f" ({storage.name(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}{text and ': '}{text}{place}"
+
+
 def _is_clutter(path: str) -> bool:
     return any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))
 
 
 def _install(packed: bytes, package: str) -> None:
-    folder = tempfile.mkdtemp(prefix="shardline-code-")
+    folder = tempfile.mkdtemp(prefix=FOLDER_PREFIX)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     zipfile.ZipFile(io.BytesIO(packed)).extractall(folder)
     sys.path.insert(0, folder)

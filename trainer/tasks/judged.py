@@ -52,6 +52,7 @@ class Judged:
             )
             least = -1.0 if metric.higher_is_better and not metric.is_share else 0.0  # a correlation
             most = 1.0 if metric.higher_is_better or metric.is_share else value + FARTHEST * metric.scale
+            least, most = metric.span or (least, most)
             interval = max(least, min(low, interval[0])), min(most, max(high, interval[1]))
         return usual._replace(metric=metric, value=value, interval=interval)
 
@@ -62,7 +63,7 @@ class Judged:
     def metrics(self) -> Metrics:
         return self.scores.metrics(self.metric).model_copy(update={"metric": self.figure})
 
-    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline:
+    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline | None:
         return self.scores.baseline(confidence, metric or self.metric)
 
     def compare(

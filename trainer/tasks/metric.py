@@ -14,7 +14,9 @@ class Metric(NamedTuple):
     of_class: str = (
         "recall"  # the name of the figure by which the task compares single classes, if it has any
     )
+    examples: str = "images"  # what it is a mean over, in a sentence
     # A run fills these in.
+    span: tuple[float, float] | None = None  # the least and the most that it can be, where only the data says
     scale: float = 1.0  # the size of one whole mistake, such as a false alarm's cost
     precision: float = 0.0  # for recall at a precision
     positive: str = ""  # the one class that a ranking metric looks for; blank for the mean over all

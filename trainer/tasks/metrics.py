@@ -66,6 +66,7 @@ class Metrics(BaseModel):
     """The metrics that every run stores. A ratio with nothing to divide by is 0, as in scikit-learn."""
 
     HAS_CONFUSION: ClassVar[bool] = True
+    EXAMPLES: ClassVar[str] = "images"
 
     accuracy: float | None  # None, like the other figures about classes, where a prediction is a number
     count: int

@@ -34,6 +34,7 @@ class Baseline(NamedTuple):
     is_lead_tested: bool = (
         True  # or else the lead was only measured, and the test was that the model does not guess
     )
+    remedy: str = "Check the labels of both the training and the test images, then add images or raise epochs."
 
 
 class ClassChange(BaseModel):
@@ -111,7 +112,8 @@ class Scores(Protocol):
     def metrics(self, metric: Metric | None = None) -> Metrics:
         """`metric` is the run's, here and below. None is the task's usual one."""
 
-    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline: ...
+    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline | None:
+        """None where no trivial model is known."""
 
     def paired(self, champion: Any, seen: np.ndarray, retired: frozenset[str]) -> tuple[np.ndarray, "Scores"]:
         """The rows that `compare` uses, and the champion's scores with credit for the new names of retired classes."""

@@ -19,6 +19,7 @@ from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Metrics
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
 from trainer.tasks.multi_label.task import MultiLabel
+from trainer.tasks.own_scores import OwnMetrics
 from trainer.tasks.regression.scores import NumberMetrics
 from trainer.tasks.regression.task import Regression
 from trainer.tasks.scores import Scores
@@ -130,7 +131,7 @@ TASKS: dict[str, Task] = {
     "multi_label": MultiLabel(),
     "regression": Regression(),
 }
-AnyMetrics = NumberMetrics | MultiLabelMetrics | Metrics  # what a stored record's metrics may be
+AnyMetrics = OwnMetrics | NumberMetrics | MultiLabelMetrics | Metrics  # what a stored record's metrics may be
 
 
 def task_named(name: str) -> Task:

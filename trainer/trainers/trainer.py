@@ -1,15 +1,23 @@
 """The table of trainers: what each kind of job checks, needs and does. docs/architecture.md says how to add one."""
 
 import importlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from trainer.errors import InputError, remedy
-from trainer.settings import CandidateKind, Settings
+from trainer.settings import CandidateKind, Settings, group_of
 
 if TYPE_CHECKING:
     from trainer.session import Session
+
+# A loop may read any other training setting, such as image_size, from its session.
+ONLY_FOR_IMAGES = (
+    *(name for name in Settings.model_fields if group_of(name) == "data"),
+    *("embedding_model", "positive_class", "costs", "warm_start", "prepare_workers"),
+    *("max_class_drop", "retire_classes", "slices", "target_precision"),
+)
+NEED_A_SCORER = ("metric", "min_accuracy", "confidence", "refresh_margin", "predictor")
 
 
 @dataclass(frozen=True)
@@ -17,9 +25,8 @@ class Trainer:
     name: str  # also its module in this package, which has `train(session)` and is imported only to train
     is_chosen_by: Callable[[Settings], bool] = lambda _: False
     check: Callable[[Settings], None] = lambda _: None  # refuses settings before any data is read
-    # It trains on a prepared dataset, and its model is evaluated and registered. Otherwise it reads the user's
-    # TFRecords as they are, and the run ends with the model folder.
-    uses_dataset: bool = True
+    uses_dataset: bool = True  # it trains on prepared images; otherwise on the user's files as they are
+    is_judged: bool = True  # its model goes to the gate and the registry; otherwise the run ends with the folder
     searches: bool = False  # it compares several candidates, where the others train the model that is named
     is_users_loop: bool = False
 
@@ -49,12 +56,26 @@ def _refuse_what_needs_a_search(settings: Settings, cause: str, **way_out: Any) 
             )
 
 
+def _refuse(settings: Settings, names: Iterable[str], reason: str) -> None:
+    """Refuses those of these settings that differ from their defaults."""
+    defaults = {name: Settings.model_fields[name].default for name in names}
+    if unused := {name: value for name, value in defaults.items() if getattr(settings, name) != value}:
+        listed = ", ".join(unused)
+        raise InputError(f"{reason} Leave out {listed}.", remedies=[remedy(f"Do without {listed}.", **unused)])
+
+
+def _refuse_what_needs_a_loop(settings: Settings) -> None:
+    _refuse(settings, ("scorer", "predictor"), "No entry_point is set, so there is no custom loop's model.")
+
+
 def _check_named_model(settings: Settings) -> None:
+    _refuse_what_needs_a_loop(settings)
     _refuse_what_needs_a_search(settings, f"model={settings.model}", model="auto")
     check_model(settings.model)
 
 
 def _check_search(settings: Settings) -> None:
+    _refuse_what_needs_a_loop(settings)
     if not settings.pretrained or settings.initial_weights != "none":
         cause = "initial_weights" if settings.pretrained else "pretrained=false"
         _refuse_what_needs_a_search(settings, cause, pretrained=True, initial_weights="none")
@@ -69,33 +90,44 @@ def _check_search(settings: Settings) -> None:
 
 def _check_custom_loop(settings: Settings) -> None:
     _refuse_what_needs_a_search(settings, "a custom loop")
-    for name in ("metric", "positive_class", "costs", "slices"):
-        if getattr(settings, name) != (default := getattr(Settings(), name)):
-            raise InputError(
-                f"A custom loop's model is not judged on images, so {name} has no use. Leave it out.",
-                remedies=[remedy(f"Do without {name}.", **{name: default})],
-            )
-    if settings.max_model_mb or settings.max_latency_ms:
-        raise InputError(
-            "A custom loop's model is not exported or measured. Leave out max_model_mb and max_latency_ms.",
-            remedies=[remedy("Do without limits.", max_model_mb=0, max_latency_ms=0)],
-        )
-    if settings.trial:
-        raise InputError("A custom loop uses no test split and no registry to begin with. Leave out trial.")
+    _refuse(settings, ONLY_FOR_IMAGES, "A custom loop reads its own data, and its model is not judged on images.")
+    _refuse(settings, ("max_model_mb", "max_latency_ms"), "A custom loop's model is not exported or measured.")
+    _refuse(settings, ("trial",), "A custom loop has no validation split to try settings on.")
+    _refuse(
+        settings,
+        (name for name in Settings.model_fields if group_of(name) == "serving"),
+        "Shardline deploys only image models to an endpoint. `shardline serve` answers for a custom loop's model.",
+    )
+
+
+def _check_unscored_loop(settings: Settings) -> None:
+    _check_custom_loop(settings)
+    _refuse(
+        settings,
+        NEED_A_SCORER,
+        "Without scorer=package.module:function, a custom loop's model is not judged or registered.",
+    )
 
 
 CUSTOM = Trainer(
     "custom",
     lambda settings: settings.entry_point != "none",
-    _check_custom_loop,
+    _check_unscored_loop,
     uses_dataset=False,
+    is_judged=False,
     is_users_loop=True,
+)
+SCORED_CUSTOM = replace(
+    CUSTOM,
+    is_chosen_by=lambda settings: "none" not in (settings.entry_point, settings.scorer),
+    check=_check_custom_loop,
+    is_judged=True,
 )
 MODEL_SEARCH = Trainer(
     "model_search", lambda settings: settings.model == "auto", _check_search, searches=True
 )
 FINE_TUNE = Trainer("fine_tune", lambda _: True, _check_named_model)
-TRAINERS = (CUSTOM, MODEL_SEARCH, FINE_TUNE)
+TRAINERS = (SCORED_CUSTOM, CUSTOM, MODEL_SEARCH, FINE_TUNE)
 # A model search trains each kind of candidate with one of these.
 OF_CANDIDATES: dict[CandidateKind, Trainer] = {
     "layers": Trainer("layer_probe"),

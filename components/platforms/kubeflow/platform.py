@@ -122,13 +122,14 @@ class KubeflowPlatform(Platform):
         _refuse_managed(data)
         return scan(data, settings)
 
-    def step_resources(self, count: int, total_bytes: int) -> tuple[str, str]:
+    def step_resources(self, count: int, total_bytes: int, held_bytes: int = 0) -> tuple[str, str]:
         """The limits: no more than those of a replica without GPUs, unless step_memory says so."""
         from kubernetes.utils import parse_quantity
 
         most_cpus, most_memory = job_spec.resources(self.cluster, gpus=0)
         cpus = min(int(hardware.step_resources(count, total_bytes)[0]), most_cpus)
-        memory = min(f"{job_spec.GIB_FOR_A_CPU * cpus}Gi", most_memory, key=parse_quantity)
+        wanted = max(job_spec.GIB_FOR_A_CPU * cpus, -(-held_bytes // 2**30))
+        memory = min(f"{wanted}Gi", most_memory, key=parse_quantity)
         return str(cpus), self.cluster.step_memory or memory
 
     def most_workers(self, count: int, total_bytes: int) -> int:

@@ -61,10 +61,10 @@ class VertexPlatform(Platform):
         with storage.refusing(refuse_other_store):  # a table's rows may name any store
             return scan_any(data, settings, (root, self.template_config.root), scan)
 
-    def step_resources(self, count: int, total_bytes: int) -> tuple[str, str]:
+    def step_resources(self, count: int, total_bytes: int, held_bytes: int = 0) -> tuple[str, str]:
         from components.platforms.vertex.quota import most_step_cpus
 
-        return hardware.step_resources(count, total_bytes, most_step_cpus(self.project, self.region))
+        return hardware.step_resources(count, total_bytes, most_step_cpus(self.project, self.region), held_bytes)
 
     def most_workers(self, count: int, total_bytes: int) -> int:
         from components.platforms.vertex.quota import most_steps_at_once

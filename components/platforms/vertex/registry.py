@@ -21,8 +21,9 @@ from trainer.export.onnx_folder import has_export
 from trainer.host import polling, progress
 from trainer.settings import digest
 from trainer.storage.documents import Document
-from trainer.tasks.metrics import Figure, Metrics, small_confusion
+from trainer.tasks.metrics import Metrics, small_confusion
 from trainer.tasks.multi_label.scores import MultiLabelMetrics
+from trainer.tasks.own_scores import OwnMetrics
 from trainer.tasks.regression.scores import NumberMetrics
 from trainer.workspace import Workspace
 
@@ -72,8 +73,9 @@ class VertexRegistry(Registry):
 
     def add(self, lineage: Lineage, metrics: Metrics, template_config: TemplateConfig) -> Version:
         with self._translated():
-            version = self.holding(lineage) or self._upload(lineage, template_config, metrics.headline)
-        self._import_evaluation(f"{self._name}@{version.version}", metrics)
+            version = self.holding(lineage) or self._upload(lineage, template_config, metrics)
+        if not isinstance(metrics, OwnMetrics):  # Vertex has no schema for those
+            self._import_evaluation(f"{self._name}@{version.version}", metrics)
         return version
 
     def set_default(self, version: int) -> None:
@@ -82,7 +84,7 @@ class VertexRegistry(Registry):
                 name=f"{self._name}@{version}", version_aliases=[DEFAULT_ALIAS], **clients.PATIENT
             )
 
-    def _upload(self, lineage: Lineage, template_config: TemplateConfig, figure: Figure) -> Version:
+    def _upload(self, lineage: Lineage, template_config: TemplateConfig, metrics: Metrics) -> Version:
         stem = storage.join(
             self.workspace.location, "registry", digest(lineage.model, lineage.weights_sha256)
         )
@@ -91,7 +93,7 @@ class VertexRegistry(Registry):
             return version
         lineage.save(lineage_file)
         request = api.UploadModelRequest(
-            parent=self._parent, model=self._model(lineage, lineage_file, template_config, figure)
+            parent=self._parent, model=self._model(lineage, lineage_file, template_config, metrics)
         )
         if self.champion():
             request.parent_model = self._name
@@ -124,7 +126,7 @@ class VertexRegistry(Registry):
         return None
 
     def _model(
-        self, lineage: Lineage, lineage_file: str, template_config: TemplateConfig, figure: Figure
+        self, lineage: Lineage, lineage_file: str, template_config: TemplateConfig, metrics: Metrics
     ) -> api.Model:
         own_labels = {
             "shardline-model": self._model_id,
@@ -132,10 +134,12 @@ class VertexRegistry(Registry):
             "shardline-dataset": lineage.dataset_fingerprint,
             "shardline-code": lineage.code_version,
         }
+        loop, figure = lineage.settings.get("entry_point", "none"), metrics.headline
+        trained = lineage.settings["model"] if loop == "none" else loop
         model = api.Model(
             display_name=self._model_id,
-            version_description=f"{lineage.settings['model']}, {figure.title} {figure.text} on "
-            f"{lineage.test_images:,} test images. Lineage: {lineage_file}",
+            version_description=f"{trained}, {figure.title} {figure.text} on "
+            f"{lineage.test_images:,} test {metrics.EXAMPLES}. Lineage: {lineage_file}",
             artifact_uri=lineage.model,
             container_spec=api.ModelContainerSpec(
                 image_uri=_serving_image(lineage, template_config),

@@ -1,0 +1,56 @@
+"""The data of a custom loop: a file or a folder that is trained on as it is."""
+
+from dataclasses import dataclass
+
+from trainer import storage
+from trainer.data.record_set import check_start, fingerprint, is_record_file, record_files
+from trainer.data.records import HEADER_BYTES
+from trainer.errors import InputError
+from trainer.host.parallel import bounded_map
+
+THREADS = 16
+
+
+@dataclass(frozen=True)
+class OwnData:
+    """A summary of the user's files, made after checking that each TFRecord file begins with a whole record."""
+
+    fingerprint: str
+    records_fingerprint: str  # of the TFRecord files alone, which `session.records` checks; blank without any
+    count: int  # of files
+    total_bytes: int
+    source: str = ""  # how the data was read, which only a listing of images has to explain
+
+    @classmethod
+    def scan(cls, data: str, root: str = "") -> "OwnData":
+        """`root` is where runs are kept, which is no data even if it lies inside."""
+        single = storage.stat(data)
+        entries = [single] if single else _files_in(data, root)
+        if not any(entry.size for entry in entries):
+            raise InputError(f"There is no data at {data}. Name the file or folder that your loop reads.")
+        records = [] if single or not any(map(is_record_file, entries)) else record_files(data)
+
+        def check(entry: storage.Entry) -> None:
+            location = storage.join(data, entry.path)
+            check_start(storage.read_start(location, HEADER_BYTES), entry.size, location)
+
+        list(bounded_map(check, records, THREADS))
+        size = sum(entry.size for entry in entries)
+        return cls(fingerprint(entries), fingerprint(records) if records else "", len(entries), size)
+
+    @property
+    def files(self) -> str:
+        return f"{self.count:,} file{'s' * (self.count != 1)}"
+
+
+def _files_in(data: str, root: str) -> list[storage.Entry]:
+    folder, root = storage.absolute(data), root and storage.absolute(root)
+    if folder == root:
+        raise InputError(f"{folder} holds both the data and the runs, so it would always be new. Keep them apart.")
+
+    def is_no_data(path: str) -> bool:
+        is_clutter = any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))
+        inside = root.startswith(f"{folder}/") and f"{storage.join(folder, path)}/".startswith(f"{root}/")
+        return is_clutter or inside
+
+    return sorted(storage.list_files(folder, skip=is_no_data))
