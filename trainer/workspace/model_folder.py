@@ -16,14 +16,19 @@ from trainer.storage.documents import Document
 from trainer.tasks.decision import Scale
 from trainer.tasks.task import TaskName
 from trainer.workspace.candidates import Candidate, Part
+from trainer.workspace.tensor_index import TensorIndex
 
 WEIGHTS = "model.safetensors"
+# A sharded model has these two in its place: the folder of its parts, and their index.
+PARTS = "weights"
+INDEX = "weights.index.json"
 CONFIG = "config.json"
 TRAINED_ON = "trained_on.ids"
 VALIDATED_ON = "validated_on.ids"
 CODE = "code.zip"
 MARKER = "complete.json"
 OF_THE_JOB = {"device", "world_size", "restarts", "hours", "gpu_hours"}
+HASHED_AT_ONCE = 64 << 20
 
 
 class Preprocessing(PixelMapping):
@@ -151,17 +156,54 @@ class ModelFolder:
         return cls(location, completion)
 
     @property
+    def is_sharded(self) -> bool:
+        return WEIGHTS not in self.completion.sha256
+
+    @property
     def weights_sha256(self) -> str:
-        return self.completion.sha256[WEIGHTS]
+        """Stands for all of the weights, since an index holds the checksums of its parts."""
+        return self.completion.sha256[INDEX if self.is_sharded else WEIGHTS]
+
+    @property
+    def other_files(self) -> list[str]:
+        """The names of the files that are not weights."""
+        names = self.completion.sha256
+        if not self.is_sharded:
+            return [name for name in names if name != WEIGHTS]
+        weights = {INDEX, *_part_checksums(self.tensor_index())}
+        return [name for name in names if name not in weights]
+
+    def tensor_index(self) -> TensorIndex:
+        return TensorIndex.from_bytes(self.read(INDEX), storage.join(self.location, INDEX))
 
     def read(self, name: str) -> bytes:
         data = self.read_if_whole(name)
         if data is None:
-            raise CorruptDataError(
-                f"{storage.join(self.location, name)} is missing or differs from what training wrote. "
-                "Restore it, or train again with force=true."
-            )
+            raise self._damaged(name)
         return data
+
+    def require_whole(self, name: str) -> None:
+        if not self.is_whole(name):
+            raise self._damaged(name)
+
+    def is_whole(self, name: str) -> bool:
+        """Verifies a file's checksum, in bounded memory."""
+        location, checksum, start = storage.join(self.location, name), hashlib.sha256(), 0
+        try:
+            while True:
+                data = storage.read_range(location, start, HASHED_AT_ONCE)
+                checksum.update(data)
+                start += len(data)
+                if len(data) < HASHED_AT_ONCE:
+                    return checksum.hexdigest() == self.completion.sha256.get(name)
+        except FileNotFoundError:
+            return False
+
+    def _damaged(self, name: str) -> CorruptDataError:
+        return CorruptDataError(
+            f"{storage.join(self.location, name)} is missing or differs from what training wrote. "
+            "Restore it, or train again with force=true."
+        )
 
     def read_if_whole(self, name: str) -> bytes | None:
         with contextlib.suppress(FileNotFoundError):
@@ -194,7 +236,7 @@ def damage(location: str) -> str:
     if completion is None:
         return f"there is no finished model at {location}"
     for name in completion.sha256:
-        if ModelFolder(location, completion).read_if_whole(name) is None:
+        if not ModelFolder(location, completion).is_whole(name):
             return f"{storage.join(location, name)} is missing or differs from what training wrote"
     return ""
 
@@ -204,7 +246,10 @@ def is_complete(location: str) -> bool:
 
 
 def write_model_folder(location: str, files: dict[str, bytes], training: TrainingSummary) -> None:
-    """Writes the files, then the marker. It never replaces a file, so of two racing runs the first one wins."""
+    """Writes the files, then the marker. It never replaces a file, so of two racing runs the first one wins.
+
+    The parts of a sharded model must be in place already, and `files` then holds their index.
+    """
     checksums = {}
     for name, data in files.items():
         try:
@@ -212,4 +257,14 @@ def write_model_folder(location: str, files: dict[str, bytes], training: Trainin
         except storage.Conflict:
             data = storage.read_bytes(storage.join(location, name))
         checksums[name] = hashlib.sha256(data).hexdigest()
+        if name == INDEX and WEIGHTS not in files:
+            checksums |= _part_checksums(TensorIndex.from_bytes(data, storage.join(location, name)))
+    if WEIGHTS not in files:  # an export that was killed, or lost the race, may have left other parts
+        for entry in list(storage.list_files(storage.join(location, PARTS))):
+            if entry.path.endswith(".safetensors") and f"{PARTS}/{entry.path}" not in checksums:
+                storage.delete(storage.join(location, PARTS, entry.path))
     Completion(sha256=checksums, training=training).save_once(storage.join(location, MARKER))
+
+
+def _part_checksums(index: TensorIndex) -> dict[str, str]:
+    return {f"{PARTS}/{part}": checksum for part, checksum in index.parts.items()}
