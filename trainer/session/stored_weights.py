@@ -85,7 +85,7 @@ class StoredWeights(Mapping[str, torch.Tensor]):
                 span = self._read(block, dtype, int(run[0]), int(run[-1] - run[0]) + 1)
                 found[(slice(at, at + len(run)), *_slices(block)[1:])] = span[torch.from_numpy(run - run[0])]
                 at += len(run)
-        return found[torch.from_numpy(places)].reshape(*asked.shape, *stored.shape[1:])
+        return found[torch.from_numpy(places)].reshape([*asked.shape, *stored.shape[1:]])
 
     def _read(self, block: Block, dtype: torch.dtype, first: int, count: int) -> torch.Tensor:
         file = f"{PARTS}/{block.part}" if self._folder.is_sharded else block.part
