@@ -170,7 +170,9 @@ def cached_bytes(data_bytes: int, settings: Settings, auto_gb: float) -> int:
     )
 
 
-def step_resources(count: int, total_bytes: int, most_cpus: int = STEP_CPUS[-1], held_bytes: int = 0) -> tuple[str, str]:
+def step_resources(
+    count: int, total_bytes: int, most_cpus: int = STEP_CPUS[-1], held_bytes: int = 0
+) -> tuple[str, str]:
     """CPU and memory limits for the steps that read every image. Vertex picks their machine from these."""
     # Decoding time follows the bytes for large photographs and the count for small ones.
     work = max(count, total_bytes // 200_000)

@@ -74,7 +74,7 @@ def predictor_of(folder: ModelFolder) -> str:
 
 class _Files(Mapping[str, bytes]):
     def __init__(self, folder: ModelFolder) -> None:
-        self._folder, self._names = folder, list(folder.completion.sha256)
+        self._folder, self._names = folder, folder.other_files
 
     def __getitem__(self, name: str) -> bytes:
         if name not in self._names:

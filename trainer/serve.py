@@ -11,8 +11,9 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
@@ -22,13 +23,11 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from trainer.errors import InputError, PermanentError
 from trainer.host import machine, progress
+from trainer.server import own_instances
 from trainer.server.instances import answer
 from trainer.server.monitor import Monitor
 from trainer.server.options import RequestError
 from trainer.server.uploads import parse_upload
-
-if TYPE_CHECKING:
-    from trainer.prediction.predictor import Predictor
 
 MAX_BODY_BYTES = 32 << 20  # Vertex passes on 10 MB online; a batch job's requests are larger
 MAX_HELD_BYTES = 4 * MAX_BODY_BYTES  # of all requests together
@@ -38,6 +37,9 @@ RECEIVE_SECONDS = 30
 HEADER_SECONDS = 10
 BATCHED_REQUESTS = 8  # at least so many can wait for the network together
 METRICS_ROUTE = "/metrics"
+
+Answered = tuple[list[Any], list[dict[str, Any]]]  # the predictions, and what the monitor counts of each
+Answering = Callable[[Request, bytearray], Awaitable[Answered]]
 
 
 class Connection(H11Protocol):
@@ -70,7 +72,8 @@ class Service:
     """Handles the server's routes. Its counters are touched only from the event loop, so they need no lock."""
 
     def __init__(self) -> None:
-        self.predictor: Predictor | None = None
+        self.predictor: Any = None  # set last, since it makes the server ready
+        self._answer: Answering = self._answer_images
         self.health_route = os.environ.get("AIP_HEALTH_ROUTE") or "/health"
         self.predict_route = os.environ.get("AIP_PREDICT_ROUTE") or "/predict"
         self._requests = 0
@@ -79,6 +82,20 @@ class Service:
         self._monitor = Monitor(
             {self.predict_route: "predict", self.health_route: "health", METRICS_ROUTE: "metrics"}
         )
+
+    def load(self, model: str) -> None:
+        from trainer.own_model import is_own
+        from trainer.workspace.model_folder import ModelFolder
+
+        if is_own(ModelFolder.open(model)):
+            from trainer.prediction.own_predictor import OwnPredictor
+
+            self._answer = self._answer_own
+            self.predictor = OwnPredictor(model)
+        else:
+            from trainer.prediction.predictor import Predictor
+
+            self.predictor = Predictor(model)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
@@ -103,9 +120,9 @@ class Service:
             await asyncio.wait_for(self._receive(request, body), RECEIVE_SECONDS)
             if self.predictor is None:
                 raise RequestError(503, "The model is still loading. Try again in a moment.")
-            answered = await self._answer(request, self.predictor, body)
-            self._monitor.count(request, answered["predictions"])
-            return _reply(200, answered)
+            predictions, counted = await self._answer(request, body)
+            self._monitor.count(request, counted)
+            return _reply(200, {"predictions": predictions})
         except RequestError as refusal:
             return _reply(refusal.status, {"error": str(refusal)})
         except (asyncio.TimeoutError, ClientDisconnect):
@@ -115,11 +132,16 @@ class Service:
             self._held_bytes -= len(body)
             body.clear()  # an exception's traceback would keep it until the next garbage collection
 
-    async def _answer(self, request: Request, predictor: "Predictor", body: bytearray) -> dict[str, Any]:
+    async def _answer_own(self, request: Request, body: bytearray) -> Answered:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._threads, own_instances.answer, self.predictor, body)
+
+    async def _answer_images(self, request: Request, body: bytearray) -> Answered:
         hang_up = asyncio.ensure_future(request.receive())  # after the body, the only message is a disconnect
         try:
             loop, parsed = asyncio.get_running_loop(), await parse_upload(request, body) or body
-            return await loop.run_in_executor(self._threads, answer, predictor, parsed, hang_up.done)
+            found = await loop.run_in_executor(self._threads, answer, self.predictor, parsed, hang_up.done)
+            return found["predictions"], found["predictions"]
         finally:
             hang_up.cancel()
 
@@ -172,9 +194,7 @@ def run_server(model: str, host: str = "127.0.0.1", port: int | None = None) -> 
 
     def load() -> None:
         try:
-            from trainer.prediction.predictor import Predictor
-
-            service.predictor = Predictor(model)
+            service.load(model)
             progress.say(f"Ready: POST {address}{service.predict_route}")
         except Exception as error:
             faults.append(error)

@@ -23,6 +23,10 @@ LARGEST = 1e100  # the statistics square sums of the values
 class ScorerFault(Exception):
     """What the scorer did wrong, as the rest of a sentence that begins with its name."""
 
+    def __init__(self, fault: str, has_remedy: bool = False) -> None:
+        super().__init__(fault)
+        self.has_remedy = has_remedy
+
 
 class Scorer:
     """The run's scorer. Every model is scored by today's code, on today's data."""
@@ -38,7 +42,9 @@ class Scorer:
         name = self._tested_among(list(columns))
         baselines = {} if scored.baseline is None else _columns(scored.baseline, "baseline")
         if baselines and name not in baselines:
-            raise ScorerFault(f"gave no baseline for {name!r}, though `baseline` must have the form of `values`")
+            raise ScorerFault(
+                f"gave no baseline for {name!r}, though `baseline` must have the form of `values`"
+            )
         groups = np.arange(len(columns[name])) if scored.groups is None else _numbered(scored.groups)
         lengths = {f"values {key!r}": len(values) for key, values in columns.items()}
         lengths |= {f"baseline {key!r}": len(values) for key, values in baselines.items()}
@@ -71,6 +77,8 @@ class Scorer:
     def _call(self, model: str) -> Scored:
         try:
             scored = self._function(OwnModel(ModelFolder.open(model)), self._data)
+        except InputError as error:  # it was written for a person to read
+            raise ScorerFault(f"says: {str(error).rstrip('.')}", has_remedy=True) from None
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             if user_code.is_not_its_fault(error):
                 raise
@@ -100,13 +108,16 @@ def _columns(values: Values, field: str) -> Columns:
     if not named or not all(isinstance(name, str) and name for name in named):
         raise ScorerFault(f"gave {field} without a metric's name")
     return {
-        name: _numbers(array, f"{field} {name!r}" if named is values else field) for name, array in named.items()
+        name: _numbers(array, f"{field} {name!r}" if named is values else field)
+        for name, array in named.items()
     }
 
 
 def _numbers(given: Any, field: str) -> np.ndarray:
     try:
-        numbers = np.array(given.detach().cpu().double().numpy() if hasattr(given, "detach") else given, float)
+        numbers = np.array(
+            given.detach().cpu().double().numpy() if hasattr(given, "detach") else given, float
+        )
     except (TypeError, ValueError):
         raise ScorerFault(f"gave {field} that are not an array of numbers") from None
     if numbers.ndim != 1:

@@ -46,7 +46,9 @@ class OwnData:
 def _files_in(data: str, root: str) -> list[storage.Entry]:
     folder, root = storage.absolute(data), root and storage.absolute(root)
     if folder == root:
-        raise InputError(f"{folder} holds both the data and the runs, so it would always be new. Keep them apart.")
+        raise InputError(
+            f"{folder} holds both the data and the runs, so it would always be new. Keep them apart."
+        )
 
     def is_no_data(path: str) -> bool:
         is_clutter = any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))

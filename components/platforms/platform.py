@@ -47,7 +47,7 @@ STEP_HOURS = {
 IMAGES_AN_HOUR, BYTES_AN_HOUR = 50_000, 20e9
 LESS_MEMORY = {
     **dict.fromkeys(("convert", "prepare"), "Set workers=1, so that fewer images are decoded at once"),
-    "evaluate": "Train a smaller model, or at a smaller image_size (a custom loop's scorer should read fewer weights at once)",
+    "evaluate": "Train a smaller model, or at a smaller image_size",
     "plan": "Use fewer images",
 }
 

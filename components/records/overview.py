@@ -119,7 +119,12 @@ def _settle_custom_loops(runs: list[Overview], workspace: Workspace) -> None:
         work = digest(plan.data_fingerprint, plan.settings.of_groups("training"), code, plan.force_token)
         if run.outcome in ("trained", "promoted", "rejected"):
             trained[work] = run
-        elif run.run_id in unjudged and run.outcome == "unfinished" and not run.key and (earlier := trained.get(work)):
+        elif (
+            run.run_id in unjudged
+            and run.outcome == "unfinished"
+            and not run.key
+            and (earlier := trained.get(work))
+        ):
             run.outcome, run.finished = "unchanged", run.started
             run.model, run.training = earlier.model, earlier.training
             run.reasons = [f"Data, settings and code are those of run {earlier.run_id}."]

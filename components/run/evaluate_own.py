@@ -40,7 +40,9 @@ def memory_needed(plan: RunPlan) -> int:
     registry, models = registry_of_run(plan), [plan.job().model]
     if champion := registry.champion():
         best = champion.lineage.best_version if champion.lineage else None
-        models += [version.model for version in registry.versions() if version.version in (champion.version, best)]
+        models += [
+            version.model for version in registry.versions() if version.version in (champion.version, best)
+        ]
     largest = max(sum(entry.size for entry in storage.list_files(model)) for model in models)
     return COPIES_OF_WEIGHTS * largest + COPIES_OF_DATA * min(plan.data_bytes, MOST_DATA_BYTES) + SPARE_BYTES
 
@@ -107,9 +109,10 @@ def _score_new_model(plan: RunPlan, scorer: Scorer, folder: ModelFolder) -> OwnS
     try:
         return scorer.scores(folder.location)
     except ScorerFault as fault:
+        mend = "" if fault.has_remedy else " Mend it, or the loop or data behind it, and run again."
         raise InputError(
-            f"The scorer {plan.settings.scorer} {fault}. Nothing was registered. Mend it, or the loop or data "
-            f"behind it, and run again. You can try it on the trained model, which is {folder.location}."
+            f"On the new model, the scorer {plan.settings.scorer} {fault}.{mend} Nothing was registered. The model "
+            f"is in {folder.location}."
         ) from None
 
 
@@ -138,12 +141,10 @@ def _judge(
     try:
         rival = _score_version(scorer, scores, champion)
     except ScorerFault as error:
-        return alone(
-            False,
-            f"{unscorable(champion, f'on it, the scorer {settings.scorer} {error}')} If a table's size has changed, "
-            f"have the scorer take sizes and ids from the model that it is given. To replace the champion unseen, "
-            f"use {BY_HAND}.",
-        )
+        fault = unscorable(champion, f"on it, the scorer {settings.scorer} {error}")
+        if not error.has_remedy:
+            fault += " If a table's size has changed, have the scorer take sizes and ids from the model that it is given."
+        return alone(False, f"{fault} To replace the champion unseen, use {BY_HAND}.")
     lineage = champion.lineage
     past = gate.Past(
         new_data=lineage is not None and lineage.dataset_fingerprint != plan.data_fingerprint,
@@ -165,7 +166,9 @@ def _best(
     try:
         theirs = _score_version(scorer, scores, registry.get(number))
     except (InputError, ScorerFault) as error:
-        progress.warn(f"The champion stands in for version {number} as the best so far. Scoring that one: {error}")
+        progress.warn(
+            f"The champion stands in for version {number} as the best so far. Scoring that one: {error}"
+        )
         return None
     return gate.Best(number, theirs, seen, promotions_since(registry, number, champion))
 

@@ -91,9 +91,7 @@ def survey(
 
 def refuse_managed(data: str) -> None:
     if is_managed(data):
-        raise InputError(
-            f"A custom loop reads files, and {data} is a managed dataset. Pass their folder."
-        )
+        raise InputError(f"A custom loop reads files, and {data} is a managed dataset. Pass their folder.")
 
 
 def files_named_by(settings: Settings) -> dict[str, str]:
@@ -203,7 +201,9 @@ def _plan_loop(plan: RunPlan, found: OwnData, judges_given: bool) -> bool:
     """As `_plan_images`, for a custom loop."""
     settings, workspace = plan.settings, plan.workspace
     if judges_given:
-        raise InputError("A scorer judges only the model that its loop trains. Give evaluate the train task alone.")
+        raise InputError(
+            "A scorer judges only the model that its loop trains. Give evaluate the train task alone."
+        )
     plan.records_fingerprint = found.records_fingerprint
     key_for = functools.partial(training_key, settings, found.fingerprint, plan.training_code, code=plan.code)
     if not trainer_for(settings).is_judged:

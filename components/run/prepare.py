@@ -152,10 +152,18 @@ def spare_hardware(settings: Settings, images: int) -> str:
     )
 
 
+def _idle_if_finished(job: Job) -> Job:
+    """A loop's job still starts when its model is only judged again. It ends at once, so it gets one small machine."""
+    if not trainer_for(job.settings).is_users_loop or not model_folder.is_complete(job.model):
+        return job
+    small = {"hardware": "cpu", "replicas": 1, "strategy": "standard", "processes_per_replica": "auto"}
+    return job.model_copy(update={"settings": job.settings.model_copy(update=small), "accelerator": "cpu"})
+
+
 def _settle(
     plan: RunPlan, job: Job, data_bytes: int, warnings: list[str], unread: list[str]
 ) -> dict[str, Any]:
-    inputs, faults = platform_of_run(plan).job_inputs(job, data_bytes, plan.run_id)
+    inputs, faults = platform_of_run(plan).job_inputs(_idle_if_finished(job), data_bytes, plan.run_id)
     for fault in faults:
         progress.warn(fault)
     Preparation(warnings=[*warnings, *faults], unread=unread).save(plan.file(PREPARATION))

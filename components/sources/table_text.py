@@ -70,11 +70,13 @@ class TextFile:
     def rows(self) -> Iterator[Row]:
         start = self.lines().read(200).lstrip()
         is_json = re.match(r'\{\s*["\']|\[\s*\{', start) or self.location.endswith(".jsonl")
-        return tidy_rows(self._json_rows(start[:1] == "[") if is_json else self._separated_rows())
+        return tidy_rows(self._json_rows(start[:1] == "[") if is_json else self.separated_rows())
 
-    def _separated_rows(self) -> Iterator[Row]:
+    def separated_rows(self, spaces: bool = True) -> Iterator[Row]:
+        """Without `spaces`, a file that has no other separator is one column."""
         sample = [line for line in itertools.islice(self.lines(), SAMPLE_ROWS) if line.strip()]
         separator = _separator(sample)
+        separator = "," if separator == " " and not spaces else separator
         lines = map(str.strip, self.lines()) if separator == " " else self.lines()
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         line = 1

@@ -13,6 +13,7 @@ from pipelines.remote.reporting import Changes
 from trainer.errors import InputError
 
 if TYPE_CHECKING:
+    from components.records.registry import Registry
     from pipelines.vertex.platform import VertexClient
     from trainer.settings import Settings
 
@@ -62,6 +63,7 @@ def deploy(
 
         registry = vertex.registry(chosen.model_name)
         found = find_version(registry, version)
+        _require_images(found.model, "deploy")
         if dry_run:
             changes = changes_of(registry.workspace, vertex.config.parent, chosen, found)
             return DeployPreview(dry_run=True, changes=changes)
@@ -83,6 +85,24 @@ def undeploy(*, config: Location | None = None, **settings: Any) -> Undeployed:
         chosen = parse_settings(calls.raw_settings(vertex.config, settings))
         workspace = vertex.registry(chosen.model_name).workspace
         return Undeployed(**undeploy_model(workspace, vertex.config.parent, chosen))
+
+
+def refuse_own_model(registry: "Registry", version: int | None, run: str | None) -> None:
+    """Refuses to deploy a version or a run's model that a custom loop wrote."""
+    from components.records.run_record import find_record
+
+    if version is not None:
+        _require_images(registry.get(version).model, "--deploy")
+    elif run and (record := find_record(registry.workspace, run)):
+        _require_images(record.model, "--deploy")
+
+
+def _require_images(model: str, command: str) -> None:
+    from trainer.own_model import require_image_model
+    from trainer.workspace.model_folder import is_complete
+
+    if is_complete(model):  # Vertex serves its own copy, so the folder need not be there
+        require_image_model(model, command)
 
 
 def deploy_settings(config: Location | None, settings: Mapping[str, Any]) -> "Settings":
@@ -135,6 +155,7 @@ def batch(
             parse_settings(calls.raw_settings(vertex.config, {"model_name": model_name})).model_name
         )
         found = find_version(registry, version)
+        _require_images(found.model, "batch")
         return Batch(
             **predict_folder(
                 registry.workspace,

@@ -72,14 +72,19 @@ def find_model(
     *,
     trust_code: bool,
     may_use_export: bool,
+    only_images: str = "",
 ) -> tuple[str, int | None]:
     """A model that the caller may load, and its version if it was named by one.
 
     A registry vouches for the code of its versions. `may_use_export` says that the caller needs no PyTorch.
+    `only_images` names a command that cannot take a custom loop's model.
     """
+    from trainer.own_model import require_image_model
     from trainer.prediction.model_code import has_own_code, refuse_foreign_code
 
     folder, version = locate_model(model, out, config, settings)
+    if only_images:
+        require_image_model(folder, only_images)
     if version is None and not trust_code and has_own_code(folder):
         refuse_foreign_code(
             folder,

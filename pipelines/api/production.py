@@ -70,6 +70,7 @@ def export(
     from trainer import storage
     from trainer.data.dataset import Dataset
     from trainer.export.onnx_folder import EXAMPLE, GRAPH
+    from trainer.own_model import require_image_model
     from trainer.workspace.model_folder import ModelFolder
 
     target = storage.absolute(calls.text(out))
@@ -77,6 +78,7 @@ def export(
     location, version = locate_model(
         model, runs or (out if holds_runs else None), config, {"model_name": model_name}
     )
+    require_image_model(location, "export")
     if version is None:  # `out` says where to write, so only `runs` can vouch for a folder's code
         find_model(location, runs, config, {}, trust_code=trust_code, may_use_export=False)
     folder = ModelFolder.open(location)
@@ -113,7 +115,13 @@ def drift(
     from trainer.storage import overwriting
 
     folder, _ = find_model(
-        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=True
+        model,
+        out,
+        config,
+        {"model_name": model_name},
+        trust_code=trust_code,
+        may_use_export=True,
+        only_images="drift",
     )
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     page = storage.absolute(calls.text(report))

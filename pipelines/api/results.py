@@ -215,7 +215,7 @@ class Deployed(Result):
 
 
 class Run(Result, WithFootprint):
-    """Without a scorer, a custom loop's run has only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
+    """A loop with no scorer gives only `outcome`, `model` and `training`. A trial has `validation` for `metrics`."""
 
     outcome: str = ""
     model: str = ""

@@ -4,6 +4,7 @@
 is the configured project's. `trust_code` lets a folder from elsewhere run the code that it brings.
 """
 
+import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from components.records.registry import Registry, Version
 
 MOST_DAYS = 36500
+INSTANCES_AT_ONCE = 256
 
 
 @public()
@@ -37,7 +39,9 @@ def evaluate(
     from trainer.settings import parse_settings
     from trainer.workspace.model_folder import ModelFolder
 
-    folder, _ = find_model(model, out, config, settings, trust_code=trust_code, may_use_export=False)
+    folder, _ = find_model(
+        model, out, config, settings, trust_code=trust_code, may_use_export=False, only_images="evaluate"
+    )
     project = calls.configuration(config)
     chosen = parse_settings(calls.raw_settings(project, settings))
     chosen = chosen.model_copy(update={"group_pattern": "none"})  # nothing is split
@@ -76,6 +80,7 @@ def predict(
     """One prediction for each file, in order. A file that cannot be read has an `error` in place of a label.
 
     `heatmaps` is a folder that gets a PNG for each image, which the row's `heatmap` names.
+    For a custom loop's model, the files hold instances as JSON lines or CSV, and each instance gets a row.
     """
     folder, version = find_model(
         model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=heatmaps is None
@@ -99,8 +104,8 @@ def predict_each(
     trust_code: bool = False,
 ) -> Iterator[results.Prediction]:
     """As `predict`, but each row comes when it is ready and none is kept."""
-    from trainer.prediction.heatmap_files import HeatmapFiles
-    from trainer.prediction.predictor import predict_paths
+    from trainer.own_model import is_own, require_image_model
+    from trainer.workspace.model_folder import ModelFolder
 
     if top_k is not None and top_k < 1:
         raise InputError(f"top_k cannot be {top_k}. Give a number of classes, 1 or more.")
@@ -108,6 +113,13 @@ def predict_each(
         model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=heatmaps is None
     )
     given = list(map(calls.text, [paths] if isinstance(paths, str | os.PathLike) else paths))
+    if top_k or heatmaps:
+        require_image_model(folder, "--top-k" if top_k else "--heatmaps")
+    if is_own(ModelFolder.open(folder)):
+        return _predict_instances(folder, given, config)
+    from trainer.prediction.heatmap_files import HeatmapFiles
+    from trainer.prediction.predictor import predict_paths
+
     maps = None if heatmaps is None else HeatmapFiles(folder, calls.text(heatmaps), given)
     rows = predict_paths(folder, given, show_progress, top_k)
 
@@ -127,6 +139,31 @@ def predict_each(
     return each()
 
 
+def _predict_instances(
+    folder: str, files: list[str], config: Location | None
+) -> Iterator[results.Prediction]:
+    from components.sources.instances import read_instances
+    from trainer import storage
+    from trainer.prediction.own_predictor import Answer, OwnPredictor
+
+    opened = [(file, read_instances(storage.absolute(file))) for file in files]
+    predictor = OwnPredictor(folder)
+
+    def each() -> Iterator[results.Prediction]:
+        with public():
+            calls.use_configured_store(config)
+            for file, instances in opened:
+                while batch := list(itertools.islice(instances, INSTANCES_AT_ONCE)):
+                    answers = iter(predictor.answers([item.value for item in batch if not item.fault]))
+                    for line, instance, fault in batch:
+                        prediction, error, _ = Answer(error=fault) if fault else next(answers)
+                        yield results.Prediction(
+                            path=file, line=line, instance=instance, prediction=prediction, error=error
+                        )
+
+    return each()
+
+
 @public()
 def load(
     model: Location | int,
@@ -138,7 +175,13 @@ def load(
 ) -> "nn.Module":
     """The network as a PyTorch module on the CPU, ready to predict. Its `pretrained_cfg` is as timm would give it."""
     folder, _ = find_model(
-        model, out, config, {"model_name": model_name}, trust_code=trust_code, may_use_export=False
+        model,
+        out,
+        config,
+        {"model_name": model_name},
+        trust_code=trust_code,
+        may_use_export=False,
+        only_images="load",
     )
     from trainer.prediction.classifier import Classifier
 
@@ -196,6 +239,7 @@ def promote_model(
         )
     if deploy:
         deploying.deploy_settings(config, settings)  # refused before the default moves
+        deploying.refuse_own_model(_registry(out, config, settings), version, run)
     if version is not None and run is None:
         previous = register.promote(_registry(out, config, settings), version)
     elif run is not None and version is None:

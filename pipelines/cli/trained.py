@@ -111,13 +111,18 @@ def predict(
 
     A model with task=regression gives a value and its interval in place of a label and its score.
 
+    For a custom loop's model, each PATH holds instances as JSON lines or CSV, and the output is JSON lines.
+
     MODEL is a model folder, `default` or a version. The command fails when no file gets a prediction.
     """
+    from trainer.own_model import is_own
+    from trainer.workspace.model_folder import ModelFolder
+
     folder, version = _model(model, out, config_file, assignments, trust_code, heatmaps is None)
-    output = sys.stdout
+    output, takes_instances = sys.stdout, is_own(ModelFolder.open(folder))
     with contextlib.redirect_stdout(sys.stderr):  # a model's own code may print
         # Rows that scroll past on a terminal are progress enough, and would tear a bar.
-        rows = _failing_if_none_answered(
+        rows = (_failing_if_no_instance_answered if takes_instances else _failing_if_none_answered)(
             api.predict_each(
                 folder,
                 paths,
@@ -130,6 +135,8 @@ def predict(
         click.echo(f"Predicting with {f'version {version}: ' if version else ''}{folder}", err=True)
         if as_json:
             _write_json(output, rows, folder, version)
+        elif takes_instances:
+            output.writelines(f"{json.dumps(row.to_dict())}\n" for row in rows)
         else:
             _write_csv(output, rows, folder, top_k or 1, heatmaps is not None)
 
@@ -152,6 +159,19 @@ def _failing_if_none_answered(rows: Iterable[Prediction]) -> Iterator[Prediction
     if other_fault:
         raise PermanentError(f"No file got a prediction ({other_fault}). Each row says why.")
     raise InputError(f"No file got a prediction ({input_fault}). Name image files, or folders of them.")
+
+
+def _failing_if_no_instance_answered(rows: Iterable[Prediction]) -> Iterator[Prediction]:
+    answered, fault = False, ""
+    for row in rows:
+        answered = answered or row.error is None
+        fault = fault or f"{row.path}, line {row.line}: {row.error}"
+        yield row
+    if not answered:
+        raise InputError(
+            f"No instance got a prediction ({fault or 'there is none'}). Give JSON lines, or a .csv file with a "
+            "header and a row for each instance."
+        )
 
 
 def _write_json(output: TextIO, rows: Iterable[Prediction], folder: str, version: int | None) -> None:

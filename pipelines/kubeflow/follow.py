@@ -18,7 +18,7 @@ from trainer.host import polling, progress
 from trainer.workspace import PLAN, Workspace
 from trainer.workspace.failure import find_failure
 
-STEPS = ("plan", CONVERT, "prepare", "train", "evaluate", "register", "result")
+STEPS = ("plan", CONVERT, "prepare", "train", "weigh", "evaluate", "register", "result")
 LOOK_SECONDS = 30  # every pod is pending for a moment, so only a wait that spans two looks is told
 
 

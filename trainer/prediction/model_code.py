@@ -11,30 +11,38 @@ from pathlib import Path
 
 from trainer import storage
 from trainer.errors import InputError
+from trainer.own_model import PREDICTOR, is_own, predictor_of
 from trainer.settings import digest
 from trainer.workspace import JOB, Workspace
 from trainer.workspace.job import Job
-from trainer.workspace.model_folder import CODE, ModelFolder
+from trainer.workspace.model_folder import CODE, CONFIG, ModelFolder
 
 
 def has_own_code(model: str) -> bool:
     """Whether loading the model runs code from its folder. Any other architecture is one that timm builds."""
-    return ":" in ModelFolder.open(model).config().architecture
+    return ":" in _loaded_by(ModelFolder.open(model))
+
+
+def _loaded_by(folder: ModelFolder) -> str:
+    return predictor_of(folder) if is_own(folder) else folder.config().architecture
 
 
 def refuse_foreign_code(model: str, *, may_use_export: bool, out: str = "", project_root: str = "") -> None:
     """`out` is a folder that the user names as their own, so a workspace in it may have been moved there."""
     folder = ModelFolder.open(model)
-    architecture = folder.config().architecture
     places = {folder.location, _real(folder.location)}
     if any(_was_trained_at(place, folder, out, project_root) for place in places):
         return
     from trainer.prediction.engine import serves_by_export  # only now, so that training does not import it
 
-    if not (may_use_export and serves_by_export(folder)):
-        source = f"from its {CODE}" if CODE in folder.completion.sha256 else "which its config.json names"
+    if is_own(folder) or not (may_use_export and serves_by_export(folder)):
+        source = (
+            f"from its {CODE}"
+            if CODE in folder.completion.sha256
+            else f"which its {PREDICTOR if is_own(folder) else CONFIG} names"
+        )
         raise InputError(
-            f"Loading {folder.location} would run the Python code {architecture}, {source}, and no workspace "
+            f"Loading {folder.location} would run the Python code {_loaded_by(folder)}, {source}, and no workspace "
             "of yours shows that it trained this model. If you trust whoever made it, add --trust-code "
             "(in Python, trust_code=True)."
         )
@@ -58,7 +66,7 @@ def _was_trained_at(place: str, folder: ModelFolder, out: str, project_root: str
         return True
     for file, job in _jobs(workspace):
         is_same_code = storage.name(job.code) == code and (
-            code or job.settings.model == folder.config().architecture
+            code or _loaded_by(folder) in (job.settings.model, job.settings.predictor)
         )
         if job.key == storage.name(place) and is_same_code:
             # The record's own path is not resolved: one such as /proc/self/cwd would fit anywhere.

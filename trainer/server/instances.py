@@ -69,22 +69,29 @@ def answer(
     return {"predictions": predictions}
 
 
+def request_in(body: bytes | bytearray, example: str) -> dict[str, Any]:
+    """The request, which has a list of "instances"."""
+    try:
+        request = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(400, f"The body is not valid JSON ({error}). Send {example}") from None
+    instances = request.get("instances") if isinstance(request, dict) else None
+    if not isinstance(instances, list) or not instances:
+        raise RequestError(400, f'The body needs a list of one or more "instances". Send {example}')
+    if len(instances) > MAX_INSTANCES:
+        raise RequestError(
+            413, f"There are {len(instances):,} instances. Send at most {MAX_INSTANCES:,} at once."
+        )
+    return request
+
+
 def _parse(body: bytes | bytearray) -> ParsedRequest:
     if body.count(b",") > MAX_COMMAS:
         raise RequestError(
             413, f"The request holds too many values. Send files, not arrays of pixels: {EXAMPLE}"
         )
-    try:
-        request = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(400, f"The body is not valid JSON ({error}). Send {EXAMPLE}") from None
-    instances = request.get("instances") if isinstance(request, dict) else None
-    if not isinstance(instances, list) or not instances:
-        raise RequestError(400, f'The body needs a list of one or more "instances". Send {EXAMPLE}')
-    if len(instances) > MAX_INSTANCES:
-        raise RequestError(
-            413, f"There are {len(instances):,} instances. Send at most {MAX_INSTANCES:,} at once."
-        )
+    request = request_in(body, EXAMPLE)
+    instances = request["instances"]
     parameters = request.get("parameters") or {}
     if not isinstance(parameters, dict):
         raise RequestError(400, '"parameters" must be an object, such as {"top_k": 3}.')

@@ -71,7 +71,8 @@ class OwnScores:
 
     def take(self, rows: np.ndarray, repeats: np.ndarray | None = None) -> "OwnScores":
         details, baselines = (
-            {name: values[rows] for name, values in columns.items()} for columns in (self.details, self.baselines)
+            {name: values[rows] for name, values in columns.items()}
+            for columns in (self.details, self.baselines)
         )
         return replace(self, details=details, groups=self.groups[rows], baselines=baselines)
 
@@ -111,7 +112,9 @@ class OwnScores:
             remedy="Check the loop and the scorer, then add data or train for longer.",
         )
 
-    def paired(self, champion: Any, seen: np.ndarray, retired: frozenset[str]) -> tuple[np.ndarray, "OwnScores"]:
+    def paired(
+        self, champion: Any, seen: np.ndarray, retired: frozenset[str]
+    ) -> tuple[np.ndarray, "OwnScores"]:
         return np.flatnonzero(~seen), champion
 
     def compare(

@@ -34,7 +34,9 @@ class Baseline(NamedTuple):
     is_lead_tested: bool = (
         True  # or else the lead was only measured, and the test was that the model does not guess
     )
-    remedy: str = "Check the labels of both the training and the test images, then add images or raise epochs."
+    remedy: str = (
+        "Check the labels of both the training and the test images, then add images or raise epochs."
+    )
 
 
 class ClassChange(BaseModel):

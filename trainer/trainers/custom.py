@@ -27,7 +27,9 @@ def _add_to_export(session: Session, added: dict[str, bytes]) -> None:
 
     def with_added(weights: Any, files: Mapping[str, bytes] | None = None, **summary: Any) -> None:
         if taken := sorted(added.keys() & (files or {}).keys()):
-            raise InputError(f"The loop exports a file named {taken[0]}, which holds the predictor. Rename it.")
+            raise InputError(
+                f"The loop exports a file named {taken[0]}, which holds the predictor. Rename it."
+            )
         export(weights, {**(files or {}), **added}, **summary)
 
     session.export = with_added  # type: ignore[method-assign]

@@ -26,7 +26,9 @@ class Trainer:
     is_chosen_by: Callable[[Settings], bool] = lambda _: False
     check: Callable[[Settings], None] = lambda _: None  # refuses settings before any data is read
     uses_dataset: bool = True  # it trains on prepared images; otherwise on the user's files as they are
-    is_judged: bool = True  # its model goes to the gate and the registry; otherwise the run ends with the folder
+    is_judged: bool = (
+        True  # its model goes to the gate and the registry; otherwise the run ends with the folder
+    )
     searches: bool = False  # it compares several candidates, where the others train the model that is named
     is_users_loop: bool = False
 
@@ -61,7 +63,9 @@ def _refuse(settings: Settings, names: Iterable[str], reason: str) -> None:
     defaults = {name: Settings.model_fields[name].default for name in names}
     if unused := {name: value for name, value in defaults.items() if getattr(settings, name) != value}:
         listed = ", ".join(unused)
-        raise InputError(f"{reason} Leave out {listed}.", remedies=[remedy(f"Do without {listed}.", **unused)])
+        raise InputError(
+            f"{reason} Leave out {listed}.", remedies=[remedy(f"Do without {listed}.", **unused)]
+        )
 
 
 def _refuse_what_needs_a_loop(settings: Settings) -> None:
@@ -90,8 +94,12 @@ def _check_search(settings: Settings) -> None:
 
 def _check_custom_loop(settings: Settings) -> None:
     _refuse_what_needs_a_search(settings, "a custom loop")
-    _refuse(settings, ONLY_FOR_IMAGES, "A custom loop reads its own data, and its model is not judged on images.")
-    _refuse(settings, ("max_model_mb", "max_latency_ms"), "A custom loop's model is not exported or measured.")
+    _refuse(
+        settings, ONLY_FOR_IMAGES, "A custom loop reads its own data, and its model is not judged on images."
+    )
+    _refuse(
+        settings, ("max_model_mb", "max_latency_ms"), "A custom loop's model is not exported or measured."
+    )
     _refuse(settings, ("trial",), "A custom loop has no validation split to try settings on.")
     _refuse(
         settings,

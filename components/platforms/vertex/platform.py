@@ -64,7 +64,9 @@ class VertexPlatform(Platform):
     def step_resources(self, count: int, total_bytes: int, held_bytes: int = 0) -> tuple[str, str]:
         from components.platforms.vertex.quota import most_step_cpus
 
-        return hardware.step_resources(count, total_bytes, most_step_cpus(self.project, self.region), held_bytes)
+        return hardware.step_resources(
+            count, total_bytes, most_step_cpus(self.project, self.region), held_bytes
+        )
 
     def most_workers(self, count: int, total_bytes: int) -> int:
         from components.platforms.vertex.quota import most_steps_at_once
