@@ -26,7 +26,9 @@ DESCRIPTIONS = {
     "overrides": "Any other settings, as name=value, name=value; for example seed=1, warm_start=true. They win "
     "over the fields of this form.",
 }
-CUSTOM_LOOP_DATA = "The file or folder (gs://...) that the entry point and the scorer read."
+CUSTOM_LOOP_DATA = (
+    "The file or folder, in a bucket or on a cluster's volume, that the entry point and the scorer read."
+)
 
 
 class Outputs(NamedTuple):
@@ -55,7 +57,7 @@ def image_classifier(template_config: TemplateConfig, defaults: Mapping[str, Any
         about,
         form_fields(custom_loop=False),
         defaults,
-        DESCRIPTIONS,
+        {},
         deploying=True,
     )
 
@@ -75,7 +77,7 @@ def custom_loop(template_config: TemplateConfig, defaults: Mapping[str, Any] | N
 
     about, descriptions = (
         "Your own training loop on your own data. With a scorer, a registered model out.",
-        DESCRIPTIONS | {"data": CUSTOM_LOOP_DATA},
+        {"data": CUSTOM_LOOP_DATA},
     )
     return _with_result(
         tasks, work, "shardline-custom-loop", about, form_fields(custom_loop=True), defaults, descriptions
@@ -131,7 +133,7 @@ def _with_result(
     """Wraps `work` in an inner pipeline and adds the result step, which then runs whether or not anything changed."""
     template_config, target = tasks.template_config, tasks.target
     fields = {field: kind for field, kind in fields.items() if field not in target.left_out}
-    descriptions = {**descriptions, **target.descriptions}
+    descriptions = {**DESCRIPTIONS, **target.descriptions, **descriptions}
     values = {"root": template_config.root or "auto"}
     values |= {field: kind(default_of(field)) for field, kind in fields.items()}
     values |= {"overrides": "none"} | plan_arguments(defaults or {}, fields)

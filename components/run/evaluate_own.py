@@ -151,6 +151,9 @@ def _judge(
         best=_best(registry, champion, scorer, scores, seen),
     )
     verdict = gate.decide(judged, rival, seen, settings, past)
+    if predictor_of(ModelFolder.open(champion.model)) and not predictor_of(folder):
+        reason = f"The model has no predictor, and the champion has one. Set predictor, or use {BY_HAND}."
+        verdict.checks.append(Check(passed=False, reason=reason))
     if bar := rollback_block_reason(registry, folder, settings):
         verdict.checks.insert(0, Check(passed=False, reason=bar))
     best_version = past.best.version if past.best else champion.version

@@ -72,6 +72,8 @@ def start_for(
     platform.check_locations(root=root, data=data, **files_named_by(settings))
     if template.is_custom_loop != trainer_for(settings).is_users_loop:
         raise InputError(ENTRY_POINT_RULE)
+    if template.is_custom_loop:  # now, or a schedule would fail at every run
+        trainer_for(settings).check(settings)
     values = template.start(data, root, raw_settings, parameters)
     settings = template.plan_settings(values)
     model_name = settings.model_name

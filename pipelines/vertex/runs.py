@@ -86,6 +86,8 @@ def pipeline_job(
         _require_bucket(settings.unlabelled)
     if template.is_custom_loop != trainer_for(settings).is_users_loop:
         raise InputError(ENTRY_POINT_RULE)
+    if template.is_custom_loop:  # now, or a schedule would fail at every run
+        trainer_for(settings).check(settings)
     if deploys(settings) and not template.has_deploy_step:
         raise InputError(
             f"The template has no deploy step, so nothing would reach the endpoint {settings.endpoint}. Add "
