@@ -22,23 +22,47 @@ def _die_once(session):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def sharded(session):
-    table = _table(100 * (session.rank + 1))
-    session.restore(table=table)
+class _Counter:
+    def __init__(self, count):
+        self.count = count
+
+    def state_dict(self):
+        return {"count": self.count, "seen": torch.arange(self.count)}
+
+    def load_state_dict(self, state):
+        assert len(state["seen"]) == state["count"]
+        self.count = state["count"]
+
+
+def own_state(session):
+    """One table differs from the start, a parameter from the first step, and the counter only later."""
+    table, counter = _table(100 * (session.rank + 1)), _Counter(0)
+    head = session.per_rank(nn.Linear(1, 1, bias=False))
+    nn.init.zeros_(head.weight)
+    session.restore(table=table, counter=counter, head=head)
     for step in session.steps(6):
         table.rows += 1
+        counter.count += 1 + (session.rank if step >= 2 else 0)
+        head.weight.data += session.rank
         if step == 4:
             _die_once(session)
-    session.export(table.state_dict())
+    ends = [session.gather(number) for number in (table.rows.item(), counter.count, head.weight.item())]
+    session.export({"ends": torch.tensor(ends)})
 
 
-def diverges_later(session):
-    table = _table(0)
-    session.restore(table=table)
-    for step in session.steps(100):
-        table.rows += 1 + (session.rank if step >= 10 else 0)
-        time.sleep(0.02)
-    session.export(table.state_dict())
+def forgets_to_distribute(session, seed=0):
+    torch.manual_seed(seed)
+    network = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+    session.restore(network=network, optimizer=optimizer)
+    for _ in session.steps(3):
+        network(torch.randn(8, 3)).square().mean().backward()
+        optimizer.step()
+    session.export(network.state_dict() if session.rank == 0 else {})
+
+
+def begins_apart_and_forgets_to_distribute(session):
+    forgets_to_distribute(session, seed=session.rank)
 
 
 def exports_a_shard(session):

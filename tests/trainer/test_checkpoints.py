@@ -107,8 +107,16 @@ def test_checkpoints_are_also_written_by_time(dataset):
 
 def save(checkpoints, *steps):
     for step in steps:
-        checkpoints.save(step, {"weights": torch.full((50_000,), float(step))})
+        checkpoints.save(step, {"item": {"weights": torch.full((50_000,), float(step))}})
         checkpoints.wait()
+
+
+def newest(folder):
+    item = torch.nn.Module()
+    item.register_buffer("weights", torch.zeros(50_000))
+    step = Checkpoints(str(folder), "key").resume({"item": item})
+    assert item.weights.eq(step).all()
+    return step
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, capsys):
@@ -123,7 +131,7 @@ def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path, capsys):
         signal.signal(signal.SIGXFSZ, handler)
     assert capsys.readouterr().err.count("Could not save") == 2
     assert len(list((tmp_path / "saved").iterdir())) == 2
-    assert Snapshot.parse(checkpoints.read_newest(), "").step == 2
+    assert newest(tmp_path / "saved") == 2
 
 
 def test_a_storage_outage_loses_no_earlier_checkpoint(bucket, storage_service, monkeypatch, capsys):
@@ -135,7 +143,7 @@ def test_a_storage_outage_loses_no_earlier_checkpoint(bucket, storage_service, m
     with storage_service.faults(rate=1.0, kinds=[503]):
         save(checkpoints, 3)
     assert "Could not save the checkpoint of step 3" in capsys.readouterr().err
-    assert Snapshot.parse(checkpoints.read_newest(), "").step == 2
+    assert newest(f"{bucket}/saved") == 2
     save(checkpoints, 4)
     assert [entry.path[-13] for entry in storage.list_files(f"{bucket}/saved")] == ["2", "4"]
 

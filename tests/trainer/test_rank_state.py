@@ -9,9 +9,9 @@ import pytest
 
 from tests.support import CHECKOUT
 from tests.support.image_sets import put
-from tests.support.training import job_for, run
+from tests.support.training import job_for, run, weights
 from trainer.data import records
-from trainer.session.checkpoint_file import Snapshot
+from trainer.errors import InputError
 from trainer.workspace import model_folder
 from trainer.workspace.failure import find_failure
 
@@ -24,23 +24,28 @@ def on_two_ranks(loop, **settings):
     return job, done.returncode
 
 
-def checkpoints(job):
-    return [Snapshot.parse(file.read_bytes(), "") for file in sorted(Path(job.checkpoints).glob("step-*"))]
-
-
 @pytest.mark.parametrize(
-    ("loop", "words"), [("sharded", "session.restore(table=...)"), ("exports_a_shard", "session.export")]
+    ("loop", "words"),
+    [
+        ("forgets_to_distribute", "network['bias'], of session.restore(network=...), began equal"),
+        ("begins_apart_and_forgets_to_distribute", "only rank 0's copy of network['bias']"),
+        ("exports_a_shard", "session.export differ between ranks 0 and 1, in weights['rows']"),
+    ],
 )
-def test_state_that_differs_between_ranks_stops_the_run(loop, words):
+def test_one_ranks_copy_is_never_exported_as_the_model(loop, words):
     job, status = on_two_ranks(loop, checkpoint_every_steps=1)
-    assert (status, model_folder.is_complete(job.model), checkpoints(job)) == (2, False, [])
-    assert words in find_failure(job.run).message and "rows" in find_failure(job.run).message
+    assert (status, model_folder.is_complete(job.model)) == (2, False)
+    assert words in find_failure(job.run).message
 
 
-def test_state_that_diverges_later_is_never_saved():
-    job, status = on_two_ranks("diverges_later", checkpoint_every_seconds=0.01)
-    assert status == 2 and "session.restore(table=...)" in find_failure(job.run).message
-    assert 0 < checkpoints(job)[-1].step <= 10
+def test_state_that_differs_comes_back_to_its_own_rank():
+    job, status = on_two_ranks("own_state", checkpoint_every_steps=4)
+    assert status == 0
+    assert model_folder.ModelFolder.open(job.model).completion.training.resumed_from_step == 4
+    assert weights(job.model)["ends"].tolist() == [[106, 206], [6, 10], [0, 6]]
+    shutil.rmtree(job.model)
+    with pytest.raises(InputError, match="differs between the 2 ranks that saved it, and this run has 1"):
+        run(job)
 
 
 def test_ddp_with_batch_norm_resumes_on_two_ranks_and_on_one():

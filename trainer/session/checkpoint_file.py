@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from trainer.errors import InputError
+from trainer.session.state import describe, rebuild
 from trainer.storage.documents import refuse_newer
 
 FORMAT = "shardline.checkpoint"
@@ -37,41 +37,18 @@ class Snapshot:
         spare = reuse.tensors if reuse else {}
         tensors: dict[str, torch.Tensor] = {}
 
-        def describe(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                name = str(len(tensors))
-                copy = spare.get(name)
-                if copy is None or (copy.shape, copy.dtype) != (value.shape, value.dtype):
-                    copy = torch.empty(value.shape, dtype=value.dtype)
-                tensors[name] = copy.copy_(value.detach())
-                return {"tensor": name}
-            if isinstance(value, dict):
-                return {"dict": [[describe(key), describe(item)] for key, item in value.items()]}
-            if isinstance(value, tuple):
-                return {"tuple": [describe(item) for item in value]}
-            if isinstance(value, list):
-                return [describe(item) for item in value]
-            if value is None or isinstance(value, str | int | float):
-                return value
-            raise InputError(
-                f"A checkpoint cannot hold a {type(value).__name__}. Keep to tensors, numbers, text, lists and dicts."
-            )
+        def keep(path: str, value: torch.Tensor) -> str:
+            name = str(len(tensors))
+            copy = spare.get(name)
+            if copy is None or (copy.shape, copy.dtype) != (value.shape, value.dtype):
+                copy = torch.empty(value.shape, dtype=value.dtype)
+            tensors[name] = copy.copy_(value)
+            return name
 
-        return cls(key, step, describe(state), tensors)
+        return cls(key, step, describe(state, keep), tensors)
 
     def state(self) -> Any:
-        def rebuild(node: Any) -> Any:
-            if isinstance(node, list):
-                return [rebuild(item) for item in node]
-            if not isinstance(node, dict):
-                return node
-            if "tensor" in node:
-                return self.tensors[node["tensor"]].clone()
-            if "tuple" in node:
-                return tuple(rebuild(node["tuple"]))
-            return dict(rebuild(node["dict"]))
-
-        return rebuild(self.tree)
+        return rebuild(self.tree, lambda path, name: self.tensors[name].clone())
 
     def has_nan(self) -> bool:
         return any(

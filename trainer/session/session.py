@@ -3,19 +3,20 @@
 import contextlib
 import copy
 import datetime
+import functools
 import os
 import random
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import numpy as np
-import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from trainer.data.dataset import Dataset
 from trainer.data.order import derive_seed
@@ -23,19 +24,16 @@ from trainer.data.record_set import RecordSet, fingerprint, record_files
 from trainer.errors import InputError
 from trainer.host import machine, progress
 from trainer.host.machine import Scratch
-from trainer.session.checkpoint_file import Snapshot
 from trainer.session.checkpoints import Checkpoints
 from trainer.session.devices import open_device
+from trainer.session.ranks import Ranks
 from trainer.session.replication import ReplicationCheck, wrap_in_ddp
+from trainer.session.state import Stateful
 from trainer.watch.watchdog import Stage
 from trainer.workspace import model_folder, usage
 from trainer.workspace.job import Job
 
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: Any, /) -> Any: ...
+M = TypeVar("M", bound=nn.Module)
 
 
 class Terminated(BaseException):
@@ -74,11 +72,11 @@ class Session(contextlib.ExitStack):
         on_stage("joining")
         self.accelerator.join_group(timeout)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        # Control messages use a CPU group, so that they never wait for an accelerator's queue.
-        self._control: Any = dist.new_group(backend="gloo", timeout=timeout) if self.world_size > 1 else None
+        self._ranks = Ranks(timeout)
+        self._control = self._ranks.group
         on_stage("preparing")
         # The built-in loop's state is replicated by design, so it is spared the cost of the check.
-        self._replication = ReplicationCheck(self._control) if self.world_size > 1 and is_users_loop else None
+        self._replication = ReplicationCheck(self._ranks) if self.world_size > 1 and is_users_loop else None
 
         # A larger group ends with its processes, since tearing down a broken one can hang.
         if self.world_size == 1:
@@ -88,7 +86,9 @@ class Session(contextlib.ExitStack):
         self.exported = False
         self._state: Mapping[str, Stateful] = {}
         self._terminating = self._has_worked = False
-        self._checkpoints = Checkpoints(job.checkpoints, job.key)
+        self._checkpoints = (
+            self._sharded() if is_users_loop else Checkpoints(job.checkpoints, job.key, self._ranks)
+        )
         self.callback(self._checkpoints.wait)
         self._usage = usage.record_start(job.run) if self.rank == 0 else usage.Usage()
         self._seed(job.settings.seed)
@@ -102,12 +102,17 @@ class Session(contextlib.ExitStack):
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", self.world_size)) * machine.replicas_here()
         return self.world_size > ranks_here
 
+    @functools.cached_property
+    def mesh(self) -> DeviceMesh:
+        """All ranks in one dimension, for `fully_shard` and DTensors."""
+        return init_device_mesh(self.device.type, (self.world_size,))
+
     def part(self, job: Job, logs: str) -> "Session":
         """Returns a session with its own checkpoints, for one of several trainings that these ranks run in turn."""
         part = copy.copy(self)
         contextlib.ExitStack.__init__(part)
         part.job, part.settings, part.logs = job, job.settings, logs
-        part._checkpoints = Checkpoints(job.checkpoints, job.key)
+        part._checkpoints = Checkpoints(job.checkpoints, job.key, self._ranks)
         part.callback(part._checkpoints.wait)
         part._seed(job.settings.seed)
         return part
@@ -145,20 +150,20 @@ class Session(contextlib.ExitStack):
         self.heartbeat()
         return wrapped
 
+    def per_rank(self, module: M) -> M:
+        """Declares that each rank trains parameters of its own in this module, and returns it."""
+        if self._replication:
+            self._replication.allow_to_differ(module)
+        return module
+
     def restore(self, **state: Stateful) -> int:
         """Registers the objects to checkpoint, loads the newest checkpoint into them, and returns its step."""
         self._state = state
         if self._replication:
-            for item in state.values():
-                self._replication.add_wrapper(item)
-            self._replication.check_state(state, self._step)
-        data = self._share_bytes(self._checkpoints.read_newest() if self.rank == 0 else None)
-        if data:
-            snapshot = Snapshot.parse(data, self.job.checkpoints)
-            for name, saved in snapshot.state().items():
-                _load(state[name], saved)
-            self.resumed_from_step = self._step = snapshot.step
-            self.say(f"Resuming from step {snapshot.step:,}")
+            self._replication.begin(state)
+        if (step := self._checkpoints.resume(state)) is not None:
+            self.resumed_from_step = self._step = step
+            self.say(f"Resuming from step {step:,}")
         if self.rank == 0:
             print(f"Starting at step {self._step}", flush=True)
         self.heartbeat()
@@ -191,19 +196,20 @@ class Session(contextlib.ExitStack):
                     and time.monotonic() - last_save >= self.settings.checkpoint_every_seconds
                     and not self._checkpoints.is_writing
                 )
-                # The replication check needs every rank, so with it a timed save waits for the next vote.
+                # A user's loop saves from every rank, so there a timed save waits for the next vote.
                 due = (
                     stopping
                     or (every and self._step % every == 0)
                     or (save_agreed if self._replication else overdue)
                 )
                 votes = self._vote(save=overdue and not due)
+                differing: set[str] = set()
                 if self._replication and self._state and (due or step == first):
-                    self._replication.check_state(self._state, self._step)
-                if due and self.rank == 0 and self._state:
-                    self._checkpoints.save(
-                        self._step, {name: item.state_dict() for name, item in self._state.items()}
-                    )
+                    differing = self._replication.differing(self._state, self._step)
+                if due and self._state and (self.rank == 0 or self._replication):
+                    values = {name: item.state_dict() for name, item in self._state.items()}
+                    self._checkpoints.save(self._step, values, differing)
+                    del values  # it may hold tensors that the next step replaces
                     last_save = time.monotonic()
                 if stopping:
                     self._checkpoints.wait()
@@ -217,11 +223,11 @@ class Session(contextlib.ExitStack):
         files: Mapping[str, bytes] | None = None,
         **summary: Any,
     ) -> None:
-        """Writes the model folder from rank 0. Every rank must call it, as the last thing that it does."""
+        """Writes the model folder. Every rank must call it, as the last thing that it does."""
         if self._replication:
-            self._replication.check_weights(weights)
+            self._replication.check_weights(weights, self._state)
+        content = self._checkpoints.export(weights, self.job.model) | dict(files or {})
         if self.rank == 0:
-            self._checkpoints.wait()
             self.heartbeat()
             hours = (self._usage.seconds + time.time() - self._usage.updated) / 3600
             training = model_folder.TrainingSummary(
@@ -232,7 +238,6 @@ class Session(contextlib.ExitStack):
                 gpu_hours=hours * self.world_size if self.job.accelerator == "gpu" else 0.0,
                 **{"steps": self._step, "resumed_from_step": self.resumed_from_step} | summary,
             )
-            content = {model_folder.WEIGHTS: safetensors.torch.save(host_copy(weights)), **(files or {})}
             print("Writing the model", flush=True)
             model_folder.write_model_folder(self.job.model, content, training)
         self.barrier()  # if rank 0 dies while writing, all restart
@@ -240,10 +245,7 @@ class Session(contextlib.ExitStack):
 
     def sum(self, *numbers: float) -> list[float]:
         """Returns each number added up over all ranks."""
-        totals = torch.tensor(numbers, dtype=torch.float64)
-        if self._control:
-            dist.all_reduce(totals, group=self._control)
-        return totals.tolist()
+        return self._ranks.sum(*numbers)
 
     def sum_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the sum of every rank's tensor."""
@@ -281,13 +283,19 @@ class Session(contextlib.ExitStack):
     def barrier(self) -> None:
         self.sum(0)
 
-    def _share_bytes(self, data: bytes | None) -> bytes | None:
-        size = int(self.sum(len(data or b""))[0])
-        if not self._control or not size:
-            return data
-        buffer = bytearray(data or size)
-        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self._control)
-        return data or bytes(buffer)
+    def _sharded(self) -> Checkpoints:
+        from trainer.session.sharded_checkpoints import (
+            ShardedCheckpoints,
+        )  # only a user's loop pays for the import
+
+        return ShardedCheckpoints(
+            self.job.checkpoints,
+            self.job.key,
+            self._ranks,
+            lambda: self.mesh,
+            self.scratch.downloads,
+            self.heartbeat,
+        )
 
     def _vote(self, save: bool) -> Callable[[], tuple[bool, bool]]:
         """Starts a vote on whether to stop and whether to save, and returns a function that gives the result.
@@ -332,29 +340,3 @@ def unchanged(module: nn.Module) -> Iterator[None]:
         module.zero_grad()
         for buffer, saved in zip(module.buffers(), before, strict=True):
             buffer.copy_(saved)
-
-
-def host_copy(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {
-        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for name, tensor in weights.items()
-    }
-
-
-def _load(item: Stateful, saved: Any) -> None:
-    """Loads a saved state, without the options that depend on the hardware that wrote it."""
-    if isinstance(item, torch.amp.GradScaler) and not saved:  # written where no loss scaling was needed
-        return
-    if not isinstance(item, torch.optim.Optimizer):
-        item.load_state_dict(saved)
-        return
-    for group, saved_group in zip(item.param_groups, saved["param_groups"], strict=True):
-        saved_group.update(
-            {name: group[name] for name in ("fused", "foreach", "capturable") if name in group}
-        )
-    item.load_state_dict(saved)
-    # Checkpoints are contiguous, and a fused optimizer takes its moments to be laid out like their weights.
-    for weight, moments in item.state.items():
-        for name, moment in moments.items():
-            if isinstance(moment, torch.Tensor) and moment.dim() and moment.shape == weight.shape:
-                moments[name] = torch.empty_like(weight, dtype=moment.dtype).copy_(moment)

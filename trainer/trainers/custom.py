@@ -2,6 +2,7 @@
 
 import torch._dynamo  # noqa: F401  (every optimizer imports it, so the fork server does that once for all ranks)
 
+import trainer.session.sharded_checkpoints  # noqa: F401  (and so for torch.distributed.checkpoint)
 from trainer import storage
 from trainer.errors import InputError
 from trainer.networks import user_code
