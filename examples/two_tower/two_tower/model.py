@@ -1,0 +1,49 @@
+"""Two towers, each a table with a row for every item. The rows are divided among the ranks."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Shard, empty
+
+WIDTH = 64
+HISTORY = 20  # a user is described by this many of their latest items
+
+
+class ShardedTable(nn.Module):
+    """An embedding table of which each rank makes, holds and updates only its own rows.
+
+    `fully_shard` would not do here, since it gathers the whole table for each forward pass.
+    """
+
+    def __init__(self, rows: int, mesh: DeviceMesh, generator: torch.Generator) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(empty(rows, WIDTH, device_mesh=mesh, placements=[Shard(0)]))
+        self.first_row = -(-rows // mesh.size()) * mesh.get_local_rank()
+        nn.init.normal_(self.weight.detach().to_local(), std=0.01, generator=generator)
+
+    def forward(self, bags: torch.Tensor) -> torch.Tensor:
+        """The mean of each bag's rows, where -1 is padding. Every rank passes the same bags."""
+        own, rows = self.weight.to_local(), bags - self.first_row
+        is_own = (rows >= 0) & (rows < len(own))
+        sizes = is_own.sum(dim=1)
+        part = F.embedding_bag(rows[is_own], own, sizes.cumsum(0) - sizes, mode="sum")
+        total = DTensor.from_local(part, self.weight.device_mesh, [Partial()]).full_tensor()
+        return total / (bags >= 0).sum(dim=1, keepdim=True).clamp(min=1)
+
+
+class TwoTower(nn.Module):
+    """The user tower reads a history and not an id, so it also serves users who came after the training."""
+
+    def __init__(self, items: int, mesh: DeviceMesh, seed: int) -> None:
+        super().__init__()
+        generator = torch.Generator(mesh.device_type).manual_seed(seed * mesh.size() + mesh.get_local_rank())
+        self.user_tower = ShardedTable(items, mesh, generator)
+        self.item_tower = ShardedTable(items, mesh, generator)
+
+    def forward(self, histories: torch.Tensor, chosen: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
+        """The loss of telling the item that each user chose from the others, which the batch shares."""
+        users = self.user_tower(histories)
+        right, wrong = self.item_tower(torch.cat([chosen, others])[:, None]).split([len(chosen), len(others)])
+        scores = torch.cat([(users * right).sum(dim=1, keepdim=True), users @ wrong.T], dim=1)
+        return F.cross_entropy(scores, torch.zeros_like(chosen))
