@@ -1,4 +1,4 @@
-"""The two-tower example, through the custom-loop template."""
+"""A loop on TFRecords with no scorer, as release e2cf6b3 documented it, through the custom-loop template."""
 
 import contextlib
 import gzip
@@ -22,7 +22,7 @@ from trainer.host import processes
 from trainer.networks import user_code
 from trainer.settings import parse_settings
 
-EXAMPLE = CHECKOUT / "examples/two_tower"
+EXAMPLE = CHECKOUT / "tests/support/tower_e2cf6b3"
 SETTINGS = {
     "entry_point": "two_tower:train",
     "code": EXAMPLE / "two_tower.py",

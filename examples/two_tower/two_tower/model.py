@@ -41,9 +41,10 @@ class TwoTower(nn.Module):
         self.user_tower = ShardedTable(items, mesh, generator)
         self.item_tower = ShardedTable(items, mesh, generator)
 
-    def forward(self, histories: torch.Tensor, chosen: torch.Tensor, others: torch.Tensor) -> torch.Tensor:
-        """The loss of telling the item that each user chose from the others, which the batch shares."""
-        users = self.user_tower(histories)
-        right, wrong = self.item_tower(torch.cat([chosen, others])[:, None]).split([len(chosen), len(others)])
-        scores = torch.cat([(users * right).sum(dim=1, keepdim=True), users @ wrong.T], dim=1)
-        return F.cross_entropy(scores, torch.zeros_like(chosen))
+    def forward(self, histories: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """The loss of telling each user's item from the batch's other items.
+
+        Those come as often as they are popular, so a score says how much more than others this user wants an item.
+        """
+        scores = self.user_tower(histories) @ self.item_tower(chosen[:, None]).T
+        return F.cross_entropy(scores, torch.arange(len(chosen), device=chosen.device))

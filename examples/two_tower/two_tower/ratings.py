@@ -5,6 +5,7 @@ import io
 import re
 import sys
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import timezone
 from typing import NamedTuple
@@ -21,6 +22,7 @@ COLUMNS = {
     "time": ["timestamp", "datetime", "createdat", "ratedat", "eventtime", "date", "time"],
 }
 TEST_SHARE, MAX_TEST_RATINGS = 0.2, 100_000
+HALF_LIFE = 0.1  # a rating counts half once this share of all ratings is newer
 
 
 class Rating(NamedTuple):
@@ -62,6 +64,14 @@ def by_user(ratings: Iterable[Rating]) -> dict[str, list[str]]:
     for rating in ratings:
         histories.setdefault(rating.user, []).append(rating.item)
     return histories
+
+
+def recent_popularity(ratings: list[Rating]) -> dict[str, float]:
+    """Counts each item's ratings, the newer ones for more, since tastes drift. The most popular item comes first."""
+    counts: Counter[str] = Counter()
+    for age, rating in enumerate(reversed(ratings)):
+        counts[rating.item] += 0.5 ** (age / len(ratings) / HALF_LIFE)
+    return dict(counts.most_common())
 
 
 def _rows(text: io.TextIOWrapper, location: str) -> Iterator[Rating]:

@@ -12,10 +12,11 @@ TOP = 10
 class Recommender:
     def __init__(self, model: Any) -> None:
         stored = json.loads(model.files["model.json"])
-        self.items: list[str] = stored["items"]  # in the order of the rows, the most rated first
+        self.items: list[str] = list(stored["popularity"])  # in the order of the rows, the most popular first
         self.history: int = stored["history"]
         self.learned_until: float = stored["learned_until"]
         self._row_of = {item: row for row, item in enumerate(self.items)}
+        self._popularity = torch.tensor(list(stored["popularity"].values())).log()
         self._user_tower = model.weights["user_tower.weight"]
         self._item_tower = model.weights["item_tower.weight"]
 
@@ -24,7 +25,7 @@ class Recommender:
         rows = [self._row_of[item] for item in rated if item in self._row_of]
         if not rows:
             return self.items[:count]
-        scores = self._item_tower @ self._user_tower[rows[-self.history :]].mean(dim=0)
+        scores = self._popularity + self._item_tower @ self._user_tower[rows[-self.history :]].mean(dim=0)
         if not scores.isfinite().all():
             raise FloatingPointError("The model's scores are not numbers. Train with a lower learning_rate.")
         scores[rows] = -torch.inf

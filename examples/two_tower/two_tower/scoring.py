@@ -1,7 +1,7 @@
 """The scorer: how well a model foresees each user's latest ratings, beside the most popular items."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -27,7 +27,7 @@ def score(model: Any, data: str) -> Scored:
         )
     return Scored(
         values=measure(recommender.recommend, past, test),
-        baseline=measure(most_popular(past), past, test),
+        baseline=measure(most_popular(Counter(rating.item for rating in past)), past, test),
         baseline_name="the most popular items",
     )
 
@@ -51,8 +51,8 @@ def questions(past: list[Rating], test: list[Rating]) -> Iterator[tuple[list[str
         yield earlier.get(user, []) + items[:half], set(items[half:])
 
 
-def most_popular(ratings: list[Rating]) -> Recommend:
-    ranked = [item for item, _ in Counter(rating.item for rating in ratings).most_common()]
+def most_popular(counts: Mapping[str, float]) -> Recommend:
+    ranked = sorted(counts, key=counts.__getitem__, reverse=True)
 
     def recommend(rated: list[str]) -> list[str]:
         seen = set(rated)

@@ -1,7 +1,6 @@
 """The loop: from a user's latest items, it learns to tell which ones they rate next."""
 
 import json
-from collections import Counter
 
 import numpy as np
 import torch
@@ -10,10 +9,9 @@ from trainer.data.order import SampleOrder
 from trainer.session import Session
 
 from .model import HISTORY, TwoTower
-from .ratings import by_user, read_ratings, split
+from .ratings import by_user, read_ratings, recent_popularity, split
 
-BATCH_SIZE, LEARNING_RATE = 1024, 0.01
-NEGATIVES = 256
+BATCH_SIZE, LEARNING_RATE = 512, 0.01
 AHEAD = 50  # the item to find is one of this many that the user rated next
 
 
@@ -21,7 +19,8 @@ def train(session: Session) -> None:
     settings = session.settings
     ratings = read_ratings(session.job.data)
     past, _ = split(ratings)
-    items = [item for item, _ in Counter(rating.item for rating in past).most_common()]
+    popularity = recent_popularity(past)
+    items = list(popularity)
     examples = Examples(list(by_user(past).values()), items)
 
     batch_size = BATCH_SIZE if settings.batch_size == "auto" else settings.batch_size
@@ -44,7 +43,7 @@ def train(session: Session) -> None:
             session.say(f"Step {step + 1}/{total}: loss {loss.item():.3f}")
 
     files = {
-        "model.json": {"items": items, "history": HISTORY, "learned_until": past[-1].time},
+        "model.json": {"popularity": popularity, "history": HISTORY, "learned_until": past[-1].time},
         "rated.json": by_user(ratings),  # for the predictor alone, since it includes the test period
     }
     session.export(model.state_dict(), {name: json.dumps(value).encode() for name, value in files.items()})
@@ -56,14 +55,13 @@ class Examples:
     def __init__(self, histories: list[list[str]], items: list[str]) -> None:
         row_of = {item: row for row, item in enumerate(items)}
         lengths = np.array([len(history) for history in histories])
-        self.item_count = len(items)
         self.rows = np.array([row_of[item] for history in histories for item in history])
         self.ends = np.repeat(lengths.cumsum(), lengths)
         self.starts = self.ends - np.repeat(lengths, lengths)
 
     def draw(self, places: np.ndarray, chance: np.random.Generator) -> tuple[np.ndarray, ...]:
-        """For each place, the items before it and one from there on. Then random items to tell those from."""
+        """For each place, the items before it and one from there on."""
         before = places[:, None] - np.arange(1, HISTORY + 1)
         histories = np.where(before >= self.starts[places, None], self.rows[before.clip(0)], -1)
         chosen = self.rows[chance.integers(places, np.minimum(places + AHEAD, self.ends[places]))]
-        return histories, chosen, chance.integers(self.item_count, size=NEGATIVES)
+        return histories, chosen
