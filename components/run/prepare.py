@@ -35,8 +35,9 @@ def draft_job(plan: RunPlan, data: str) -> Job:
     """The training job before it has a dataset version or starting weights. For a custom loop it is complete."""
     code, fingerprint = plan.training_code, plan.data_fingerprint
     key = training_key(plan.settings, fingerprint, code, plan.force_token, code=plan.code)
+    checked = plan.records_fingerprint or fingerprint
     return new_job(
-        plan.settings, data, plan.workspace, plan.run_id, fingerprint=fingerprint, code=plan.code, key=key
+        plan.settings, data, plan.workspace, plan.run_id, fingerprint=checked, code=plan.code, key=key
     )
 
 
@@ -45,8 +46,10 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     settings = plan.settings
     if not trainer_for(settings).uses_dataset:
         # A mistyped name or a missing import shows here, before the machines are rented.
-        user_code.load_function(settings.entry_point, storage.read_bytes(plan.code) if plan.code else None)
-        report = f"<p>{plan.data_count:,} TFRecord files, read as they are."
+        for function in (settings.entry_point, settings.scorer, settings.predictor):
+            if function != "none":
+                user_code.load_function(function, storage.read_bytes(plan.code) if plan.code else None)
+        report = f"<p>The loop reads its files as they are: {plan.data_count:,} of them."
         return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, [], []), report.encode()
     prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace, plan.corrections())
     if plan.workers:
@@ -149,10 +152,18 @@ def spare_hardware(settings: Settings, images: int) -> str:
     )
 
 
+def _idle_if_finished(job: Job) -> Job:
+    """A loop's job still starts when its model is only judged again. It ends at once, so it gets one small machine."""
+    if not trainer_for(job.settings).is_users_loop or not model_folder.is_complete(job.model):
+        return job
+    small = {"hardware": "cpu", "replicas": 1, "strategy": "standard", "processes_per_replica": "auto"}
+    return job.model_copy(update={"settings": job.settings.model_copy(update=small), "accelerator": "cpu"})
+
+
 def _settle(
     plan: RunPlan, job: Job, data_bytes: int, warnings: list[str], unread: list[str]
 ) -> dict[str, Any]:
-    inputs, faults = platform_of_run(plan).job_inputs(job, data_bytes, plan.run_id)
+    inputs, faults = platform_of_run(plan).job_inputs(_idle_if_finished(job), data_bytes, plan.run_id)
     for fault in faults:
         progress.warn(fault)
     Preparation(warnings=[*warnings, *faults], unread=unread).save(plan.file(PREPARATION))
