@@ -94,13 +94,13 @@ def _check_search(settings: Settings) -> None:
 
 def _check_custom_loop(settings: Settings) -> None:
     _refuse_what_needs_a_search(settings, "a custom loop")
+    _refuse(settings, ("trial",), "A custom loop has no validation split to try settings on.")
     _refuse(
         settings, ONLY_FOR_IMAGES, "A custom loop reads its own data, and its model is not judged on images."
     )
     _refuse(
         settings, ("max_model_mb", "max_latency_ms"), "A custom loop's model is not exported or measured."
     )
-    _refuse(settings, ("trial",), "A custom loop has no validation split to try settings on.")
     _refuse(
         settings,
         (name for name in Settings.model_fields if group_of(name) == "serving"),
