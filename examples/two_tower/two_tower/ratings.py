@@ -40,7 +40,9 @@ def read_ratings(data: str) -> list[Rating]:
         try:
             ratings = list(_rows(text, location))
         except UnicodeDecodeError:
-            raise InputError(f"{location} is not UTF-8 text. Save it as an uncompressed CSV in UTF-8.") from None
+            raise InputError(
+                f"{location} is not UTF-8 text. Save it as an uncompressed CSV in UTF-8."
+            ) from None
     # Equal times are shuffled by a hash. In the order of their ids, a model could learn what comes next.
     ratings.sort(key=lambda rating: (rating.time, zlib.crc32(f"{rating.user} {rating.item}".encode())))
     first: dict[tuple[str, str], Rating] = {}
@@ -54,7 +56,9 @@ def split(ratings: list[Rating]) -> tuple[list[Rating], list[Rating]]:
     held_out = min(int(len(ratings) * TEST_SHARE), MAX_TEST_RATINGS)
     past = [rating for rating in ratings if held_out and rating.time < ratings[-held_out].time]
     if not past:
-        raise InputError(f"The table's {len(ratings):,} ratings cannot be split by time. Add some from other times.")
+        raise InputError(
+            f"The table's {len(ratings):,} ratings cannot be split by time. Add some from other times."
+        )
     return past, ratings[len(past) :]
 
 
@@ -84,11 +88,13 @@ def _rows(text: io.TextIOWrapper, location: str) -> Iterator[Rating]:
             if not "".join(row).strip():
                 continue
             if len(row) <= max(columns) or "".join(row[len(header) :]).strip():
-                raise ValueError(f"The row has {len(row)} cells and the header {len(header)}. Correct the row.")
+                raise ValueError(
+                    f"The row has {len(row)} cells and the header {len(header)}. Correct the row."
+                )
             time, user, item = (row[column].strip() for column in columns)
             if not (time and user and item):
                 raise ValueError("The user, the item or the time is empty. Fill it in or remove the row.")
-            yield Rating(_seconds(time), sys.intern(user), sys.intern(item))
+            yield Rating(_seconds(time), _id(user), _id(item))
     except UnicodeDecodeError:
         raise
     except ValueError as error:
@@ -102,7 +108,12 @@ def _column(header: list[str], role: str) -> int:
     for wanted in (word + ending for ending in ("id", "") for word in COLUMNS[role]):
         if wanted in names:
             return names.index(wanted)
-    raise ValueError(f"No column of {header!s:.200} gives the {role}. Name one '{role}' in the first line.")
+    raise ValueError(f"No column of {header!s:.200} gives the {role}. Make line 1 a header with '{role}'.")
+
+
+def _id(text: str) -> str:
+    """pandas writes 7 as 7.0 in a column that once had a gap. Interning keeps one copy of each id in memory."""
+    return sys.intern(text[:-2] if text.endswith(".0") and text[:-2].isdigit() else text)
 
 
 def _seconds(text: str) -> float:
@@ -113,5 +124,7 @@ def _seconds(text: str) -> float:
     try:
         moment = isoparse(text.removesuffix(" UTC"))
     except ValueError:
-        raise ValueError(f"Cannot read the time {text!r}. Write 2024-03-31 18:05:00, or seconds since 1970.") from None
+        raise ValueError(
+            f"Cannot read the time {text!r}. Write 2024-03-31 18:05:00, or seconds since 1970."
+        ) from None
     return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()

@@ -6,14 +6,17 @@ from typing import Any
 
 import torch
 
+from trainer.own_model import OwnModel
+
 TOP = 10
 
 
 class Recommender:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: OwnModel) -> None:
         stored = json.loads(model.files["model.json"])
         self.items: list[str] = list(stored["popularity"])  # in the order of the rows, the most popular first
         self.history: int = stored["history"]
+        self.taste: float = stored["taste"]
         self.learned_until: float = stored["learned_until"]
         self._row_of = {item: row for row, item in enumerate(self.items)}
         self._popularity = torch.tensor(list(stored["popularity"].values())).log()
@@ -25,7 +28,8 @@ class Recommender:
         rows = [self._row_of[item] for item in rated if item in self._row_of]
         if not rows:
             return self.items[:count]
-        scores = self._popularity + self._item_tower @ self._user_tower[rows[-self.history :]].mean(dim=0)
+        user = self._user_tower[rows[-self.history :]].mean(dim=0)
+        scores = self._popularity + self.taste * (self._item_tower @ user)
         if not scores.isfinite().all():
             raise FloatingPointError("The model's scores are not numbers. Train with a lower learning_rate.")
         scores[rows] = -torch.inf
@@ -33,7 +37,7 @@ class Recommender:
         return [self.items[row] for row in best.tolist()]
 
 
-def predictor(model: Any) -> Callable[[list[Any]], list[Any]]:
+def predictor(model: OwnModel) -> Callable[[list[Any]], list[Any]]:
     recommender, rated_by = Recommender(model), json.loads(model.files["rated.json"])
 
     def answer(instance: Any) -> dict[str, list[str]]:

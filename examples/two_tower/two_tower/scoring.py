@@ -3,12 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
 from trainer.errors import InputError
-from trainer.own_model import Scored
+from trainer.own_model import OwnModel, Scored
 
 from .ratings import Rating, by_user, read_ratings, split
 from .recommending import TOP, Recommender
@@ -16,7 +15,7 @@ from .recommending import TOP, Recommender
 Recommend = Callable[[list[str]], list[str]]
 
 
-def score(model: Any, data: str) -> Scored:
+def score(model: OwnModel, data: str) -> Scored:
     """The questions come from the table alone, so the champion gets the same ones, whatever it was trained on."""
     past, test = split(read_ratings(data))
     recommender = Recommender(model)

@@ -13,6 +13,7 @@ from .ratings import by_user, read_ratings, recent_popularity, split
 
 BATCH_SIZE, LEARNING_RATE = 512, 0.01
 AHEAD = 50  # the item to find is one of this many that the user rated next
+TASTE = 0.25  # the weight of the towers' score against popularity; below 1, since they overfit
 
 
 def train(session: Session) -> None:
@@ -43,7 +44,12 @@ def train(session: Session) -> None:
             session.say(f"Step {step + 1}/{total}: loss {loss.item():.3f}")
 
     files = {
-        "model.json": {"popularity": popularity, "history": HISTORY, "learned_until": past[-1].time},
+        "model.json": {
+            "popularity": popularity,
+            "history": HISTORY,
+            "taste": TASTE,
+            "learned_until": past[-1].time,
+        },
         "rated.json": by_user(ratings),  # for the predictor alone, since it includes the test period
     }
     session.export(model.state_dict(), {name: json.dumps(value).encode() for name, value in files.items()})
