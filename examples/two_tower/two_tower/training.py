@@ -40,7 +40,7 @@ def train(session: Session) -> None:
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if (step + 1) % order.steps_per_epoch == 0:
+        if step % order.steps_per_epoch == 0:
             session.say(f"Step {step + 1}/{total}: loss {loss.item():.3f}")
 
     files = {
