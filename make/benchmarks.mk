@@ -1,7 +1,8 @@
 # docs/performance.md says what each one measures. Most need PHOTOS=a/folder/of/jpegs.
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
 	quality small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
-	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps grades costs judging-rates
+	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps grades costs judging-rates \
+	sharding sharding-memory sharding-kills two-tower
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -107,6 +108,18 @@ benchmark-scale-streaming: install .envs/mosaic/installed .envs/litdata/installe
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 benchmark-scale-accuracy: install
 	$(BIN)/python -m benchmarks.scale.window_accuracy "$(FASHION_MNIST)" $(OPTIONS)
+
+benchmark-two-tower: install
+	$(BIN)/python -m benchmarks.two_tower "$(or $(RATINGS),$(error Set RATINGS to MovieLens's ratings.csv))" $(OPTIONS)
+
+benchmark-sharding: benchmark-sharding-memory benchmark-sharding-kills
+
+# Needs Linux, 16 GB of memory and 40 GB of disk.
+benchmark-sharding-memory: install
+	$(BIN)/python -m benchmarks.sharding.memory $(OPTIONS)
+
+benchmark-sharding-kills: install
+	$(BIN)/python -m benchmarks.sharding.kills $(OPTIONS)
 
 faults: install
 	$(BIN)/python -m benchmarks.faults

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import torch
@@ -70,11 +69,12 @@ def train(session):
         state["extra"] = Extra(session.mesh)
 
     def note(event):
-        checksum = digest(state)
-        if session.rank == 0 and "notes" in plan:
+        checksum = digest(state) if "notes" in plan else ""
+        if session.rank == 0 and checksum:
             with open(plan["notes"], "a") as notes:
                 print(event, checksum, file=notes)
 
+    os.write(1, f"Restoring in process {os.getpid()}\n".encode())
     note(f"began-{session.restore(**state)}")
     for step in session.steps(plan.get("steps", 6)):
         if step >= plan.get("idle_steps", 0):
@@ -87,11 +87,10 @@ def train(session):
             state["extra"].step()
         if step == plan.get("nan_at") and session.rank == session.world_size - 1:
             model[0].weight.detach().to_local().fill_(float("nan"))
-        if "notes" in plan:
-            note(f"after-{step + 1}")
+        note(f"after-{step + 1}")
         for name in ("SIGKILL", "SIGTERM"):
             if step == plan.get(name) and session.rank == session.world_size - 1 and not Path(name).exists():
                 Path(name).touch()
                 os.kill(os.getpid(), getattr(signal, name))
-        time.sleep(plan.get("pause", 0))
+    os.write(1, b"Exporting\n")
     session.export(model.state_dict(), {"notes.txt": b"trained"})

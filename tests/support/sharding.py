@@ -17,13 +17,13 @@ def sharded_job(out="out", **settings):
     return job_for("records", out, **LOOP | settings)
 
 
-def command(job, ranks):
-    settings = job.settings.model_copy(update={"processes_per_replica": ranks})
-    return [sys.executable, "-m", "trainer.task", *job.model_copy(update={"settings": settings}).arguments()]
+def changed(job, **settings):
+    return job.model_copy(update={"settings": job.settings.model_copy(update=settings)})
 
 
 def on_ranks(job, ranks):
-    return subprocess.run(command(job, ranks)).returncode
+    arguments = changed(job, processes_per_replica=ranks).arguments()
+    return subprocess.run([sys.executable, "-m", "trainer.task", *arguments]).returncode
 
 
 def notes():

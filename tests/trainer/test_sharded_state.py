@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.sharding import notes, on_ranks, sharded_job
+from tests.support.sharding import changed, notes, on_ranks, sharded_job
 from tests.support.training import run
 from trainer import storage
 from trainer.errors import CorruptDataError, InputError
@@ -43,8 +43,9 @@ def saves(job):
 
 
 def again(job):
+    """Trains from the newest checkpoint in this process, and writes no more of them."""
     storage.delete_folder(job.model)
-    return run(job)
+    return run(changed(job, checkpoint_every_steps=100))
 
 
 def test_a_kill_changes_nothing_and_other_numbers_of_ranks_load_exactly(plan):
@@ -65,9 +66,10 @@ def test_a_kill_changes_nothing_and_other_numbers_of_ranks_load_exactly(plan):
     shutil.rmtree(unbroken.model)
     assert on_ranks(unbroken, 2) == 0
     assert notes()["began-4"] == expected["after-4"]
+    exported = dict(StoredWeights(model))
     alone = StoredWeights(again(killed))
     assert notes()["began-6"] == expected["after-6"]
-    torch.testing.assert_close(dict(alone), dict(StoredWeights(model)), rtol=0, atol=0)
+    torch.testing.assert_close(dict(alone), exported, rtol=0, atol=0)
 
 
 def test_sigterm_to_one_rank_saves_on_all(plan):
@@ -94,7 +96,8 @@ def test_one_ranks_file_resumes_sharded_and_back(plan):
     shutil.rmtree(job.model)
     assert on_ranks(job, 2) == 0
     plan(is_plain=True, is_bare=True, steps=6)
-    again(job)
+    shutil.rmtree(job.model)
+    run(job)
     seen = notes()
     assert (seen["began-2"], seen["began-4"]) == (seen["after-2"], seen["after-4"])
     assert [file.name[:14] for file in saves(job)] == ["step-000000004", "step-000000006"]
@@ -146,7 +149,6 @@ def test_damage_falls_back_to_the_last_whole_checkpoint(harm, words, plan, small
     expected = run(job).weights_sha256
     older, newer = saves(job)
     harm(max(newer.glob("rank-*")))
-    job.settings.checkpoint_every_steps = 100
     model = again(job)
     assert (model.completion.training.resumed_from_step, model.weights_sha256) == (4, expected)
     assert f"Skipped the checkpoint {newer}" in capsys.readouterr().err
@@ -161,7 +163,6 @@ def test_a_killed_save_does_not_count_and_is_cleared_away(plan):
     run(job)
     older, newer = saves(job)
     (newer / "checkpoint.json").unlink()
-    job.settings.checkpoint_every_steps = 100
     assert again(job).completion.training.resumed_from_step == 4
     assert saves(job) == [older]
 
@@ -190,7 +191,7 @@ def test_a_save_that_fails_keeps_the_earlier_ones(plan, small_parts, monkeypatch
 
     monkeypatch.setattr(storage, "write_bytes", failing)
     job = sharded_job(checkpoint_every_steps=1)
-    with pytest.raises(OSError, match="3 checkpoints in a row.*no room"):
+    with pytest.raises(OSError, match=r"3 checkpoints in a row.*no room"):
         run(job)
     assert [folder.name[:14] for folder in saves(job)] == ["step-000000001"]
 

@@ -9,14 +9,13 @@ import threading
 import traceback
 from collections.abc import Callable
 
-import torch
-
 from trainer.errors import OutOfMemoryError, PermanentError
 from trainer.host import collector, gpu_faults
 from trainer.host.machine import Scratch
 from trainer.launch.supervisor import TERMINATED
 from trainer.session import Session, Terminated
 from trainer.session.checkpoints import newest_checkpoint
+from trainer.session.ranks import is_lost_peer
 from trainer.trainers.trainer import trainer_for
 from trainer.watch import exit_reason
 from trainer.watch.watchdog import Heartbeat, Stage
@@ -66,7 +65,7 @@ def main(job: Job, heartbeats: str, scratch: Scratch) -> None:
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         heartbeat.end(exit_reason.of_error(error))
-        if not _is_lost_peer(error):
+        if not is_lost_peer(error):
             record_crash(job.run, traceback.format_exc())
         status = 1
     sys.stdout.flush()
@@ -82,13 +81,6 @@ def _last_checkpoint(job: Job) -> str:
         if newest := newest_checkpoint(job.checkpoints):
             return f"The last checkpoint is {newest}."
     return ""
-
-
-def _is_lost_peer(error: BaseException) -> bool:
-    """Whether the error only says that another rank has gone. Recording it would hide that rank's own error."""
-    if gpu_faults.is_nccl_fault(error):
-        return False
-    return isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error)
 
 
 def _end_with_launcher() -> None:

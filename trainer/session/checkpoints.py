@@ -91,6 +91,10 @@ class Checkpoints:
         if write:
             write.result()
 
+    def close(self, error: BaseException | None) -> None:
+        """Lets the last write finish, as training ends with this error or without one."""
+        self.wait()
+
     def export(self, weights: Mapping[str, torch.Tensor], model: str) -> dict[str, bytes]:
         """Returns the files of weights that rank 0 has yet to write into the folder `model`."""
         self.wait()

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from trainer.host import gpu_faults
+
 T = TypeVar("T")
 
 
@@ -42,3 +44,10 @@ class Ranks:
         buffer = bytearray(data or size)
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=self.group)
         return data or bytes(buffer)
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether the error only says that another rank has gone. Recording it would hide that rank's own error."""
+    if gpu_faults.is_nccl_fault(error):
+        return False
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

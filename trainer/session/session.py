@@ -89,7 +89,7 @@ class Session(contextlib.ExitStack):
         self._checkpoints = (
             self._sharded() if is_users_loop else Checkpoints(job.checkpoints, job.key, self._ranks)
         )
-        self.callback(self._checkpoints.wait)
+        self.push(lambda kind, error, trace: self._checkpoints.close(error))
         self._usage = usage.record_start(job.run) if self.rank == 0 else usage.Usage()
         self._seed(job.settings.seed)
 

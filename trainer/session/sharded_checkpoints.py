@@ -23,7 +23,7 @@ from trainer.host import machine
 from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
 from trainer.session.checkpoints import MANIFEST, OTHER_KEY, Checkpoints, diverged, step_of
 from trainer.session.destinations import Destinations, Layout, layout_of
-from trainer.session.ranks import Ranks
+from trainer.session.ranks import Ranks, is_lost_peer
 from trainer.session.state import Misfit, Stateful, describe, is_dtensor, leaves, load, rebuild
 from trainer.session.stored_weights import DTYPES
 from trainer.session.tensor_parts import Heartbeat, PartReader, PartWriter
@@ -59,6 +59,7 @@ class ShardedCheckpoints(Checkpoints):
     ) -> None:
         super().__init__(folder, key, ranks)
         self._mesh, self._heartbeat = mesh, heartbeat
+        self._shared_write: object = None
         # A restarted rank has the same folder, and so clears what it left there.
         name = f"staging-{os.environ.get('LOCAL_RANK', 0) if scratch else uuid.uuid4().hex}"
         self._staging = os.path.join(scratch or tempfile.gettempdir(), name)
@@ -99,6 +100,12 @@ class ShardedCheckpoints(Checkpoints):
         self._say(f"Saving the checkpoint of step {step}")
         writer = self._staged(tensors, folder)
         self._write = self._writer.submit(self._store_parts, writer, manifest, folder, self._in_background)
+        self._shared_write = self._write
+
+    def close(self, error: BaseException | None) -> None:
+        # A write of all ranks cannot finish without one of them, and those that are left could wait for each other.
+        if not (error and is_lost_peer(error) and self._write is self._shared_write):
+            super().close(error)
 
     def export(self, weights: Mapping[str, torch.Tensor], model: str) -> dict[str, bytes]:
         if not any(map(is_dtensor, weights.values())):
