@@ -19,7 +19,7 @@ from components.run import entries, evaluate_own
 from components.sources.instances import read_instances
 from components.template_config import KubeflowCluster, TemplateConfig
 from pipelines.compiler import compile_template
-from tests.support import command
+from tests.support import CHECKOUT, command
 from tests.support import shardline as cli
 from tests.support.image_sets import put
 from tests.support.loop_runs import LOOP, LoopRuns, write_numbers
@@ -235,6 +235,26 @@ def test_on_vertex(bucket, model_registry):
     registry.set_default(1)
     assert registry.champion().lineage.metric.name == "Error@1"
 
+    Path("shardline.toml").write_text(
+        f'project = "my-project"\nregion = "europe-west4"\nbucket = "{runs.root}"'
+    )
+    for call in (
+        lambda: shardline.deploy(endpoint="shop"),
+        lambda: shardline.promote_model(2, deploy=True, endpoint="shop"),
+        lambda: shardline.batch(1, bucket),
+    ):
+        with pytest.raises(InputError, match="is for image models"):
+            call()
+    assert registry.champion().version == 1
+
+
+def test_on_kubeflow(tmp_path, kubernetes):
+    cluster = KubeflowCluster(volume="data", mount=str(tmp_path))
+    code = shutil.copy(LOOP["code"], tmp_path)
+    runs = LoopRuns(tmp_path, deployment=TemplateConfig(**IMAGES, kubeflow=cluster), code=code)
+    assert [runs.run(seed=seed).outcome for seed in (2, 3, 3)] == ["promoted", "rejected", "unchanged"]
+    assert entries.result(runs.folder, dsl.Model(uri=f"{tmp_path}/model")).version == 1
+
 
 @pytest.mark.parametrize("cluster", [None, KubeflowCluster(volume="data", memory="200Gi")])
 def test_the_evaluate_step_is_sized_by_the_model(cluster):
@@ -303,3 +323,11 @@ def test_commands_for_images_say_so(served, runs, tmp_path):
             shardline.load(model)
     with pytest.raises(InputError, match="without a predictor"):
         shardline.predict(bare, runs.data)
+
+
+def test_a_stored_loops_workspace_still_opens(tmp_path):
+    """`LoopRuns(...).run(seed=2)` wrote it."""
+    out = shutil.copytree(CHECKOUT / "tests/fixtures/v3/loop", tmp_path / "out")
+    assert shardline.show_run("last", out=out).metrics["means"]["Error@1"] == pytest.approx(2, abs=0.01)
+    put(tmp_path, "a.jsonl", b'{"count": 1}')
+    assert round(shardline.predict("default", "a.jsonl", out=out).predictions[0].prediction["total"]) == 22

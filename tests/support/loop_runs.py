@@ -54,7 +54,8 @@ class LoopRuns:
         if scored is not None:
             settings = {"scorer": "scored_loop:given", "predictor": "none", "seed": self.count} | settings
         if self.plan(**settings):
-            dataset, model, self.logged = dsl.Dataset(), dsl.Model(), dsl.Metrics()
+            dataset, model = dsl.Dataset(uri=f"{self.folder}/dataset"), dsl.Model(uri=f"{self.folder}/model")
+            self.logged = dsl.Metrics()
             self.job_inputs = entries.prepare(self.folder, dsl.HTML(uri=f"{self.folder}/data.html"), dataset)
             self._train(RunPlan.of_run(self.folder).job(), scored)
             meanwhile()
