@@ -65,6 +65,7 @@ def check_a_sharded_table(rank, meeting):
     mesh, bags = init_device_mesh("cpu", (2,)), torch.tensor([[0, 50, 51], [100, 0, -1], [-1, -1, -1]])
     with Largest() as largest:
         sharded = ShardedTable(101, mesh, torch.Generator().manual_seed(rank))
+        assert 0.009 < sharded.weight.to_local().std() < 0.011
         whole = torch.randn(3, WIDTH, generator=torch.Generator().manual_seed(9))
         sharded(bags).mul(whole).sum().backward()
         torch.optim.AdamW(sharded.parameters()).step()

@@ -16,11 +16,14 @@ class ShardedTable(nn.Module):
     `fully_shard` would not do here, since it gathers the whole table for each forward pass.
     """
 
+    weight: DTensor
+
     def __init__(self, rows: int, mesh: DeviceMesh, generator: torch.Generator) -> None:
         super().__init__()
-        self.weight = nn.Parameter(empty(rows, WIDTH, device_mesh=mesh, placements=[Shard(0)]))
+        table = empty(rows, WIDTH, device_mesh=mesh, placements=[Shard(0)])
+        nn.init.normal_(table.to_local(), std=0.01, generator=generator)
+        self.register_parameter("weight", nn.Parameter(table))
         self.first_row = -(-rows // mesh.size()) * mesh.get_local_rank()
-        nn.init.normal_(self.weight.detach().to_local(), std=0.01, generator=generator)
 
     def forward(self, bags: torch.Tensor) -> torch.Tensor:
         """The mean of each bag's rows, where -1 is padding. Every rank passes the same bags."""
