@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from trainer import storage
+from trainer.data.own_files import own_files
 from trainer.data.record_set import check_start, fingerprint, is_record_file, record_files
 from trainer.data.records import HEADER_BYTES
 from trainer.errors import InputError
@@ -24,8 +25,7 @@ class OwnData:
     @classmethod
     def scan(cls, data: str, root: str = "") -> "OwnData":
         """`root` is where runs are kept, which is no data even if it lies inside."""
-        single = storage.stat(data)
-        entries = [single] if single else _files_in(data, root)
+        single, entries = storage.stat(data), own_files(data, root)
         if not any(entry.size for entry in entries):
             raise InputError(f"There is no data at {data}. Name the file or folder that your loop reads.")
         records = [] if single or not any(map(is_record_file, entries)) else record_files(data)
@@ -41,18 +41,3 @@ class OwnData:
     @property
     def files(self) -> str:
         return f"{self.count:,} file{'s' * (self.count != 1)}"
-
-
-def _files_in(data: str, root: str) -> list[storage.Entry]:
-    folder, root = storage.absolute(data), root and storage.absolute(root)
-    if folder == root:
-        raise InputError(
-            f"{folder} holds both the data and the runs, so it would always be new. Keep them apart."
-        )
-
-    def is_no_data(path: str) -> bool:
-        is_clutter = any(part.startswith(".") or part == "__pycache__" for part in path.split("/"))
-        inside = root.startswith(f"{folder}/") and f"{storage.join(folder, path)}/".startswith(f"{root}/")
-        return is_clutter or inside
-
-    return sorted(storage.list_files(folder, skip=is_no_data))

@@ -2,6 +2,7 @@
 
 from trainer.settings import Settings
 from trainer.storage.documents import Document
+from trainer.trainers.trainer import trainer_for
 
 DEPLOYED = "endpoint.json"  # in the run's folder
 
@@ -26,7 +27,14 @@ def default_machine(region: str) -> str:
 
 def deploys(settings: Settings) -> bool:
     """Whether a run with these settings deploys its champion, on a platform that can."""
-    return settings.endpoint != "none" and not settings.trial
+    return settings.endpoint != "none" and not settings.trial and trainer_for(settings).uses_dataset
+
+
+def custom_loop_warnings(settings: Settings) -> list[str]:
+    """An endpoint is only a warning, because one shardline.toml serves both the classifier and a custom loop."""
+    if settings.endpoint == "none" or settings.trial or trainer_for(settings).uses_dataset:
+        return []
+    return [f"A custom loop registers no model, so nothing is deployed to the endpoint {settings.endpoint}."]
 
 
 def billing(settings: Settings, region: str) -> str:

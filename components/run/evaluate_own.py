@@ -25,7 +25,7 @@ from trainer.workspace import EVALUATION, REPORT
 from trainer.workspace.model_folder import ModelFolder, damage
 
 # Models are scored one at a time. A scorer may hold one's weights twice, as read and as a network, beside a parsed table.
-COPIES_OF_WEIGHTS, COPIES_OF_DATA, MOST_DATA_BYTES, SPARE_BYTES = 2, 4, 16 * 10**9, 4 * 10**9
+COPIES_OF_WEIGHTS, COPIES_OF_DATA, MOST_DATA_BYTES, SPARE_BYTES = 2, 12, 8 * 10**9, 4 * 10**9
 MOST_LOGGED = 50  # artifact metadata counts toward Vertex's limit on a step's outputs
 
 

@@ -22,6 +22,7 @@ from components.platforms.locations import data_location, is_managed
 from components.platforms.platform import Platform, platform_of, registry_of_run
 from components.records import trials
 from components.records.champion import inspect_champion, with_champions_task
+from components.records.deployed import custom_loop_warnings
 from components.records.registry import Registry
 from components.records.run_plan import Preparation, RunPlan
 from components.records.run_record import RunRecord, last_finished, now, record_unchanged
@@ -170,7 +171,7 @@ def plan_run(
         ),
         recipe=digest(settings.of_groups("training"), *inputs),
     )
-    plan.warnings = platform.announce(settings, run_id)
+    plan.warnings = platform.announce(settings, run_id) + custom_loop_warnings(settings)
     plan.warnings += decisions.remember() if decisions else []
     plan.code = store_code(packed, plan.workspace)
 

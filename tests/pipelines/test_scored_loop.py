@@ -14,6 +14,7 @@ from components import hardware
 from components.jobs.own_data import OwnData
 from components.platforms.platform import platform_of, registry_of_run
 from components.records.champion import inspect_champion
+from components.records.deployed import custom_loop_warnings
 from components.records.run_plan import RunPlan
 from components.run import entries, evaluate_own
 from components.sources.instances import read_instances
@@ -24,6 +25,7 @@ from tests.support import shardline as cli
 from tests.support.image_sets import put
 from tests.support.loop_runs import LOOP, LoopRuns, write_numbers
 from tests.support.serving import Server
+from tests.support.training import run as train
 from trainer import storage
 from trainer.errors import InputError
 from trainer.settings import Settings, parse_settings
@@ -189,9 +191,9 @@ def test_a_mistyped_scorer_is_refused_before_training(runs):
     [
         *(({"entry_point": "a:b"}, *pair) for pair in (("min_accuracy", 0.5), ("metric", "recall"))),
         *(({"entry_point": "a:b"}, *pair) for pair in (("confidence", 0.9), ("refresh_margin", 0))),
-        *(({"entry_point": "a:b"}, *pair) for pair in (("predictor", "a:c"), ("endpoint", "shop"))),
-        *((LOOP, *pair) for pair in (("endpoint", "shop"), ("slices", "city"), ("test_fraction", 0.2))),
-        *((LOOP, *pair) for pair in (("warm_start", True), ("trial", True), ("max_class_drop", 1))),
+        *(({"entry_point": "a:b"}, *pair) for pair in (("predictor", "a:c"), ("costs", "costs.csv"))),
+        *((LOOP, *pair) for pair in (("endpoint", "shop"), ("slices", "city"))),
+        *((LOOP, *pair) for pair in (("warm_start", True), ("trial", True))),
         ({}, "scorer", "a:b"),
         ({"model": "a:b"}, "predictor", "a:b"),
     ],
@@ -331,3 +333,23 @@ def test_a_stored_loops_workspace_still_opens(tmp_path):
     assert shardline.show_run("last", out=out).metrics["means"]["Error@1"] == pytest.approx(2, abs=0.01)
     put(tmp_path, "a.jsonl", b'{"count": 1}')
     assert round(shardline.predict("default", "a.jsonl", out=out).predictions[0].prediction["total"]) == 22
+
+
+def test_a_start_on_changed_data_is_refused(runs):
+    runs.run()
+    job = RunPlan.of_run(runs.folder).job().model_copy(update={"key": "begun"})
+    write_numbers(runs.data, seed=1)
+    with pytest.raises(InputError, match=r"numbers\.txt has changed since this run began"):
+        train(job)
+
+
+def test_a_clear_gain_in_small_values_is_clear(runs):
+    values = np.random.default_rng(0).random(300) / 250
+    assert runs.run({"values": values.tolist()}).outcome == "promoted"
+    assert runs.run({"values": (3 * values).tolist()}).outcome == "promoted"
+
+
+def test_a_loop_without_a_scorer_shares_its_settings_with_a_classifier():
+    settings = Settings(entry_point="a:b", endpoint="shop", test_fraction=0.2, warm_start=True)
+    trainer_for(settings).check(settings)
+    assert "nothing is deployed" in custom_loop_warnings(settings)[0]

@@ -80,8 +80,11 @@ class OwnScores:
         return resamples.mean(self.details[metric.name])
 
     def mistake(self, metric: Metric) -> float:
-        """Unless the values are shares, a mistake is as large as their spread."""
-        size = 1.0 if metric.is_share else max(float(self.details[metric.name].std()), 1e-6 * metric.scale)
+        """Among shares, a mistake loses the best example's value. Otherwise it is as large as the values' spread."""
+        values = self.details[metric.name]
+        size = (
+            (float(values.max()) or 1.0) if metric.is_share else max(float(values.std()), 1e-6 * metric.scale)
+        )
         return size / (len(self.tested) + 2)
 
     def metrics(self, metric: Metric | None = None) -> OwnMetrics:

@@ -11,12 +11,8 @@ from trainer.settings import CandidateKind, Settings, group_of
 if TYPE_CHECKING:
     from trainer.session import Session
 
-# A loop may read any other training setting, such as image_size, from its session.
-ONLY_FOR_IMAGES = (
-    *(name for name in Settings.model_fields if group_of(name) == "data"),
-    *("embedding_model", "positive_class", "costs", "warm_start", "prepare_workers"),
-    *("max_class_drop", "retire_classes", "slices", "target_precision"),
-)
+# A loop may read any other setting from its session, and one shardline.toml may serve it and a classifier.
+ONLY_FOR_IMAGES = ("positive_class", "costs", "slices")
 NEED_A_SCORER = ("metric", "min_accuracy", "confidence", "refresh_margin", "predictor")
 
 
@@ -101,6 +97,11 @@ def _check_custom_loop(settings: Settings) -> None:
     _refuse(
         settings, ("max_model_mb", "max_latency_ms"), "A custom loop's model is not exported or measured."
     )
+
+
+def _check_scored_loop(settings: Settings) -> None:
+    _check_custom_loop(settings)
+    _refuse(settings, ("warm_start",), "A custom loop makes its own starting weights.")
     _refuse(
         settings,
         (name for name in Settings.model_fields if group_of(name) == "serving"),
@@ -128,7 +129,7 @@ CUSTOM = Trainer(
 SCORED_CUSTOM = replace(
     CUSTOM,
     is_chosen_by=lambda settings: "none" not in (settings.entry_point, settings.scorer),
-    check=_check_custom_loop,
+    check=_check_scored_loop,
     is_judged=True,
 )
 MODEL_SEARCH = Trainer(

@@ -6,7 +6,7 @@ import re
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timezone
 from typing import NamedTuple
 
@@ -31,14 +31,14 @@ class Rating(NamedTuple):
     item: str
 
 
-def read_ratings(data: str) -> list[Rating]:
+def read_ratings(data: str, heartbeat: Callable[[], object] = lambda: None) -> list[Rating]:
     """Each user's first rating of each item, oldest first. `data` is a CSV file, or a folder with ratings.csv."""
     location = data if storage.stat(data) else storage.join(data, "ratings.csv")
     if not storage.stat(location):
         raise InputError(f"{data} holds no ratings.csv. Pass the table's own path.")
     with io.TextIOWrapper(storage.open_read(location), encoding="utf-8-sig", newline="") as text:
         try:
-            ratings = list(_rows(text, location))
+            ratings = list(_rows(text, location, heartbeat))
         except UnicodeDecodeError:
             raise InputError(
                 f"{location} is not UTF-8 text. Save it as an uncompressed CSV in UTF-8."
@@ -78,13 +78,15 @@ def recent_popularity(ratings: list[Rating]) -> dict[str, float]:
     return dict(counts.most_common())
 
 
-def _rows(text: io.TextIOWrapper, location: str) -> Iterator[Rating]:
+def _rows(text: io.TextIOWrapper, location: str, heartbeat: Callable[[], object]) -> Iterator[Rating]:
     first_line = text.readline()
     rows = csv.reader(text, delimiter=max(",;\t|", key=first_line.count), skipinitialspace=True, strict=True)
     try:
         header = next(csv.reader([first_line], rows.dialect))
         columns = [_column(header, role) for role in Rating._fields]
         for row in rows:
+            if rows.line_num % 100_000 == 0:  # or a long table would be taken for a stall
+                heartbeat()
             if not "".join(row).strip():
                 continue
             if len(row) <= max(columns) or "".join(row[len(header) :]).strip():

@@ -18,7 +18,7 @@ TASTE = 0.25  # the weight of the towers' score against popularity; below 1, sin
 
 def train(session: Session) -> None:
     settings = session.settings
-    ratings = read_ratings(session.job.data)
+    ratings = read_ratings(session.job.data, session.heartbeat)
     past, _ = split(ratings)
     popularity = recent_popularity(past)
     items = list(popularity)
