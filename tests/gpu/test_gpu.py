@@ -4,7 +4,9 @@
 """
 
 import contextlib
+import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -14,11 +16,13 @@ import torch.distributed as dist
 
 from components.jobs import search_budget
 from tests.support.backbones import plant_weights, tiny_backbone
+from tests.support.sharding import notes, on_ranks, sharded_job
 from tests.support.training import interrupt, job_for, run, train, weights
 from trainer.data.loader import batches
 from trainer.errors import OutOfMemoryError
 from trainer.prediction.classifier import Classifier
 from trainer.session import Session, devices
+from trainer.session.stored_weights import StoredWeights
 from trainer.trainers import fine_tune, search_rules
 from trainer.training import batch_norm
 from trainer.workspace.model_folder import ModelFolder
@@ -212,3 +216,18 @@ def test_the_launcher_uses_every_gpu(dataset):
     summary = ModelFolder.open(job.model).completion.training
     expected = (1, "cpu") if IS_REHEARSAL else (torch.cuda.device_count(), torch.cuda.get_device_name())
     assert (summary.world_size, summary.device, summary.restarts) == (*expected, 0)
+
+
+def test_sharded_state_survives_a_kill_on_every_gpu_and_loads_on_a_cpu(monkeypatch):
+    ranks = 2 if IS_REHEARSAL else torch.cuda.device_count()
+    monkeypatch.setenv("PLAN", json.dumps({"notes": "notes", "SIGKILL": 4}))
+    job = sharded_job(checkpoint_every_steps=2, **HERE)
+    assert on_ranks(job, ranks) == 0
+    model, seen = ModelFolder.open(job.model), notes()
+    step = model.completion.training.resumed_from_step
+    assert model.is_sharded and step in (2, 4) and seen[f"began-{step}"] == seen[f"after-{step}"]
+    exported = dict(StoredWeights(model))
+    shutil.rmtree(job.model)
+    on_a_cpu = run(job.model_copy(update={"accelerator": "cpu"}))
+    assert notes()["began-6"] == seen["after-6"]
+    torch.testing.assert_close(dict(StoredWeights(on_a_cpu)), exported, rtol=0, atol=0)

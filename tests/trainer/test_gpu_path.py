@@ -11,10 +11,11 @@ import torch
 
 from tests.support.training import assert_same_weights, interrupt, job_for, run, train, weights
 from trainer.errors import DivergedError, InputError, PermanentError
-from trainer.launch import rank, replica
+from trainer.launch import replica
 from trainer.launch.cluster import Cluster
 from trainer.prediction.classifier import Classifier
 from trainer.session import Session, devices
+from trainer.session.ranks import is_lost_peer
 from trainer.training import batch_norm, compiling
 from trainer.workspace.failure import find_failure
 
@@ -109,7 +110,7 @@ def test_a_gpu_that_the_build_has_no_code_for_is_not_retried(dataset):
     ],
 )
 def test_nccls_own_errors_are_not_taken_for_a_lost_peer(said, is_echo):
-    assert rank._is_lost_peer(torch.distributed.DistBackendError(said)) == is_echo
+    assert is_lost_peer(torch.distributed.DistBackendError(said)) == is_echo
 
 
 @pytest.mark.parametrize(

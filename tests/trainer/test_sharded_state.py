@@ -11,8 +11,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import CHECKOUT
 from tests.support.sharding import changed, notes, on_ranks, sharded_job
-from tests.support.training import run
+from tests.support.training import assert_same_weights, run
 from trainer import storage
 from trainer.errors import CorruptDataError, InputError
 from trainer.session import Session, sharded_checkpoints, stored_weights, tensor_parts
@@ -20,6 +21,8 @@ from trainer.session.stored_weights import StoredWeights
 from trainer.workspace import model_folder
 from trainer.workspace.failure import find_failure
 from trainer.workspace.model_folder import ModelFolder
+
+FIXTURES = CHECKOUT / "tests/fixtures/v3"
 
 
 @pytest.fixture
@@ -122,6 +125,26 @@ def test_an_optimizer_that_has_no_state_yet_resumes(plan):
     job = sharded_job(checkpoint_every_steps=4)
     assert run(job).weights_sha256 == again(job).weights_sha256
     assert "began-4" in notes()
+
+
+def test_a_loop_and_a_checkpoint_of_release_e2cf6b3_resume():
+    then = FIXTURES / "loop_of_e2cf6b3"
+    job = sharded_job(entry_point=f"{then.name}:train", code=f"{then}.py")
+    job = job.model_copy(update={"key": "ffb12eadfbd06295"})
+    shutil.copytree(then, job.checkpoints)
+    assert on_ranks(job, 2) == 0
+    assert ModelFolder.open(job.model).completion.training.resumed_from_step == 4
+    assert_same_weights(job.model, then, tolerance=1e-5)  # another CPU may round otherwise
+
+
+def test_a_stored_sharded_checkpoint_and_model_open(plan):
+    plan(steps=2)
+    job = sharded_job().model_copy(update={"key": "fixture"})
+    shutil.copytree(FIXTURES / "sharded/checkpoints", job.checkpoints)
+    exported = dict(StoredWeights(run(job)))
+    assert notes()["began-2"] == (FIXTURES / "sharded/state.sha256").read_text()
+    stored = StoredWeights(ModelFolder.open(FIXTURES / "sharded/model"))
+    torch.testing.assert_close(dict(stored), exported, rtol=0, atol=0)
 
 
 def flip(file):
