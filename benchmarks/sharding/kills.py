@@ -10,78 +10,110 @@ import contextlib
 import json
 import os
 import random
-import re
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import psutil
 
-from benchmarks.faults import Training, emulated_bucket
-from tests.support.sharding import LOOP, notes, on_ranks, sharded_job
+from benchmarks.faults import emulated_bucket
+from tests.support import warm
+from tests.support.sharding import command, notes, on_ranks, sharded_job
 from trainer import storage
 from trainer.host import processes
-from trainer.workspace.model_folder import ModelFolder, damage
+from trainer.workspace.failure import find_failure
+from trainer.workspace.job import Job
+from trainer.workspace.model_folder import ModelFolder, damage, is_complete
 
-RANKS, STEPS, KILLS_IN_A_RUN = 4, 100, 25
-TARGETS = {"rank": 17, "secondary": 1, "primary": 1, "everything": 1}
-# For each moment: the line that announces it, and the longest delay after it.
+RANKS, STEPS, EVERY, KILLS_IN_A_RUN = 4, 30, 2, 25
+TARGETS = {"one rank": 8, "all ranks": 1, "the launcher too": 1}
+# For each moment: the line that announces it, the longest delay after it, and how often it is drawn.
 MOMENTS = {
-    "in training": ("Starting at step", 1.5),
-    "in a save": ("Saving the checkpoint", 0.3),
-    "in pruning": ("Saved the checkpoint", 0.01),
-    "in resuming": ("", 0.1),
-    "in the export": ("Exporting", 0.1),
+    "in training": ("Starting at step", 1.0, 3),
+    "in a save": ("Saving the checkpoint", 0.2, 4),
+    "in pruning": ("Saved the checkpoint", 0.01, 1),
+    "in resuming": ("", 0.1, 2),
+    "in the export": ("Exporting", 0.05, 0),
 }
-WEIGHTS = (3, 4, 1, 2)  # of the moments before the export
 
 
-def ranks_of(training: Training) -> list[psutil.Process]:
-    pids = {int(pid) for pid in re.findall(r"Restoring in process (\d+)", "\n".join(training.lines))}
-    family = processes.descendants(psutil.Process(training.process.pid))
-    return [process for process in family if process.pid in pids and processes.is_alive(process)]
+class Training:
+    """The launcher, started again whenever it ends without a model, as Vertex AI would."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.log = job, ""
+        self.start()
+
+    def start(self) -> None:
+        self.ranks: list[psutil.Process] = []
+        self.process = subprocess.Popen(
+            command(self.job, RANKS), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def wait_for(self, cue: str) -> bool:
+        """Reads the log up to a line. False when the training has finished first."""
+        while True:
+            for line in self.process.stdout:
+                self.log += line
+                if "Restoring in process" in line:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        self.ranks.append(psutil.Process(int(line.split()[-1])))
+                if cue in line:
+                    return True
+            self.process.stdout.close()
+            self.process.wait()
+            if is_complete(self.job.model):
+                return False
+            if find_failure(self.job.run):
+                raise RuntimeError(f"The training gave up:\n{self.log[-5000:]}")
+            self.start()
+
+    def kill(self, target: str, moment: str, chance: random.Random) -> bool:
+        """Kills a new start of the ranks. False when the training has finished first."""
+        cue, longest_delay, _ = MOMENTS[moment]
+        self.ranks = []
+        while len(self.ranks) < RANKS:
+            if not self.wait_for("Restoring in process"):
+                return False
+        if cue and not self.wait_for(cue):
+            return False
+        time.sleep(chance.uniform(0, longest_delay))
+        victims = [chance.choice(self.ranks)] if target == "one rank" else self.ranks
+        if not all(map(processes.is_alive, victims)):
+            return False
+        if target == "the launcher too":
+            self.process.kill()
+        processes.send(victims, signal.SIGKILL)
+        return True
 
 
-def train_with_kills(training: Training, count: int, chance: random.Random, tally: Counter[str]) -> dict:
-    moments = [*chance.choices(list(MOMENTS)[:-1], WEIGHTS, k=count)[1:], "in the export"][:count]
-    with contextlib.closing(training):
-        seen = 0
+def train_with_kills(job: Job, count: int, chance: random.Random, tally: Counter[str]) -> str:
+    weights = [weight for _, _, weight in MOMENTS.values()]
+    moments = [*chance.choices(list(MOMENTS), weights, k=count)[1:], "in the export"][:count]
+    training = Training(job)
+    try:
         for moment in moments:
             [target] = chance.choices(list(TARGETS), list(TARGETS.values()))
-            cue, longest_delay = MOMENTS[moment]
-            if not training.wait_for("Restoring in process", seen):
+            if not training.kill(target, moment, chance):
                 break
-            start = next(
-                at for at in range(seen, len(training.lines)) if "Restoring in" in training.lines[at]
+            tally.update(
+                ("all", target, moment, "in a bucket" if storage.is_bucket(job.model) else "on disk")
             )
-            choices = (
-                [[rank] for rank in ranks_of(training)] if target == "rank" else training.victims(target)
-            )
-            if not training.wait_for(cue, start):
-                break
-            time.sleep(chance.uniform(0, longest_delay))
-            victims = chance.choice(choices) if choices else []
-            if victims and processes.is_alive(victims[0]):
-                processes.send(victims, signal.SIGKILL)
-                tally.update(("all", target, moment))
-                time.sleep(0.1)  # for the last lines of the other ranks
-                training.read_log()
-                seen = len(training.lines)
-        result = training.finish()
-    log = "\n".join(training.lines)
+        if not training.process.stdout.closed:
+            training.wait_for("\0")
+    finally:
+        training.process.kill()
+    log = training.log
     tally["saves cut short"] += log.count("Saving the checkpoint") - log.count("Saved the checkpoint")
     tally["checkpoints skipped"] += log.count("Skipped the checkpoint")
-    folders = storage.list_folders(result["checkpoints"])
+    tally["ranks that hung"] += log.count("Unable to shutdown")
+    folders = storage.list_folders(job.checkpoints)
     tally["most checkpoints left"] = max(tally["most checkpoints left"], len(folders))
-    return result
-
-
-def weights_of(result: dict) -> str:
-    return damage(result["model"]) or ModelFolder.open(result["model"]).weights_sha256
+    return damage(job.model) or ModelFolder.open(job.model).weights_sha256
 
 
 def loads_exactly() -> dict[int, bool]:
@@ -101,21 +133,20 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     chance, tally = random.Random(arguments.seed), Counter[str]()
-    with tempfile.TemporaryDirectory() as folder, emulated_bucket() as bucket:
+    with tempfile.TemporaryDirectory() as folder, emulated_bucket() as bucket, warm.serving():
         os.chdir(folder)
-        data = sharded_job().data
         os.environ["PLAN"] = json.dumps({"steps": STEPS})
 
         def train(root: str, name: str, kills: int) -> str:
-            training = Training(data, f"{root}/{name}", Path(folder, f"scratch-{name}"), **LOOP)
-            return weights_of(train_with_kills(training, kills, chance, tally))
+            job = sharded_job(f"{root}/{name}", checkpoint_every_steps=EVERY)
+            return train_with_kills(job, kills, chance, tally)
 
         expected, runs, wrong = train(folder, "unbroken", 0), 0, 0
         while tally["all"] < arguments.kills:
             kills = min(KILLS_IN_A_RUN, arguments.kills - tally["all"])
             wrong += train((folder, bucket)[runs % 2], f"run-{runs}", kills) != expected
             runs += 1
-            print(f"Run {runs}: {tally['all']} kills and {wrong} wrong models so far", flush=True)
+            print(f"Run {runs}: {wrong} wrong models so far, {dict(tally)}", flush=True)
         exact = loads_exactly()
     counts = dict(sorted(tally.items()))
     print(

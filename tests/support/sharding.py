@@ -21,9 +21,12 @@ def changed(job, **settings):
     return job.model_copy(update={"settings": job.settings.model_copy(update=settings)})
 
 
+def command(job, ranks):
+    return [sys.executable, "-m", "trainer.task", *changed(job, processes_per_replica=ranks).arguments()]
+
+
 def on_ranks(job, ranks):
-    arguments = changed(job, processes_per_replica=ranks).arguments()
-    return subprocess.run([sys.executable, "-m", "trainer.task", *arguments]).returncode
+    return subprocess.run(command(job, ranks)).returncode
 
 
 def notes():

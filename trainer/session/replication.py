@@ -96,7 +96,8 @@ class ReplicationCheck:
 
     def _refuse_own_copy(self, exported: dict[_Summary, str], state: Mapping[str, Stateful]) -> None:
         """Raises if a weight that only rank 0 exports is just its own copy of a parameter that differs by rank."""
-        paths, own = self._parameters(state), {}
+        paths = self._parameters(state)
+        own: dict[str, _Summary] = {}
         for name, item in state.items():
             if isinstance(item, nn.Module):
                 own |= _summaries(item.state_dict(), name)
