@@ -6,6 +6,7 @@ An arm is `auto`, settings such as `max_model_mb=20`, a peer (`timm` or `autoglu
 
 import argparse
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from benchmarks.quality import arms, splits
 
-FIRST = "auto"  # the others are compared with it, and AutoGluon gets its time
+FIRST = "auto"  # the others are compared with it, and AutoGluon gets its CPU time
 ARMS = (FIRST, "timm", "autogluon", "max_model_mb=20", "max_model_mb=6")
 
 Results = dict[tuple[str, str, int], dict]  # by arm, set and split
@@ -28,7 +29,9 @@ def measure(arm: str, data: Path, split: int, is_whole: bool, file: Path) -> Non
     results, name = read(file), data.stem
     if (arm, name, split) in results:
         return
-    seconds = results[FIRST, name, split]["seconds"] if arm == "autogluon" else 0
+    seconds = (
+        results[FIRST, name, split]["cpu_seconds"] / len(os.sched_getaffinity(0)) if arm == "autogluon" else 0
+    )
     with tempfile.TemporaryDirectory() as folder:
         images = splits.write(splits.draw(data, split, is_whole), Path(folder).resolve())
         row = {"arm": arm, "set": name, "split": split} | arms.run(arm, images, split, seconds)

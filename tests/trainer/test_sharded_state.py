@@ -204,12 +204,13 @@ def test_a_changed_table_size_is_refused_and_loses_nothing(is_plain, plan):
     assert saves(job) == before
 
 
-def test_a_save_that_fails_keeps_the_earlier_ones(plan, small_parts, monkeypatch, capsys):
+@pytest.mark.parametrize("fault", [OSError, InputError])
+def test_a_save_that_fails_keeps_the_earlier_ones(fault, plan, small_parts, monkeypatch, capsys):
     write = storage.write_bytes
 
     def failing(location, *arguments):
         if "/rank-0-3-" in location and "step-000000001" not in location:
-            raise OSError("no room")
+            raise fault("no room")
         write(location, *arguments)
 
     monkeypatch.setattr(storage, "write_bytes", failing)

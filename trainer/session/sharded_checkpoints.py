@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from trainer import storage
-from trainer.errors import CorruptDataError
+from trainer.errors import CorruptDataError, InputError
 from trainer.host import machine
 from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
 from trainer.session.checkpoints import MANIFEST, OTHER_KEY, Checkpoints, diverged, step_of
@@ -137,14 +137,14 @@ class ShardedCheckpoints(Checkpoints):
             manifest.index = writer.store(ranks)
             if ranks.rank == 0 and not writer.has_nan:
                 self._commit(manifest, folder)
-        except OSError as error:
+        except (OSError, InputError) as error:
             failure = str(error)
         failure = next(filter(None, ranks.gather(failure)), "")
         if not failure and not writer.has_nan:
             self._succeeded(manifest.step)
             return
         if ranks.rank == 0:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, InputError):
                 self._delete(folder)
         if not failure:
             raise diverged(manifest.step)

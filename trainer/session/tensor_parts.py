@@ -166,8 +166,9 @@ class PartWriter(_Storage, dcp.StorageWriter):
             # With the checksum in its name, a part is never replaced by another run's.
             name = f"rank-{self._rank}-{number}-{checksum[:16]}.safetensors"
             storage.write_bytes(storage.join(self._folder, name), data)
-        except OSError as error:
-            self._failure = error
+        # Every rank must reach the gather in `store`, also one whose access is refused.
+        except (OSError, InputError, safetensors.SafetensorError) as error:
+            self._failure = error if isinstance(error, OSError) else OSError(str(error))
             return
         self._index.parts[name] = checksum
         for block in self._blocks[number]:
