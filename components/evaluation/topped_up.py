@@ -25,15 +25,19 @@ def counted(scores: Scores, dataset: Dataset, sample: Sample, metric: Metric) ->
     groups = groups_or_singletons(dataset).units[rows_of(dataset, sample.split)][sample.rows]
     random = np.flatnonzero(sample.rows < random_count(dataset, sample.split))
     if len(random) == len(sample.rows):
-        return Judged(every, metric, groups)
-    return ToppedUp(every.take(random, sample.repeats[random]), metric, groups[random], every)
+        return Judged(every, metric, groups, sample.repeats)
+    return ToppedUp(every, len(random), metric, groups, sample.repeats)
 
 
 class ToppedUp(Judged):
     """The random images are the first of `every`, so an image has the same position in both."""
 
-    def __init__(self, random: Scores, metric: Metric, groups: np.ndarray, every: Scores) -> None:
-        super().__init__(random, metric, groups)
+    def __init__(
+        self, every: Scores, random: int, metric: Metric, groups: np.ndarray, repeats: np.ndarray
+    ) -> None:
+        super().__init__(
+            every.take(np.arange(random), repeats[:random]), metric, groups[:random], repeats[:random]
+        )
         self._every = every
 
     @cached_property

@@ -20,8 +20,12 @@ FARTHEST = 1e3  # in mistakes; it stands for a bound that one group cannot give,
 
 
 class Judged:
-    def __init__(self, scores: Scores, metric: Metric, groups: np.ndarray) -> None:
+    def __init__(
+        self, scores: Scores, metric: Metric, groups: np.ndarray, repeats: np.ndarray | None = None
+    ) -> None:
+        """`repeats` marks copies of an earlier image, which the task's own interval allows for."""
         self.scores, self.metric, self.groups = scores, metric, groups
+        self._distinct_groups = groups if repeats is None else groups[~repeats]
         usual = scores.standing.metric
         self._is_usual = (metric.name, metric.positive) == (usual.name, usual.positive)
 
@@ -44,7 +48,7 @@ class Judged:
         if not self._is_usual:
             value = float(np.nan_to_num(value_of(self.scores, metric)))
             interval = value, value
-        if not self._is_usual or _has_groups(self.groups):
+        if not self._is_usual or _has_groups(self._distinct_groups):
             resamples = Resamples.of(self.groups)
             resampled = self.scores.values(metric, resamples)
             low, high = Estimate.of(value, resampled, resamples, self._mistake(self.scores)).bounds(
