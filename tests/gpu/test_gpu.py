@@ -200,7 +200,9 @@ def test_every_candidate_of_auto_learns_and_answers_as_on_a_cpu(dataset, monkeyp
     for candidate in job.lineup:
         location = f"{job.checkpoints}/models/{candidate.key}"
         epochs = ModelFolder.open(location).completion.training.epochs
-        assert not candidate.epochs or epochs[-1].loss < epochs[0].loss
+        # The backbone starts under a fitted head, so its training loss has little room to fall.
+        figure = "validation_loss" if candidate.kind == "backbone" else "loss"
+        assert not candidate.epochs or getattr(epochs[-1], figure) < getattr(epochs[0], figure)
         model = Classifier(location)
         size = model.config.preprocessing.image_size
         images, _ = next(batches(dataset, "test", batch_size=16, image_size=size, workers=0))
