@@ -107,3 +107,12 @@ def _outside_the_checkout(tmp_path, monkeypatch):
     """A developer's own shardline.toml must not reach the tests, nor they the developer's home."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path.with_name(f"{tmp_path.name}-state")))
+
+
+@pytest.fixture
+def forking():
+    """A forked child crashes if it frees what earlier tests left, such as objects whose threads it lacks."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -118,7 +118,7 @@ def test_a_failed_deployment_leaves_the_old_version_serving(runs, endpoints):
     assert endpoints.billed() == serving((1, 100)) and len(endpoints.all) == 1
 
 
-def test_a_kill_after_any_change_is_mended_by_the_next_attempt(runs, endpoints):
+def test_a_kill_after_any_change_is_mended_by_the_next_attempt(runs, endpoints, forking):
     """The process dies before it gets the reply, so the change is in flight and it knows no operation."""
     endpoints.api.page_size, endpoints.lag = 1000, 0
     endpoints.splits.clear()

@@ -183,7 +183,7 @@ def test_a_file_replaced_while_it_is_open_is_never_read_as_a_mixture(any_bucket)
             file.read()
 
 
-def test_a_forked_process_gets_its_own_connections(any_bucket):
+def test_a_forked_process_gets_its_own_connections(any_bucket, forking):
     for number in range(8):
         storage.write_bytes(f"{any_bucket}/{number}", b"%d" % number)
     with multiprocessing.get_context("fork").Pool(2) as pool:
