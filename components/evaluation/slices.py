@@ -38,15 +38,10 @@ def slices_of(
     """Every slice of the named columns, and the weak slices of the others. `limit` is max_class_drop."""
     every = [members for column in columns for members in _members(column)]
     weak = _weak(~model.scores.correct, model.groups, every)
-    shown = [
-        (members, is_weak)
-        for column in columns
-        for members, is_weak in [
-            pair
-            for pair in zip(every, weak, strict=True)
-            if pair[0].column is column and (column.is_named or pair[1])
-        ][: MOST_SHOWN if column.is_named else MOST_WEAK]
-    ]
+    flagged, shown = list(zip(every, weak, strict=True)), []
+    for column in columns:
+        own = [(members, is_weak) for members, is_weak in flagged if members.column is column]
+        shown += own[:MOST_SHOWN] if column.is_named else [pair for pair in own if pair[1]][:MOST_WEAK]
     tests = sum(members.column.is_named and len(members.rows) >= FEWEST_IMAGES for members, _ in shown)
     found = []
     for members, is_weak in shown:

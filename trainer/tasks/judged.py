@@ -67,8 +67,8 @@ class Judged:
     def metrics(self) -> Metrics:
         return self.scores.metrics(self.metric).model_copy(update={"metric": self.figure})
 
-    def baseline(self, confidence: float, metric: Metric | None = None) -> Baseline | None:
-        return self.scores.baseline(confidence, metric or self.metric)
+    def baseline(self, confidence: float) -> Baseline | None:
+        return self.scores.baseline(confidence, self.metric)
 
     def compare(
         self, champion: Scores, seen: np.ndarray, retired: frozenset[str], settings: Settings

@@ -126,22 +126,8 @@ class OwnScores:
         ours, theirs = self.tested[~seen], champion.tested[~seen]
         gains, farthest = self._signed(ours - theirs), FARTHEST * self.metric.scale
         gain = self._mean_of(gains, np.arange(len(gains)))
-        lower, upper = np.clip(gain.bounds(settings.confidence), -farthest, farthest).tolist()
-        return Comparison(
-            measure=self.metric.name,
-            count=len(gains),
-            left_out=int(seen.sum()),
-            wins=int((gains > 0).sum()),
-            losses=int((gains < 0).sum()),
-            accuracy=ours.mean(),
-            champion_accuracy=theirs.mean(),
-            lower=lower,
-            upper=upper,
-            confidence_ahead=gain.confidence_above(0),
-            added=[],
-            removed=[],
-            per_class=[],
-        )
+        bounds = np.clip(gain.bounds(settings.confidence), -farthest, farthest)
+        return Comparison.without_classes(self.metric, ours, theirs, gain, bounds, seen)
 
     def report(
         self, metrics: Any, comparison: Comparison | None, metric: Metric | None = None

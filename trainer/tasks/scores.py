@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from trainer.settings import Settings
 from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Metrics
-from trainer.tasks.resampling import Resamples
+from trainer.tasks.resampling import Estimate, Resamples
 
 
 class Standing(NamedTuple):
@@ -68,6 +68,34 @@ class Comparison(BaseModel):
     per_class: list[ClassChange]
     old_classes: ClassChange | None = None  # the champion's classes as one, when the model adds others
     renamed: int = 0  # images that the champion gave a retired name, counted as right
+
+    @classmethod
+    def without_classes(
+        cls,
+        metric: Metric,
+        ours: np.ndarray,
+        theirs: np.ndarray,
+        gain: Estimate,
+        bounds: np.ndarray,
+        seen: np.ndarray,
+    ) -> "Comparison":
+        """For a metric that is the mean of a value for each example. One is won when its value is the better."""
+        gains, (lower, upper) = metric.gain(1, 0) * (ours - theirs), bounds.tolist()
+        return cls(
+            measure=metric.name,
+            count=len(gains),
+            left_out=int(seen.sum()),
+            wins=int((gains > 0).sum()),
+            losses=int((gains < 0).sum()),
+            accuracy=np.nan_to_num(ours.mean()) if len(ours) else 0.0,
+            champion_accuracy=np.nan_to_num(theirs.mean()) if len(theirs) else 0.0,
+            lower=lower,
+            upper=upper,
+            confidence_ahead=gain.confidence_above(0),
+            added=[],
+            removed=[],
+            per_class=[],
+        )
 
 
 class ReportSection(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainer.settings import Settings
 from trainer.tasks.decision import Scale
+from trainer.tasks.judged import TWO_SIDED_95
 from trainer.tasks.label_numbers import number_name
 from trainer.tasks.metric import Metric
 from trainer.tasks.metrics import Figure, Metrics
@@ -19,7 +20,6 @@ from trainer.tasks.resampling import Estimate, Resamples
 from trainer.tasks.scores import Baseline, Comparison, ReportSection, Standing, distinct_among
 
 VALUE = "value"  # the class that the network's one output goes by
-TWO_SIDED_95 = 0.975
 
 
 class NumberMetrics(Metrics):
@@ -157,22 +157,8 @@ class NumberScores:
         """An image is won when its error is the smaller one."""
         ours, theirs = (scores.take(np.flatnonzero(~seen)) for scores in (self, champion))
         gain = ours._gain(theirs, MEAN_ERROR)
-        lower, upper = np.clip(gain.bounds(settings.confidence), -self._span, self._span).tolist()
-        return Comparison(
-            measure=MEAN_ERROR.name,
-            count=len(ours.labels),
-            left_out=int(seen.sum()),
-            wins=int((ours.errors < theirs.errors).sum()),
-            losses=int((ours.errors > theirs.errors).sum()),
-            accuracy=ours._measured(MEAN_ERROR) or 0.0,
-            champion_accuracy=theirs._measured(MEAN_ERROR) or 0.0,
-            lower=lower,
-            upper=upper,
-            confidence_ahead=gain.confidence_above(0),
-            added=[],
-            removed=[],
-            per_class=[],
-        )
+        bounds = np.clip(gain.bounds(settings.confidence), -self._span, self._span)
+        return Comparison.without_classes(MEAN_ERROR, ours.errors, theirs.errors, gain, bounds, seen)
 
     def report(
         self, metrics: Any, comparison: Comparison | None, metric: Metric | None = None
