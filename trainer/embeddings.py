@@ -1,7 +1,7 @@
 """One vector for each image from a frozen backbone, made once and kept in datasets/embeddings/<space>/.
 
 A space is one backbone, size and way of storing the images. Its files never change. Each of its subfolders holds
-the wider vectors of a layer probe.
+the wider vectors of a layer probe, or those of the unlabelled images that `select` has seen.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from trainer import storage
+from trainer.data.dataset import Manifest
 from trainer.errors import CorruptDataError
 from trainer.host.parallel import bounded_map
 from trainer.settings import digest
@@ -46,6 +47,22 @@ class EmbeddingSpec(Document):
     def of_model(cls, model: ModelFolder) -> "EmbeddingSpec | None":
         has_one = SPACE in model.completion.sha256
         return cls.from_bytes(model.read(SPACE), storage.join(model.location, SPACE)) if has_one else None
+
+    @classmethod
+    def of_features(cls, model: ModelFolder) -> "EmbeddingSpec | None":
+        """The space whose embeddings are the model's own features, as they are while its backbone is unchanged."""
+        space, config = cls.of_model(model), model.config()
+        if space is None or config.int8_weights:
+            return None
+        if config.parts:
+            return space if config.parts[0].is_whole and config.parts[0].weights == space.weights else None
+        return None if model.completion.training.steps else space
+
+    def fits(self, manifest: Manifest) -> bool:
+        """Whether a dataset stores its images as those of this space were stored."""
+        rules = self.preprocessing
+        is_stored_alike = (rules.shorter_side, rules.background) == (manifest.shorter_side, manifest.background)
+        return is_stored_alike and rules.mapping == manifest.mapping
 
     def folder(self, embeddings: str) -> str:
         rules = self.preprocessing.model_dump()

@@ -73,7 +73,9 @@ class Outputs:
 
     def features_in_training(self, rows: np.ndarray, title: str) -> np.ndarray:
         """The features of these stored training images. For a probe they are its stored embeddings."""
-        if folder := _own_embeddings(self.model, self.dataset, self._workspace):
+        space = EmbeddingSpec.of_features(self.model)
+        if space and space.fits(self.dataset.manifest):
+            folder = space.folder(self._workspace.embeddings)
             vectors, missing = embeddings.gather(folder, self.dataset.index("train")["image_id"][rows])
             if not len(missing):
                 return vectors.astype(np.float32)
@@ -84,23 +86,3 @@ class Outputs:
         from trainer.prediction.classifier import Classifier
 
         return Classifier(self.model.location)
-
-
-def _begins_with(model: ModelFolder, space: EmbeddingSpec) -> bool:
-    """Whether the model's features are those of the unchanged backbone."""
-    config = model.config()
-    if config.int8_weights:
-        return False
-    if config.parts:
-        return config.parts[0].is_whole and config.parts[0].weights == space.weights
-    return not model.completion.training.steps
-
-
-def _own_embeddings(model: ModelFolder, dataset: Dataset, workspace: Workspace) -> str:
-    """The folder of the stored embeddings that equal this model's features, or "" if there are none."""
-    space, manifest = EmbeddingSpec.of_model(model), dataset.manifest
-    if space is None or not _begins_with(model, space):
-        return ""
-    rules = space.preprocessing
-    is_stored_alike = (rules.shorter_side, rules.background) == (manifest.shorter_side, manifest.background)
-    return space.folder(workspace.embeddings) if is_stored_alike and rules.mapping == manifest.mapping else ""

@@ -277,4 +277,4 @@ def test_litter_folders_are_never_opened(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "scandir", guarded)
         assert scan(str(data), Settings()).count == 6
-        assert [item.fault for item in predictor._expand(str(data))] == [""] * 6
+        assert [item.fault for item in predictor.inputs_at(str(data))] == [""] * 6

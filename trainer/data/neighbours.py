@@ -56,6 +56,15 @@ def near_copies(neighbours: Neighbours) -> np.ndarray:
     return np.column_stack([rows, neighbours.rows[rows, places]])[order]
 
 
+def copy_distance(unit: np.ndarray) -> float:
+    """Returns the distance within which a usual one of these images has only its near copies, or 0 if they are too few."""
+    if len(unit) <= NEIGHBOURS:
+        return 0.0
+    neighbours = nearest(unit)
+    reach = min(MAX_REACH, float(np.median(neighbours.distances[:, -1])))
+    return reach * min(NEAR_COPY, _by_chance(neighbours))
+
+
 def _by_chance(neighbours: Neighbours) -> float:
     """Returns the share of the tenth neighbour's distance within which CHANCE of all images have a neighbour anyway.
 

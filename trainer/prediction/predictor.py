@@ -4,7 +4,7 @@ import errno
 import functools
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,10 +65,14 @@ class Answer(NamedTuple):
     follows_costs: bool = False
 
 
-class _Input(NamedTuple):
+class Input(NamedTuple):
     path: str  # beginning as it was typed
     location: str = ""
     fault: str = ""
+    stamp: str = ""  # changes whenever the file does
+
+
+Render = Callable[[Input, bytes], np.ndarray | str]  # a file's square, or why it gets no answer
 
 
 def square_of(data: bytes, rules: Preprocessing, as_stored: bool = False, clips: bool = False) -> np.ndarray:
@@ -111,12 +115,12 @@ class Predictor:
         self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
         self.engine = engine_for(folder, self.decision.temperature)
         self.batch_size = self.engine.batch_size
-        self._decoders = threading.Semaphore(machine.cpu_count())
+        self.decoders = threading.Semaphore(machine.cpu_count())
         self._batcher = Batcher(self.engine)
 
     def square(self, data: bytes) -> np.ndarray:
         """What the model sees of a file. Raises UnreadableImage."""
-        with self._decoders:
+        with self.decoders:
             return square_of(data, self.config.preprocessing, self._as_stored)
 
     def rank(self, squares: Sequence[np.ndarray], top: int = 1) -> list[Ranking]:
@@ -177,61 +181,64 @@ def answer_paths(
     predictor: Predictor, paths: Iterable[str], show_progress: bool = True, top: int = 1
 ) -> Iterator[tuple[str, Answer | str]]:
     """Each file with its answer, or why there is none."""
-    return _answered(predictor, [item for path in paths for item in _expand(path)], show_progress, top)
+    inputs = [item for path in paths for item in inputs_at(path)]
+
+    def each() -> Iterator[tuple[str, Answer | str]]:
+        failed = 0
+        with progress.bar("Predicting", len(inputs), shown=show_progress) as advance:
+            for item, found in answer_inputs(predictor, inputs, top, lambda _, data: predictor.square(data)):
+                failed += isinstance(found, str)
+                yield item.path, found
+                advance()
+        if failed:
+            progress.warn(f"{failed:,} of {len(inputs):,} inputs have no prediction; their rows say why.")
+
+    return each()
 
 
-def _expand(path: str) -> list[_Input]:
-    found: list[_Input] = []
+def inputs_at(path: str, most: int | None = None) -> list[Input]:
+    """The file at `path`, or the first `most` below it."""
+    found: list[Input] = []
 
     def unlisted(below: str, error: OSError) -> None:
-        found.append(_Input(storage.join(path, below) if below else path, fault=_reason(error)))
+        found.append(Input(storage.join(path, below) if below else path, fault=reason_for(error)))
+
+    def listed(shown: str, location: str, entry: storage.Entry) -> Input:
+        return Input(shown, location, images.size_fault(entry.size), f"{entry.size}-{entry.stamp}")
 
     try:
         location = storage.absolute(path)
         if entry := storage.stat(location):
-            return [_Input(path, location, images.size_fault(entry.size))]
-        for item in storage.list_files(location, skip=images.is_litter, on_error=unlisted):
-            fault = images.size_fault(item.size)
-            found.append(_Input(storage.join(path, item.path), storage.join(location, item.path), fault))
+            return [listed(path, location, entry)]
+        entries = storage.list_files(location, skip=images.is_litter, on_error=unlisted)
+        for item in itertools.islice(entries, most):
+            found.append(listed(storage.join(path, item.path), storage.join(location, item.path), item))
     except (InputError, OSError) as error:
-        return [_Input(path, fault=_reason(error))]
-    return found or [_Input(path, fault="no such file, and no folder with files in it")]
+        return [Input(path, fault=reason_for(error))]
+    return found or [Input(path, fault="no such file, and no folder with files in it")]
 
 
-def _answered(
-    predictor: Predictor, inputs: list[_Input], show_progress: bool, top: int
-) -> Iterator[tuple[str, Answer | str]]:
-    failed = 0
-    squares = _squares(predictor, inputs)
-    with progress.bar("Predicting", len(inputs), shown=show_progress) as advance:
-        while batch := list(itertools.islice(squares, predictor.batch_size)):
-            answers = iter(
-                predictor.answers([square for _, square in batch if not isinstance(square, str)], top)
-            )
-            for path, square in batch:
-                found = square if isinstance(square, str) else next(answers) or NOT_A_NUMBER
-                failed += isinstance(found, str)
-                yield path, found
-            advance(len(batch))
-    if failed:
-        progress.warn(f"{failed:,} of {len(inputs):,} inputs have no prediction; their rows say why.")
+def answer_inputs(
+    predictor: Predictor, inputs: Sequence[Input], top: int, render: Render
+) -> Iterator[tuple[Input, Answer | str]]:
+    """Each input with its answer, or why there is none. Reads stay a bounded distance ahead of the model."""
 
-
-def _squares(predictor: Predictor, inputs: list[_Input]) -> Iterator[tuple[str, np.ndarray | str]]:
-    """Each path with its square, or why there is none. Reads stay a bounded distance ahead of the model."""
-
-    def read(item: _Input) -> tuple[str, np.ndarray | str]:
+    def read(item: Input) -> tuple[Input, np.ndarray | str]:
         try:
-            return item.path, item.fault or predictor.square(storage.read_bytes(item.location))
+            return item, item.fault or render(item, storage.read_bytes(item.location))
         except (images.UnreadableImage, InputError, OSError, MemoryError) as error:
-            return item.path, _reason(error)
+            return item, reason_for(error)
 
     remote = any(storage.is_bucket(item.location) for item in inputs)
     threads = PARALLEL_READS if remote else machine.cpu_count()
-    return bounded_map(read, inputs, threads, ahead=predictor.batch_size + PARALLEL_READS)
+    squares = bounded_map(read, inputs, threads, ahead=predictor.batch_size + PARALLEL_READS)
+    while batch := list(itertools.islice(squares, predictor.batch_size)):
+        answers = iter(predictor.answers([square for _, square in batch if not isinstance(square, str)], top))
+        for item, square in batch:
+            yield item, square if isinstance(square, str) else next(answers) or NOT_A_NUMBER
 
 
-def _reason(error: Exception) -> str:
+def reason_for(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such file"
     if isinstance(error, MemoryError):

@@ -125,6 +125,9 @@ class Task(Protocol):
     def label_errors(self, targets: Targets, images: EmbeddedImages) -> LabelErrors:
         """Finds the labels that the other images contradict."""
 
+    def margins(self, marks: np.ndarray) -> np.ndarray:
+        """How far each image is from getting another answer. `marks` estimates 1 for a class that it has, else 0."""
+
 
 TASKS: dict[str, Task] = {
     "single_label": SingleLabel(),

@@ -175,6 +175,9 @@ class MultiLabel(OfClasses):
     def label_errors(self, targets: Targets, images: EmbeddedImages) -> LabelErrors:
         return find_label_errors(targets.labels, images)
 
+    def margins(self, marks: np.ndarray) -> np.ndarray:
+        return np.abs(marks - USUAL_THRESHOLD).min(axis=1, initial=np.inf)
+
 
 def _best_cut(logits: np.ndarray, marks: np.ndarray, otherwise: float) -> float:
     """The cut with the best F1. It lies half-way between two images' logits, so that rounding moves neither across it."""

@@ -133,6 +133,10 @@ class Regression:
     def label_errors(self, targets: Targets, images: EmbeddedImages) -> LabelErrors:
         return find_label_errors(targets, images)
 
+    def margins(self, marks: np.ndarray) -> np.ndarray:
+        """Any change in the estimate is another answer."""
+        return np.zeros(len(marks))
+
 
 def _numbers(targets: Targets) -> np.ndarray:
     return numbers_of(targets.names)[targets.stored]

@@ -184,6 +184,10 @@ class SingleLabel(OfClasses):
     def label_errors(self, targets: Targets, images: EmbeddedImages) -> LabelErrors:
         return find_label_errors(targets.stored, images)
 
+    def margins(self, marks: np.ndarray) -> np.ndarray:
+        ordered = np.partition(np.pad(marks, ((0, 0), (0, 1))), -2, axis=1)
+        return ordered[:, -1] - ordered[:, -2]
+
 
 def _tally(metric: Metric, classes: list[str], weights: np.ndarray) -> tallies.Tally:
     """`weights` undo the class weights of training, and are zero for a class with no training image."""
