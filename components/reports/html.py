@@ -27,17 +27,23 @@ def _environment() -> jinja2.Environment:
     )
     environment.filters["number"] = "{:,}".format
     environment.filters["percent"] = "{:.1%}".format
-    environment.filters["jpeg_uri"] = lambda jpeg: "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
+    environment.filters["base64"] = _base64
+    environment.filters["jpeg_uri"] = lambda jpeg: f"data:image/jpeg;base64,{_base64(jpeg)}"
     environment.globals |= {"script": _script, "script_hash": _script_hash}
     return environment
 
 
-def _script(name: str) -> markupsafe.Markup:
-    return markupsafe.Markup(
-        resources.files("components.reports").joinpath(f"templates/{name}").read_text("utf-8")
-    )
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
-def _script_hash(name: str) -> str:
+def _script(*names: str) -> markupsafe.Markup:
+    """These files of the templates' folder, as one script."""
+    folder = resources.files("components.reports").joinpath("templates")
+    texts = (folder.joinpath(name).read_text("utf-8") for name in names)
+    return markupsafe.Markup("\n".join(['"use strict";', *texts]))
+
+
+def _script_hash(*names: str) -> str:
     """For a page's content policy, which then lets no other script run."""
-    return "sha256-" + base64.b64encode(hashlib.sha256(_script(name).encode()).digest()).decode()
+    return f"sha256-{_base64(hashlib.sha256(_script(*names).encode()).digest())}"
