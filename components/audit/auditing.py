@@ -7,7 +7,8 @@ import numpy as np
 from components.audit import findings, review
 from components.audit.detection import copies_alone, detect
 from components.datasets.browsing import Images
-from components.datasets.corrections import Corrections
+from components.datasets.corrections import Corrections, id_number
+from components.datasets.for_review import ForReview
 from trainer import storage
 from trainer.data.groups import with_copy_in_train
 from trainer.host import progress
@@ -30,8 +31,10 @@ def audit(images: Images, vectors: np.ndarray | None, corrections: Corrections, 
         detected = copies_alone(targets.labels, findings.same_pixels(images))
     else:
         detected = detect(vectors, images.dataset.task, targets, findings.same_pixels(images))
-    detected = findings.still_open(detected, labels, confirmed)
-    found, page = findings.findings_of(images, detected), storage.join(folder, REVIEW)
+    relabelled = [id_number(each.image_id) for each in corrections.decisions if each.action == "relabel"]
+    is_relabelled = np.isin(images.index["image_id"], np.array(relabelled, np.uint64))
+    detected, source = findings.still_open(detected, labels, confirmed, is_relabelled), ForReview.of(images.dataset)
+    found, page = findings.findings_of(images, detected, source), storage.join(folder, REVIEW)
     found.save(storage.join(folder, FINDINGS))
-    storage.write_bytes(page, review.render(images, detected, found, corrections).encode())
+    storage.write_bytes(page, review.render(images, detected, found, corrections, source, confirmed).encode())
     return Audit(found, page, with_copy_in_train(images.dataset, detected.copies))

@@ -1,7 +1,7 @@
 """Single images of a dataset version, for pages and tables: where each came from, and a small picture of it."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -109,7 +109,11 @@ class Images:
         return self._paths[self._places[row]]
 
     def thumbnails(self, rows: Iterable[int]) -> dict[int, bytes]:
-        """Whole images, as JPEGs."""
+        """Whole images, as small square JPEGs."""
+        return self.pictures(rows, _thumbnail)
+
+    def pictures(self, rows: Iterable[int], encode: Callable[[bytes], bytes]) -> dict[int, bytes]:
+        """What `encode` makes of each row's stored JPEG."""
         shards = [self.dataset.shard_locations(split) for split in SPLITS]
         by_shard: dict[str, list[int]] = {}
         for row in sorted(set(rows), key=lambda row: self.index["offset"][row]):
@@ -118,13 +122,17 @@ class Images:
         def read(shard: str) -> dict[int, bytes]:
             found, spans = {}, self.index[["offset", "length"]][by_shard[shard]].tolist()
             for row, (offset, _), record in zip(by_shard[shard], spans, _records(shard, spans), strict=True):
-                square = transforms.centre_square(jpeg_of(record, shard, offset), THUMBNAIL_SIDE, fit="pad")
-                found[row] = simplejpeg.encode_jpeg(square, THUMBNAIL_QUALITY, colorsubsampling="420")
+                found[row] = encode(jpeg_of(record, shard, offset))
             return found
 
         return {
             row: jpeg for found in bounded_map(read, by_shard, SHARDS_AT_ONCE) for row, jpeg in found.items()
         }
+
+
+def _thumbnail(jpeg: bytes) -> bytes:
+    square = transforms.centre_square(jpeg, THUMBNAIL_SIDE, fit="pad")
+    return simplejpeg.encode_jpeg(square, THUMBNAIL_QUALITY, colorsubsampling="420")
 
 
 def _records(shard: str, spans: list[tuple[int, int]]) -> Iterator[bytes]:

@@ -76,7 +76,10 @@ class Corrections(Document):
         relabelled, dropped, overtaken, homeless = {}, [], [], []
         for row in rows:
             # The page showed the labels of all of an image's files together, where the task merges them.
-            decision, label = decisions[places[row]], task.merged(of_copies[places[row]]) or given[row]
+            decision, merged = decisions[places[row]], task.merged(of_copies[places[row]])
+            # Where copies have conflicting labels, a decision that starts from any one of them settles all.
+            settles = not merged and decision.label in of_copies[places[row]]
+            label = decision.label if settles else merged or given[row]
             # A drop with no label holds whatever the source says. One with a label holds for all copies.
             if decision.action == "drop" and decision.label in ("", label, *of_copies[places[row]]):
                 kept[row] = 0
@@ -85,8 +88,8 @@ class Corrections(Document):
                 overtaken.append((listing.location(row), decision))
             elif decision.action == "relabel" and not known.issuperset(task.labels_in(decision.new_label)):
                 homeless.append(decision)
-            elif decision.action == "relabel" and label == decision.label:
-                relabelled[row] = decision.new_label
+            elif settles or (decision.action == "relabel" and label == decision.label):
+                relabelled[row] = decision.final_label
             elif decision.action == "relabel" and label != decision.new_label:
                 overtaken.append((listing.location(row), decision))
         warnings = []

@@ -7,6 +7,7 @@ from components.datasets.browsing import write_sources
 from components.datasets.corrections import Corrections
 from components.datasets.decisions import Decisions
 from components.datasets.engine import Engine
+from components.datasets.for_review import write_for_review
 from components.datasets.image_groups import write_groups
 from components.datasets.intake import Intake
 from components.datasets.listing import Listing
@@ -113,6 +114,7 @@ class _Preparation:
         )
         write_sources(dataset, listing, engine)
         write_groups(dataset, selection)
+        write_for_review(dataset, listing, self.corrections, engine, last.header.fingerprint)
         for warning in warnings:
             progress.warn(warning)
         return Prepared(dataset, self.converted + intake.converted, rejects, page, warnings, self.corrections)

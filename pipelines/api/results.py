@@ -309,6 +309,7 @@ class Audit(Result):
     outliers: list[Outlier]
     confused_classes: list[ConfusedClasses]
     leaked_test_images: list[str]
+    conflicting_images: int = 0
     unjudged_classes: list[str]
     sample: Sample | None = None
     report: str  # the review page
