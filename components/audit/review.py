@@ -48,6 +48,7 @@ def render(
     ]
     # A workspace also remembers decisions on images that this source lacks, such as another dataset's.
     applied = [decision for decision in corrections.decisions if decision.image_id in items.of_source]
+    paths = {image.image_id: image.paths[0] for image in source.images}
     asked = {item["id"] for each in sections for item in each["items"]}
     settled = items.applied([decision.image_id for decision in applied if decision.image_id not in asked])
     examples = items.examples()
@@ -63,7 +64,7 @@ def render(
         "sections": sections,
         "settled": section("Applied", settled),
         "examples": [(name, list(map(items.id_of, rows))) for name, rows in examples.items()],
-        "applied": [decision.model_dump() for decision in applied],
+        "applied": [decision.model_dump() | {"path": paths[decision.image_id]} for decision in applied],
     }
     return html.render(
         "review.html",
