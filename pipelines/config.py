@@ -16,7 +16,7 @@ from trainer.errors import InputError, did_you_mean
 from trainer.settings import Settings, parse_settings
 
 DEFAULT_FILE = "shardline.toml"
-PATH_SETTINGS = ("code", "initial_weights", "corrections", "unlabelled", "costs")
+PATH_SETTINGS = ("code", "initial_weights", "corrections", "new_labels", "unlabelled", "costs")
 
 _REPOSITORY = (r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?", "the repository's name alone, such as shardline-images")
 _FORMS = {

@@ -49,7 +49,9 @@ def preview(
     """The fields and the summary of `shardline plan`. With a `root`, it describes a run on this machine."""
     data, settings = data_location(data), resolved(settings, _warm_start(settings, registry))
     platform = platform_of(template_config)
-    found = plan.survey(data, settings, platform, root, registry=lambda: registry)
+    found = plan.survey(
+        data, settings, platform, root, registry.workspace if registry else None, lambda: registry
+    )
     workspace = Workspace.of(template_config.root or "gs://your-bucket/shardline", settings.model_name)
     data_bytes = found.total_bytes
     if not isinstance(found, Listing):
@@ -130,6 +132,11 @@ def _images(found: Listing, settings: Settings, training: int, registry: Registr
     return fields, [
         f"Data      {found.count:,} images {labelled}, {found.total_bytes / 1e6:,.1f} MB",
         f"          {found.source}",
+        *(
+            [f"          {added:,} of the images come from new labels"]
+            if (added := found.header.new_labels)
+            else []
+        ),
     ]
 
 

@@ -25,7 +25,7 @@ MACHINE_TYPE = r"[a-z][a-z0-9]*(-[a-z0-9]+)+"
 SPLIT_LISTS = ("train_list", "validation_list", "test_list")
 _MAY_BE_NONE = (
     *("initial_weights", "code", "entry_point", "retire_classes", "split_column", "group_column"),
-    *("label_column", "unlabelled", "costs", "slices", "scorer", "predictor"),
+    *("label_column", "unlabelled", "new_labels", "costs", "slices", "scorer", "predictor"),
     *("label_pattern", "group_pattern", "exclude", "class_names", "corrections", "endpoint", *SPLIT_LISTS),
 )
 _OF_READING = ("encoding", "blank_labels", "minus_one", "similar_classes")
@@ -143,6 +143,11 @@ class Settings(BaseModel):
         "data",
         "none",
         "The review page's CSV of images to keep, relabel or drop. Decisions last; none, when typed, withdraws all.",
+    )
+    new_labels: str = _setting(
+        "data",
+        "none",
+        "The labelling page's CSV, or a table of path and label. Its images join the train split, and stay in later runs.",
     )
     image_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the image.")
     label_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the class.")
@@ -495,7 +500,15 @@ class Settings(BaseModel):
         """The values that go into a key. Those left out count through the images' fingerprints or conversion."""
         unused = {name for name in ("scorer", "predictor") if getattr(self, name) == "none"}
         values = self.model_dump(
-            exclude={*_OF_READING, "group_pattern", "value_range", "unlabelled", "costs", *unused}
+            exclude={
+                *_OF_READING,
+                "group_pattern",
+                "value_range",
+                "unlabelled",
+                "new_labels",
+                "costs",
+                *unused,
+            }
         )
         return {name: value for name, value in values.items() if group_of(name) in groups}
 

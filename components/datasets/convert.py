@@ -140,11 +140,10 @@ def converted(
 def sources_of(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
     """Yields a Source for each wanted row, in no set order. Loose files are not read yet: `loaded` does that."""
     if listing.header.record_image:
-        yield from _record_sources(listing, wanted)
-        return
-    keys, sizes = listing.rows["key"], listing.rows["size"]
-    if listing.containers:
+        wanted = yield from _record_sources(listing, wanted)
+    elif listing.containers:
         wanted = yield from _archived_sources(listing, wanted)
+    keys, sizes = listing.rows["key"], listing.rows["size"]
     # In the order of a hash, so that each chunk, and so each shard, mixes the classes.
     for row in wanted[np.argsort(listing.rows["name"][wanted])]:
         yield Source(
@@ -203,11 +202,16 @@ def _archived_sources(listing: Listing, wanted: np.ndarray) -> Generator[Source,
     return np.array(loose, np.int64)
 
 
-def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
+def _record_sources(listing: Listing, wanted: np.ndarray) -> Generator[Source, None, np.ndarray]:
+    """One pass over each TFRecord file that holds a wanted image. Returns the rows that are loose files."""
     by_file: dict[str, dict[int, int]] = {}
+    loose = []
     for row in wanted.tolist():
         file, _, position = listing.location(row).rpartition("#")
-        by_file.setdefault(file, {})[int(position)] = row
+        if position.isdecimal():
+            by_file.setdefault(file, {})[int(position)] = row
+        else:
+            loose.append(row)
     for file, rows in by_file.items():
         with contextlib.suppress(FileNotFoundError):
             for place, example in enumerate(tfrecords.examples(file)):
@@ -220,6 +224,7 @@ def _record_sources(listing: Listing, wanted: np.ndarray) -> Iterator[Source]:
                         yield Source(key, len(data), listing.location(row), data, row)
         for row in rows.values():
             yield Source(int(listing.rows["key"][row]), 0, listing.location(row), b"", row, CHANGED)
+    return np.array(loose, np.int64)
 
 
 def _in_tasks(sources: Iterator[Source]) -> Iterator[list[Source]]:

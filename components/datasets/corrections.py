@@ -15,14 +15,15 @@ from pydantic import BaseModel
 
 from components.datasets.listing import Listing
 from components.sources import numbers
-from components.sources.rows import Reject
+from components.sources.rows import Reject, class_name
 from components.sources.table_text import Row, TextFile
 from trainer import storage
-from trainer.errors import InputError, did_you_mean
+from trainer.errors import InputError, did_you_mean, remedy
 from trainer.settings import Settings
 from trainer.storage import columns
 from trainer.storage.documents import Document
 from trainer.tasks.label_sets import NO_LABEL, SEPARATOR, set_name
+from trainer.tasks.task import Task
 
 COLUMNS = ("image_id", "path", "label", "action", "new_label")
 WITHDRAW = "withdraw"
@@ -164,8 +165,7 @@ def edits_for(settings: Settings, listing: Listing) -> Edits:
     location = storage.absolute(settings.corrections)
     if not storage.exists(location):
         raise InputError(f"corrections={location} is not a file. Name the CSV that the review page gave you.")
-    of_classes = _SetCells if listing.task.lists_labels else _ClassCells
-    reader = _NumberCells() if listing.task.is_numeric else of_classes(listing.class_names)
+    reader = cell_reader(listing.task, listing.class_names)
     return Edits(
         {
             cells["image_id"].lower(): _decision(cells, reader, f"{location}, line {line:,},")
@@ -181,6 +181,12 @@ def _records(location: str, rows: Iterator[Row]) -> Iterator[tuple[int, dict[str
         names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
         if {"image_id", "label", "action", "new_label"} <= set(names):
             header = names
+        elif {"path", "label"} <= set(names) and not header:
+            raise InputError(
+                f"corrections={location} has no column new_label, so it seems to hold labels for new images. Give it "
+                f"as new_labels={location}, or name the CSV that the review page gave you.",
+                remedies=[remedy("Train on its images too.", corrections="", new_labels=location)],
+            )
         elif header:
             yield line, dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))
     if not header:
@@ -226,6 +232,10 @@ class _ClassCells:
         number = _number(text)
         return [] if number is None else self._numbered.get(number, [])
 
+    def form_fault_in(self, cell: str) -> str:
+        """Why the cell is no label, whatever the classes are, or nothing."""
+        return "" if class_name(cell) else f"{cell!r}, which is blank."
+
     def slip_in(self, cell: str) -> str:
         """What is wrong with a new label, or nothing."""
         name, classes = self.name_in(cell), self.spellings.values()
@@ -245,13 +255,19 @@ class _SetCells:
     def doubt_in(self, cell: str) -> str:
         return next(filter(None, map(self.one.doubt_in, self._parts(cell))), "")
 
-    def slip_in(self, cell: str) -> str:
-        known = self.one.spellings.values()
-        unknown = [part for part in self._parts(cell) if self.one.name_in(part) not in known]
+    def form_fault_in(self, cell: str) -> str:
         # A blank cell may have been forgotten, so it takes no labels away.
-        if not cell.strip(f"{SEPARATOR} ") or any(map(self._is_another_notation, unknown)):
+        if not cell.strip(f"{SEPARATOR} ") or any(map(self._is_another_notation, self._unknown(cell))):
             return f"{cell!r}. Several labels are written as a{SEPARATOR}b, and none as {NO_LABEL}."
-        return next(filter(None, map(self.one.slip_in, unknown)), "")
+        return ""
+
+    def slip_in(self, cell: str) -> str:
+        return self.form_fault_in(cell) or next(filter(None, map(self.one.slip_in, self._unknown(cell))), "")
+
+    def _unknown(self, cell: str) -> list[str]:
+        return [
+            part for part in self._parts(cell) if self.one.name_in(part) not in self.one.spellings.values()
+        ]
 
     def _parts(self, cell: str) -> list[str]:
         parts = map(_plain, cell.split(SEPARATOR))
@@ -276,10 +292,19 @@ class _NumberCells:
     def slip_in(self, cell: str) -> str:
         return numbers.fault_in(cell.strip().removeprefix("'"), with_commas=False)
 
+    form_fault_in = slip_in
 
-def _decision(
-    cells: dict[str, str], reader: _ClassCells | _SetCells | _NumberCells, place: str
-) -> Decision | None:
+
+CellReader = _ClassCells | _SetCells | _NumberCells
+
+
+def cell_reader(task: Task, classes: list[str]) -> CellReader:
+    if task.is_numeric:
+        return _NumberCells()
+    return _SetCells(classes) if task.lists_labels else _ClassCells(classes)
+
+
+def _decision(cells: dict[str, str], reader: CellReader, place: str) -> Decision | None:
     """The decision in a row, or None for a row that withdraws one."""
     image_id, action = cells["image_id"].lower(), cells["action"].lower()
     if not re.fullmatch(r"id-[0-9a-f]{16}", image_id):

@@ -51,8 +51,14 @@ def write_report(
     warnings = [
         *listing.warnings,
         *said,
+        *selection.new_labels.warnings(left_out),
+        *_warnings_on_untested(selection.new_labels.classes),
         *_warnings_on_images(selection, state, rejects, samples, left_out, is_numeric),
-        *(_warnings_on_numbers(selection) if is_numeric else _warnings_on_classes(classes, counts)),
+        *(
+            _warnings_on_numbers(selection)
+            if is_numeric
+            else _warnings_on_classes(classes, counts, selection.new_labels.classes)
+        ),
     ]
     shown = np.arange(len(classes))
     if len(classes) > LISTED_CLASSES:
@@ -63,7 +69,7 @@ def write_report(
     page = html.render(
         "data_report.html",
         data=listing.data,
-        source=listing.source,
+        source=listing.source + selection.new_labels.summary,
         dataset=dataset,
         split_counts={split: dataset.count(split) for split in SPLITS},
         class_count=np.count_nonzero(totals),
@@ -145,11 +151,21 @@ def _warnings_on_images(
         yield "Most sampled images are nearly black. If they have over 8 bits, narrow value_range."
 
 
-def _warnings_on_classes(classes: list[str], counts: np.ndarray) -> Iterator[str]:
+def _warnings_on_untested(classes: Sequence[str]) -> Iterator[str]:
+    if classes:
+        yield (
+            f"Only new labels have {_named(list(classes))}, which is therefore learnt but untested. To test it, add "
+            "images of it to the data."
+        )
+
+
+def _warnings_on_classes(classes: list[str], counts: np.ndarray, untested: Sequence[str]) -> Iterator[str]:
     totals = counts.sum(axis=1)
     present = np.flatnonzero(totals)
     for split, name in enumerate(SPLITS):
-        if lacking := [classes[label] for label in present[counts[present, split] == 0]]:
+        if lacking := [
+            classes[at] for at in present[counts[present, split] == 0] if classes[at] not in untested
+        ]:
             yield f"The {name} split has no image of {_named(lacking)}. Add more images, or more groups."
     if gone := [classes[label] for label in np.flatnonzero(totals == 0)]:
         yield f"No images are left of {_named(gone)}. Class ids stay as they were."

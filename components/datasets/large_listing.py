@@ -1,5 +1,6 @@
 """A listing that is too large for memory. Its parts are files: in scratch at first, and then beside the saved one."""
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -34,6 +35,13 @@ class PartFiles:
             storage.write_bytes(_file(self._start, len(self.sizes), kind), arrays.pack(_PART_HEADER, **held))
         self.sizes.append(len(rows))
 
+    def extended(self, rows: np.ndarray, texts: dict[str, np.ndarray]) -> "PartFiles":
+        """These parts and one more, which is written beside them."""
+        files = copy.copy(self)
+        files.sizes = list(self.sizes)
+        files.add(rows, texts)
+        return files
+
     def read(self, part: int, kind: str) -> dict[str, np.ndarray]:
         file = _file(self._start, part, kind)
         return arrays.unpack(ListingHeader, storage.read_bytes(file), file)[1]
@@ -42,10 +50,10 @@ class PartFiles:
         return (self.read(part, "rows")["rows"] for part in range(len(self.sizes)))
 
     def copy(self, start: str) -> None:
-        def copy(file: tuple[int, str]) -> None:
+        def copy_one(file: tuple[int, str]) -> None:
             storage.write_bytes(_file(start, *file), storage.read_bytes(_file(self._start, *file)))
 
-        list(bounded_map(copy, itertools.product(range(len(self.sizes)), _KINDS), threads=4))
+        list(bounded_map(copy_one, itertools.product(range(len(self.sizes)), _KINDS), threads=4))
 
 
 def _file(start: str, part: int, kind: str) -> str:
@@ -104,6 +112,10 @@ class LargeListing(Listing):
 
     def with_fields(self, **fields: Any) -> Listing:
         return LargeListing(replace(self._head, **fields), self._files)
+
+    def extended(self, header: ListingHeader, rows: np.ndarray, paths: list[str]) -> Listing:
+        files = self._files.extended(rows, {"paths": columns.text_column(paths)})
+        return LargeListing(replace(self._head, header=header), files)
 
     def column(self, name: str) -> np.ndarray:
         values, end = np.empty(sum(self._files.sizes), LISTED[name]), 0

@@ -50,6 +50,7 @@ class ListingHeader(Document):
     # Where `classes` holds the names of sets or numbers, this holds their classes, in the order of new ids.
     labels: list[str] = []
     task: TaskName = "single_label"
+    new_labels: int = 0  # how many of the last rows come from that setting, and not from the data
 
     @classmethod
     def migrated(cls, fields: dict[str, Any], version: int) -> dict[str, Any]:
@@ -94,6 +95,10 @@ class Listing:
     def with_fields(self, **fields: Any) -> "Listing":
         """The listing with other values for fields that are not about its rows, such as `source`."""
         return replace(self, **fields)
+
+    def extended(self, header: ListingHeader, rows: np.ndarray, paths: list[str]) -> "Listing":
+        """The listing with more rows at its end, under another header."""
+        return replace(self, header=header, rows=np.concatenate([self.rows, rows]), paths=self.paths + paths)
 
     def column(self, name: str) -> np.ndarray:
         """One field of every row."""

@@ -12,6 +12,7 @@ from components.datasets.intake import Intake
 from components.datasets.listing import Listing
 from components.datasets.selection import Selection, select
 from components.datasets.state import Changes, State, StateHeader, with_retries
+from components.datasets.train_only import Joined
 from components.sources.rows import Reject
 from trainer import storage
 from trainer.data.dataset import Dataset
@@ -28,6 +29,7 @@ class Prepared:
     report: str
     warnings: list[str]
     corrections: Corrections  # those that were in force
+    new_labels: Joined
 
 
 def prepare(
@@ -106,7 +108,7 @@ class _Preparation:
             shards.publish(location, engine, header, self.settings)
         catalogue.clear_staging()
 
-        rejects = sorted(rejects + selection.conflicts + selection.dropped)
+        rejects = sorted(rejects + selection.conflicts + selection.dropped + [*selection.new_labels.left_out])
         dataset = Dataset.open(location)
         page, warnings = data_report.write_report(
             dataset, listing, selection, header, rejects, selection.warnings
@@ -115,7 +117,8 @@ class _Preparation:
         write_groups(dataset, selection)
         for warning in warnings:
             progress.warn(warning)
-        return Prepared(dataset, self.converted + intake.converted, rejects, page, warnings, self.corrections)
+        converted = self.converted + intake.converted
+        return Prepared(dataset, converted, rejects, page, warnings, self.corrections, selection.new_labels)
 
 
 def _changes(last: StateHeader, selection: Selection, fingerprint: str, conversion: str) -> Changes | None:

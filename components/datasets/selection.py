@@ -16,6 +16,7 @@ from components.datasets.duplicates import Copies, Groups, find_copies, join_uni
 from components.datasets.engine import Engine, table_of, whole_runs
 from components.datasets.listing import Listing
 from components.datasets.state import RECORD, State, StateHeader
+from components.datasets.train_only import Joined, TrainOnly
 from components.sources.path_groups import are_inferred
 from components.sources.rows import NO_SPLIT, TEST, TRAIN, VALIDATION, Reject, located
 from trainer.errors import InputError, remedy
@@ -38,6 +39,7 @@ class Selection:
     dropped: list[Reject]  # by corrections
     warnings: list[str]
     across_splits: int  # images that the user had put in more than one split
+    new_labels: Joined
 
     @property
     def count(self) -> int:
@@ -95,8 +97,9 @@ def select(
     """Chooses from the engine's `identified` rows, and brings the tables of `history` up to date."""
     splits.add_macros(engine)
     history.load(engine, last, datasets)
-    whole = listing
+    whole, added = listing, TrainOnly(engine, listing)
     listing, dropped, warnings = _correct(engine, listing, corrections)
+    added.set_aside()
     listing = _gather_copies(engine, listing)
     conflicts = _conflicts(engine, listing)
 
@@ -106,16 +109,15 @@ def select(
     known = (
         last.header if task_named(last.header.task).is_numeric == listing.task.is_numeric else StateHeader()
     )
-    classes = list(dict.fromkeys([*known.classes, *listing.classes_among(used["label"])]))
-    label_sets = _label_sets(listing, used["label"], known)
-    members = sets_named(listing.task, label_sets or classes, classes)
-    ids = {name: index for index, name in enumerate(label_sets or classes)}
-    class_ids = np.array([ids[listing.header.classes[label]] for label in used["label"]], np.uint32)
+    classes, label_sets, members, class_ids = _numbered(
+        listing, used["label"], known.classes, known.label_sets
+    )
     strata = listing.task.strata(Targets(classes, members, class_ids, label_sets or classes), used["images"])
     engine.put("labels", table_of(listed=used["label"], label=class_ids, stratum=strata.astype(np.uint32)))
 
     history.find_replaced(engine)
     learnt = unlabelled_copies.send_learnt_to_train(engine, datasets)
+    added.send_copies_to_train()
     _make_images(engine)
     is_inferred = are_inferred(
         engine.column(
@@ -130,11 +132,17 @@ def select(
     _assign(engine, whole, members, len(classes), settings)
     _refuse_empty_splits(engine, listing, settings, is_inferred)
     engine.drop("images")
+
+    labels = added.leave_out_leaks()
+    classes, label_sets, members, class_ids = _numbered(listing, labels, classes, label_sets)
+    engine.put("labels", table_of(listed=labels, label=class_ids))
+    of_data = set(listing.classes_among(used["label"]))
+    joined = added.join([name for name in listing.classes_among(labels) if name not in of_data])
     history.update(engine)
     unlabelled_copies.link_learnt(engine, learnt)
     across_splits = engine.count("of_copies WHERE agreed AND every = 0")
     return Selection(
-        engine, classes, label_sets, members, copies, conflicts, dropped, warnings, across_splits
+        engine, classes, label_sets, members, copies, conflicts, dropped, warnings, across_splits, joined
     )
 
 
@@ -225,14 +233,20 @@ def _conflicts(engine: Engine, listing: Listing) -> list[Reject]:
     return sorted(conflicts)
 
 
-def _label_sets(listing: Listing, labels: np.ndarray, last: StateHeader) -> list[str]:
-    """The label names, unless they are the classes. A name keeps its place, so that shards can stay."""
-    if not listing.header.labels:
-        return []
-    names = (listing.header.classes[one] for one in labels)
-    return list(
-        dict.fromkeys([*last.label_sets, *sorted(names, key=float if listing.task.is_numeric else str)])
-    )
+def _numbered(
+    listing: Listing, labels: np.ndarray, classes: list[str], label_sets: list[str]
+) -> tuple[list[str], list[str], LabelSets, np.ndarray]:
+    """A selection's `classes`, `label_sets` and `members` with these listed labels too, and each label's stored value.
+
+    A name keeps its place, so that shards can stay.
+    """
+    names = [listing.header.classes[label] for label in labels]
+    classes = list(dict.fromkeys([*classes, *listing.classes_among(labels)]))
+    ordered = sorted(names, key=float if listing.task.is_numeric else str)
+    label_sets = list(dict.fromkeys([*label_sets, *ordered])) if listing.header.labels else []
+    ids = {name: index for index, name in enumerate(label_sets or classes)}
+    members = sets_named(listing.task, label_sets or classes, classes)
+    return classes, label_sets, members, np.array([ids[name] for name in names], np.uint32)
 
 
 def _join_groups(engine: Engine) -> None:

@@ -98,29 +98,48 @@ def send_learnt_to_train(engine: Engine, datasets: str) -> np.ndarray:
     for name in ("history", "likenesses", "details"):
         state.load(name, f"unlabelled_{name}", engine, folder)
     engine.make("learnt", "SELECT key AS image_id FROM unlabelled_history")
+    pairs = send_copies_to_train(engine, "unlabelled_")
+    engine.drop("unlabelled_history", "unlabelled_likenesses", "unlabelled_details")
+    return pairs
+
+
+def send_copies_to_train(engine: Engine, prefix: str) -> np.ndarray:
+    """As `send_learnt_to_train`, for the images in `learnt`, whose hashes are in tables with this prefix."""
     engine.make("fresh", "SELECT image_id FROM kept ANTI JOIN history ON key = image_id")
-    pairs = _resembling(engine, _Images("fresh"), _Images("learnt", "unlabelled_"))
-    in_crowd, in_crowd_of_same = _in_crowds(engine, pairs["one"], "kept", "")
-    pairs = pairs[~in_crowd | (pairs["is_same"] & ~in_crowd_of_same)]
+    pairs = _resembling(engine, _Images("fresh"), _Images("learnt", prefix))
+    pairs = _true_copies(engine, pairs, "one", "kept")
     engine.put("copies", table_of(image_id=pairs["one"]))
     engine.run(
         f"INSERT INTO history SELECT image_id, {TRAIN} FROM fresh WHERE image_id IN (FROM copies UNION ALL FROM learnt)"
     )
-    engine.drop("unlabelled_history", "unlabelled_likenesses", "unlabelled_details", "learnt", "fresh")
+    engine.drop("learnt", "fresh")
     return pairs
 
 
-def link_learnt(engine: Engine, pairs: np.ndarray) -> None:
+def find_held_out_copies(engine: Engine, table: str, prefix: str) -> None:
+    """Makes `copies`, of the images in `table` that are copies of one in `held_out`. `prefix` is of their hashes."""
+    pairs = _resembling(engine, _Images(table, prefix), _Images("held_out"), MAYBE_EDITED)
+    engine.put("copies", table_of(image_id=_true_copies(engine, pairs, "other", "selected")["one"]))
+
+
+def _true_copies(engine: Engine, pairs: np.ndarray, side: str, labelled: str) -> np.ndarray:
+    """Without the pairs that are only alike because this `side` is one of a crowd in the table `labelled`."""
+    in_crowd, in_crowd_of_same = _in_crowds(engine, pairs[side], labelled, "")
+    return pairs[~in_crowd | (pairs["is_same"] & ~in_crowd_of_same)]
+
+
+def link_learnt(engine: Engine, pairs: np.ndarray, but: str = "SELECT key FROM history") -> None:
     """Enters each unlabelled image in `edits` as a version of its labelled copy, a held-out one if there is one.
 
     The user's own splits may hold that copy out. The gate then knows that a model which lists the other has seen it.
+    The images of the query `but` are labelled ones, and stay as they are.
     """
     if len(pairs):
         engine.put("copies", pairs)
-        engine.run("""
+        engine.run(f"""
             INSERT INTO edits SELECT other, arg_max(coalesce(earlier.image_id, one), (split, one))
             FROM copies JOIN selected ON selected.image_id = one LEFT JOIN edits earlier ON earlier.key = one
-            WHERE other NOT IN (SELECT key FROM history UNION ALL SELECT key FROM edits) GROUP BY other""")
+            WHERE other NOT IN ({but} UNION ALL SELECT key FROM edits) GROUP BY other""")
 
 
 def _in_crowds(

@@ -29,6 +29,8 @@ BEYOND_LUCK = 0.999
 FEWEST_LOSSLESS, MOST_PERFECT, HARMLESS_LOSS = 50, 3, 0.005
 USUAL_LOSSES = 0.03  # the share of images that a retrained model loses, and wins back elsewhere
 NOTICEABLE_GAIN = 0.03
+# No test image can show the gain of an untested class, and an equally good model is behind half of the time.
+LOSS_FOR_A_CLASS = 0.02
 AFTER_A_FALL = (
     f"Check those labels and training images. If the fall is acceptable, promote the model with {BY_HAND}."
 )
@@ -51,6 +53,7 @@ class Past:
     new_data: bool = False  # the model trained on images or labels that the champion did not
     best: Best | None = None
     test_counts: Mapping[str, int] = field(default_factory=dict)  # when the champion was judged
+    untested: frozenset[str] = frozenset()  # the classes that only new labels have
 
 
 class Misfit(NamedTuple):
@@ -108,7 +111,8 @@ def decide(
         classes = _sliding(metric, comparison, with_best, past.best.version, settings) or classes
     if metric.name == COST.name:  # the table says what a fall is worth
         classes = _unless_lost(classes, comparison)
-    verdict.checks.append(_overall(metric, comparison, retired, doubt, settings))
+    overall = _overall(metric, comparison, retired, doubt, settings)
+    verdict.checks.append(_with_untested(overall, metric, comparison, with_best, past, settings))
     verdict.checks += [classes] if metric.of_class else []
     verdict.comparison = comparison
     verdict.is_best = _is_ahead(with_best, BEYOND_LUCK) or bool(retired)
@@ -306,6 +310,31 @@ def _overall(
     )
 
 
+def _with_untested(
+    overall: Check,
+    metric: Metric,
+    comparison: Comparison,
+    with_best: Comparison,
+    past: Past,
+    settings: Settings,
+) -> Check:
+    """A model that gains a class from new labels passes if it is as good otherwise, as far as chance lets one tell."""
+    if not (gained := sorted(past.untested.intersection(comparison.added))):
+        return overall
+    note = f"{listed(gained)} is untested, since only new labels have it."
+    is_level = all(
+        one.upper >= 0 and -_gain(metric, one) <= max(LOSS_FOR_A_CLASS, 1.001 / one.count) * metric.scale
+        for one in (comparison, with_best)
+        if one.count
+    )
+    if overall.passed or not is_level or settings.refresh_margin != "auto":
+        return overall.model_copy(update={"reason": f"{overall.reason} {note}"})
+    figures = _figures(metric, comparison, settings.confidence)
+    return Check(
+        passed=True, reason=f"It gains a class, and is about as good as the champion: {figures} {note}"
+    )
+
+
 def _in_place_of(
     misfit: Misfit, metric: Metric, comparison: Comparison, settings: Settings
 ) -> Iterator[Check]:
@@ -347,7 +376,7 @@ def _against_refreshing(
     if not margin:
         return f"{more}; refresh_margin=auto lets a model on new data through."
     learnt = standing.tested - standing.never_right.keys()
-    if unproven := sorted(set(comparison.added) - learnt):
+    if unproven := sorted(set(comparison.added) - learnt - past.untested):
         return f"No test image shows that it has learnt {listed(unproven)}. Add images of a new class, or remove it."
     if margin != "auto" and comparison.lower <= -margin * standing.metric.scale:
         return f"It may be more than refresh_margin={margin:g} behind."

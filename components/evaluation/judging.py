@@ -131,6 +131,7 @@ def judge(
         knows_data and (has_new_data(champion, dataset) or _has_other_costs(rival, folder)),
         None if misfit else _best(plan, registry, champion, originals, exposure, seen, scores.metric),
         tested_counts(champion),
+        frozenset(plan.preparation().untested_classes),
     )
     rival_scores = _score_version(plan, champion, originals, sample, scores.metric)
     seen = seen | exposure.of(rival, champion)

@@ -22,6 +22,8 @@ class Preparation(Document):
 
     warnings: list[str] = []
     unread: list[str] = []  # some of the files that could not be opened, and may be there another day
+    new_labels: int = 0  # training images that come from that setting
+    untested_classes: list[str] = []  # those that only they have
 
 
 class RunPlan(Document):

@@ -46,6 +46,7 @@ class Trust(BaseModel):
 class Appendix(WithFootprint):
     """What a run found beside the verdict, and where."""
 
+    new_labels: int = 0  # training images that come from that setting
     data_report: str = ""
     predictions: str = ""
     review: str = ""  # this and `audit` are blank when the audit failed

@@ -161,6 +161,7 @@ def evaluate_run(
                 *extras.notes,
                 *verdict.warnings,
             ],
+            new_labels=plan.preparation().new_labels,
             data_report=storage.join(dataset.location, data_report.REPORT),
             predictions=plan.file(PREDICTIONS),
             review=audited.review if audited else "",

@@ -12,6 +12,7 @@ from components.datasets.corrections import Corrections
 from components.datasets.decisions import Decisions
 from components.datasets.listing import Listing, scan, scan_unlabelled
 from components.datasets.mapping import is_stored_wrongly
+from components.datasets.new_labels import with_new_labels
 from components.datasets.work_units import plan_units
 from components.evaluation import slice_columns
 from components.jobs.auto_job import can_fetch_backbone
@@ -69,12 +70,13 @@ def survey(
     settings: Settings,
     platform: Platform,
     root: str = "",
-    datasets: str = "",
+    workspace: Workspace | None = None,
     registry: Callable[[], Registry | None] = lambda: None,
+    is_run: bool = False,
 ) -> Listing | OwnData:
     """Lists the data, and makes every check that needs no pixels, the cheap ones first.
 
-    Nothing is stored, except that the member lists of tars are kept under `datasets` if it is given.
+    Only a run stores anything in the `workspace`: the member lists of tars, and new labels.
     """
     platform.check_settings(settings)
     user_code.check(settings)
@@ -83,7 +85,11 @@ def survey(
         refuse_managed(data)
         return OwnData.scan(data, root)
     settings = with_champions_task(settings, registry())
+    datasets = workspace.datasets if workspace and is_run else ""
     listing = platform.list_images(data, settings, root, functools.partial(scan, datasets=datasets))
+    listing = with_new_labels(
+        listing, settings, workspace, is_run, platform.check_locations if is_run else None
+    )
     listing.task.check(chosen_metric(listing.task, settings, listing.class_names), listing.header.classes)
     read_costs(settings, listing.class_names)
     slice_columns.named(settings, listing)
@@ -98,7 +104,7 @@ def refuse_managed(data: str) -> None:
 def files_named_by(settings: Settings) -> dict[str, str]:
     files = {
         name: getattr(settings, name)
-        for name in ("code", "initial_weights", "corrections", "unlabelled", "costs")
+        for name in ("code", "initial_weights", "corrections", "new_labels", "unlabelled", "costs")
     }
     if storage.is_absolute(settings.embedding_model):  # or else it is on the hub
         files["embedding_model"] = settings.embedding_model
@@ -125,7 +131,7 @@ def plan_run(
     if platform.rents:  # on this machine, the command has done it
         storage.require_conditional_writes(workspace.location)
     registry = functools.partial(platform.open_registry, workspace)
-    found = survey(data, settings, platform, root, workspace.datasets, registry)
+    found = survey(data, settings, platform, root, workspace, registry, is_run=True)
     listing = found if isinstance(found, Listing) else None
     unlabelled = None if listing is None else scan_unlabelled(data, settings, workspace.datasets)
     added = [] if unlabelled is None else [unlabelled]

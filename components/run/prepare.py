@@ -50,7 +50,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
             if function != "none":
                 user_code.load_function(function, storage.read_bytes(plan.code) if plan.code else None)
         report = f"<p>The loop reads its files as they are: {plan.data_count:,} of them."
-        return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, [], []), report.encode()
+        return _settle(plan, draft_job(plan, plan.data), plan.data_bytes, Preparation()), report.encode()
     prepared = prepare(Listing.load(plan.file(LISTING)), settings, plan.workspace, plan.corrections())
     if plan.workers:
         storage.delete_folder(plan.file(UNITS))
@@ -98,7 +98,13 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
             job.key = digest(job.key, "again")
         try_on_cpu(job, dataset, device_count(settings))
     unread = [reject.path for reject in rejected if reject.reason in PASSING_FAULTS]
-    return _settle(plan, job, size, warnings, unread[:MOST_UNREAD]), storage.read_bytes(prepared.report)
+    preparation = Preparation(
+        warnings=warnings,
+        unread=unread[:MOST_UNREAD],
+        new_labels=prepared.new_labels.count,
+        untested_classes=list(prepared.new_labels.classes),
+    )
+    return _settle(plan, job, size, preparation), storage.read_bytes(prepared.report)
 
 
 def _finished_model(plan: RunPlan, dataset: Dataset, unlabelled: str, champion: Version | None) -> str | None:
@@ -160,12 +166,11 @@ def _idle_if_finished(job: Job) -> Job:
     return job.model_copy(update={"settings": job.settings.model_copy(update=small), "accelerator": "cpu"})
 
 
-def _settle(
-    plan: RunPlan, job: Job, data_bytes: int, warnings: list[str], unread: list[str]
-) -> dict[str, Any]:
+def _settle(plan: RunPlan, job: Job, data_bytes: int, preparation: Preparation) -> dict[str, Any]:
     inputs, faults = platform_of_run(plan).job_inputs(_idle_if_finished(job), data_bytes, plan.run_id)
     for fault in faults:
         progress.warn(fault)
-    Preparation(warnings=[*warnings, *faults], unread=unread).save(plan.file(PREPARATION))
+    preparation.warnings += faults
+    preparation.save(plan.file(PREPARATION))
     job.save(plan.file(JOB))
     return inputs

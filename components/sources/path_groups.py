@@ -110,13 +110,48 @@ def find_groups(rows: Rows, settings: Settings, is_part: bool = False) -> str:
         keys, by = _Search(rows).groups(is_part)
     if not keys:
         return ""
-    hashes = {key: hash64(f"group {key}") for key in set(keys.values())}
-    if not is_asked:
-        hashes = {key: _INFERRED << _HASH_BITS | full >> 64 - _HASH_BITS for key, full in hashes.items()}
+    hashes = {key: _group_id(key, is_asked) for key in set(keys.values())}
     groups = np.zeros(len(rows.paths), np.uint64)
     groups[list(keys)] = np.fromiter(map(hashes.__getitem__, keys.values()), np.uint64, len(keys))
     rows.groups = array("Q", groups.tobytes())
     return by
+
+
+def possible_groups(path: str, cell: str, settings: Settings) -> list[int]:
+    """The groups that an image outside the data may be in, by its whole path and by its cell in a column of groups.
+
+    The first is its own, or 0. The others count only if the data has them, since nothing says where the path starts.
+    """
+    asked, parts = settings.group_pattern, path.split("/")
+    if asked.lower() not in ("auto", "none"):
+        ends = ["/".join(parts[-count:]) for count in range(1, len(parts) + 1 if "/" in asked else 2)]
+        keys = filter(None, (_matched(re.compile(asked), end) for end in ends))
+        return [_group_id(key, is_asked=True) for key in keys] or [0]
+    named = []
+    if (cell := class_name(cell)) and settings.group_column != "none":
+        spellings = (cell, cell.lower(), cell.upper(), cell.removesuffix(".0"), cell.lstrip("0"))
+        named = [Rows("").group_id(spelling) for spelling in spellings]
+    if asked.lower() == "none":
+        return named or [0]
+    names, folders = _Names([path], [], []), _lines(_plain(parts[-2::-1]))
+    subjects = [_subject(match[1]) for match in map(_SUBJECT.search, folders) if match]
+    subjects += names.subjects().values()
+    others = [*names.sources_of_pieces().values(), names.names[0].rpartition("_")[0], *folders[:2]]
+    inferred = [_group_id(key, is_asked=False) for key in (*subjects, *others)]
+    return named + inferred if named or subjects else [0, *inferred]
+
+
+def _group_id(key: str, is_asked: bool) -> int:
+    full = hash64(f"group {key}")
+    return full if is_asked else _INFERRED << _HASH_BITS | full >> 64 - _HASH_BITS
+
+
+def _matched(pattern: re.Pattern[str], text: str) -> str:
+    """The name of the group that `group_pattern` finds in the text, or nothing."""
+    match = pattern.search(text)
+    return (
+        class_name(match["group" if "group" in pattern.groupindex else 1] or "").casefold() if match else ""
+    )
 
 
 def has_versions(paths: list[str]) -> bool:
@@ -154,10 +189,8 @@ def _by_pattern(rows: Rows, asked: str) -> Keys:
             "pattern, or leave the pattern out.",
             remedies=[remedy("Use the pattern, and not the column.", group_column="none"), search],
         )
-    part = "group" if "group" in pattern.groupindex else 1
     texts = rows.paths if "/" in asked else [path.rpartition("/")[2] for path in rows.paths]
-    matches = enumerate(map(pattern.search, texts))
-    keys = {row: class_name(match[part]).casefold() for row, match in matches if match and match[part]}
+    keys = {row: key for row, text in enumerate(texts) if (key := _matched(pattern, text))}
     if not keys:
         has_slash = "/" not in asked and any(map(pattern.search, rows.paths))
         in_path = remedy("Seek it in the whole path.", group_pattern=f"{asked}/?")

@@ -50,17 +50,17 @@ class Neighbours:
         self._named: dict[str, bool] = {}
         paths = [file.path for file in files if file.path.lower().endswith(_ENDINGS)]
         paths = [path for path in paths if not _NOTES.search(storage.name(path))]
-        # Corrections name images and labels too, but only a few.
-        corrections = "" if settings.corrections == "none" else storage.absolute(settings.corrections)
-        paths = [path for path in paths if located(base, path) != corrections]
+        # Corrections and new labels name images and labels too, but only a few.
+        answers = {storage.absolute(file) for file in {settings.corrections, settings.new_labels} - {"none"}}
+        paths = [path for path in paths if located(base, path) not in answers]
         self._submissions = [path for path in paths if _is_submission(path)][:MOST_TABLES]
         paths = [path for path in paths if not _is_submission(path)]
         if len(paths) > MOST_TABLES:  # most are then annotations of single images
             paths = [path for path in paths if bare_name(path.rpartition(".")[0]) not in self._image_names]
         paths = [path for path in paths if not self._is_prose(path)]
         paths.sort(key=lambda path: (path.count("/"), is_notes(path), path))
-        # A workspace remembers corrections, so their file may lie here without being named.
-        self.paths = [path for path in paths[:MOST_OPENED] if not _holds_corrections(located(base, path))]
+        # A workspace remembers those, so their file may lie here without being named.
+        self.paths = [path for path in paths[:MOST_OPENED] if not _holds_answers(located(base, path))]
         self.paths += paths[MOST_OPENED:]
 
     def names_images(self, path: str) -> bool:
@@ -292,14 +292,16 @@ def _passing_over(patterns: list[str]) -> Remedy:
     )
 
 
-def _holds_corrections(location: str) -> bool:
+def _holds_answers(location: str) -> bool:
+    """Whether the review page or the labelling page wrote the file."""
     if not location.lower().endswith((".csv", ".tsv")):
         return False
     try:
         start = storage.read_start(location, 1024).replace(b"\0", b"")  # the zeros of UTF-16
     except (FileNotFoundError, PermissionError, InputError):  # reading it as a table reports that
         return False
-    return all(word in start for word in (b"image_id", b"action", b"new_label"))
+    has_header = b"image_id" in start and b"action" in start
+    return has_header and bool(re.search(rb"new_label|id-[0-9a-f]{16}", start))
 
 
 def is_sidecar(path: str) -> bool:

@@ -14,7 +14,9 @@ from trainer.storage import Entry
 from trainer.typed_text import format_names
 
 # By these, the output of a run is known when it lies inside the data.
-_OWN_FILES = re.compile(r"(.*/|)(?:datasets/(?:state|staging/\w{32})\.npz|runs/[^/]+/plan\.json)")
+_OWN_FILES = re.compile(
+    r"(.*/|)(?:datasets/(?:state|staging/\w{32})\.npz|runs/[^/]+/plan\.json|new-labels/answers\.json)"
+)
 _entry = functools.partial(tuple.__new__, Entry)  # twice as quick as the class itself
 
 
@@ -30,7 +32,8 @@ class Files:
             outputs |= {
                 own[1]
                 for path in paths
-                if path.endswith((".npz", "plan.json")) and (own := _OWN_FILES.fullmatch(path))
+                if path.endswith((".npz", "plan.json", "answers.json"))
+                and (own := _OWN_FILES.fullmatch(path))
             }
             self.count += len(files)
             self.images += len(files) - sum(map(is_companion, paths))

@@ -122,6 +122,7 @@ def prepare(
         counts={split: dataset.count(split) for split in SPLITS},
         shards={split: dataset.shard_locations(split) for split in SPLITS},
         converted=prepared.converted,
+        new_labels=prepared.new_labels.count,
         rejected=[results.RejectedFile(path=item.path, reason=item.reason) for item in prepared.rejected],
         warnings=prepared.warnings,
         report=prepared.report,
@@ -177,6 +178,7 @@ def _prepared(listing: "Listing", settings: "Settings", workspace: "Workspace") 
 
 def _listed(data: str, out: Location, settings: "Settings", cloud_root: str) -> "tuple[Listing, Workspace]":
     from components.datasets.listing import scan
+    from components.datasets.new_labels import with_new_labels
     from components.platforms.vertex.managed_listing import scan_any
     from components.records.champion import with_champions_task
     from components.records.registry import FolderRegistry
@@ -187,7 +189,8 @@ def _listed(data: str, out: Location, settings: "Settings", cloud_root: str) -> 
     storage.require_conditional_writes(workspace.location)
     settings = with_champions_task(settings, FolderRegistry(workspace))
     keeping = functools.partial(scan, datasets=workspace.datasets)
-    return scan_any(data, settings, (calls.text(out), cloud_root), keeping), workspace
+    listing = scan_any(data, settings, (calls.text(out), cloud_root), keeping)
+    return with_new_labels(listing, settings, workspace), workspace
 
 
 @public()

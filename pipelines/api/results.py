@@ -234,6 +234,7 @@ class Run(Result, WithFootprint):
     validation: Metrics | None = None
     training: Training | None = None
     candidates: list[Candidate] = []
+    new_labels: int = 0  # training images that come from that setting
     data_report: str = ""
     predictions: str = ""
     review: str = ""
@@ -326,6 +327,7 @@ class Prepared(Result):
     counts: dict[str, int]
     shards: dict[str, list[str]]
     converted: int
+    new_labels: int = 0  # training images that come from that setting
     rejected: list[RejectedFile]
     warnings: list[str]
     report: str

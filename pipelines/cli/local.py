@@ -90,7 +90,8 @@ def prepare(data: str, out: str, assignments: Sequence[str], config_file: str | 
     lines = [f"Set aside {reject.path}: {reject.reason}" for reject in result.rejected[:MOST_REJECTS_SHOWN]]
     if len(result.rejected) > len(lines):
         lines.append(f"... and {len(result.rejected) - len(lines):,} more, listed in the report.")
-    lines += [result.source, *printing.places(dataset=result.dataset, report=result.report)]
+    lines += [result.source, *printing.new_labels(result.new_labels)]
+    lines += printing.places(dataset=result.dataset, report=result.report)
     finish(as_json, result, "\n".join(lines))
 
 

@@ -12,6 +12,7 @@ def run_summary(run: Run) -> str:
     if run.version and run.outcome != "trial":
         headline += f": version {run.version} {'is' if run.outcome == 'promoted' else 'stays'} the default"
     lines = [f"\n{headline}.", *run.reasons, *places(data=run.source)]
+    lines += [f"          {line}" for line in new_labels(run.new_labels)]
     if run.data_report:
         lines.append(f"          Its report is {run.data_report}")
     lines += [*places(findings=run.audit, review=run.review), *accuracy(run), *size(run)]
@@ -24,6 +25,10 @@ def run_summary(run: Run) -> str:
         + places(model=run.model, export=run.export, report=run.report, champion=champion, run=run.run_id)
         + deployed(run.deployed)
     )
+
+
+def new_labels(count: int) -> list[str]:
+    return [f"{count:,} training image(s) come from new labels."] if count else []
 
 
 def dry_run(changes: list[str]) -> str:

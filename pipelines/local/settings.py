@@ -30,7 +30,7 @@ def for_this_machine(raw_settings: Mapping[str, Any]) -> dict[str, Any]:
         # Replicas divide the GPUs, and each uses all of its share, whatever preset was asked for.
         card = cards[0] if len(set(cards)) == 1 else "mixed"
         local["hardware"] = hardware.workstation(card, gpus // settings.replicas) if gpus else "cpu"
-    for name in ("initial_weights", "corrections", "unlabelled", "costs"):
+    for name in ("initial_weights", "corrections", "new_labels", "unlabelled", "costs"):
         if getattr(settings, name) != "none":
             local[name] = storage.absolute(getattr(settings, name))
     if os.path.isdir(settings.embedding_model):

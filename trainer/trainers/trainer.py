@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trainer.session import Session
 
 # A loop may read any other setting from its session, and one shardline.toml may serve it and a classifier.
-ONLY_FOR_IMAGES = ("positive_class", "costs", "slices")
+ONLY_FOR_IMAGES = ("positive_class", "costs", "slices", "new_labels")
 NEED_A_SCORER = ("metric", "min_accuracy", "confidence", "refresh_margin", "predictor")
 
 

@@ -53,6 +53,11 @@ class Workspace:
         """The folder of starting weights and users' code, which are named by their content."""
         return storage.join(self.location, "inputs")
 
+    @property
+    def new_labels(self) -> str:
+        """The folder of the answers that the setting `new_labels` gave, and of their images."""
+        return storage.join(self.location, "new-labels")
+
     def run(self, run_id: str) -> str:
         return storage.join(self.location, "runs", run_id)
 

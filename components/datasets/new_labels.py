@@ -1,0 +1,305 @@
+"""new_labels=FILE: images from outside the data that a person has labelled, and that a workspace remembers.
+
+They become the last rows of the listing, so they are frozen, converted and corrected as any other image is.
+`train_only.py` keeps them out of validation and test.
+"""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from pydantic import BaseModel
+
+from components.datasets.corrections import WITHDRAW, as_text_cell, cell_reader, id_number, id_text
+from components.datasets.listing import LISTED, Listing
+from components.datasets.new_labels_file import (
+    ADD,
+    CHANGED,
+    Image,
+    Row,
+    read_image,
+    read_rows,
+    refuse_many_unread,
+)
+from components.sources.path_groups import possible_groups
+from components.sources.rows import TRAIN, class_name, file_key
+from trainer import storage
+from trainer.errors import InputError, remedy
+from trainer.host.parallel import bounded_map
+from trainer.settings import Settings
+from trainer.storage.columns import hash64
+from trainer.storage.documents import Document
+from trainer.tasks.label_sets import NO_LABEL, SEPARATOR
+from trainer.tasks.task import Task, TaskName, task_named
+from trainer.workspace import Workspace
+
+ANSWERS, IMAGES = "answers.json", "images"
+THREADS = 16
+MISSPELT = 0.8  # difflib's ratio, from which a new class is taken for a slip
+
+
+class Answer(BaseModel):
+    path: str  # where the image was when it was labelled
+    label: str = ""  # blank for an image that was skipped
+    task: TaskName = "single_label"
+    group: str = ""  # from a column of the file
+
+
+class NewLabels(Document):
+    FORMAT = "shardline.new-labels"
+
+    answers: dict[str, Answer] = {}  # by image id, as `id_text` writes it
+
+    @classmethod
+    def of(cls, workspace: Workspace) -> "NewLabels":
+        return cls.find(storage.join(workspace.new_labels, ANSWERS)) or cls()
+
+    def changed(self, edits: dict[str, Answer | None]) -> "NewLabels":
+        """None withdraws an image's answer."""
+        merged = self.answers | edits
+        return NewLabels(answers={key: answer for key in sorted(merged) if (answer := merged[key])})
+
+
+class _File(NamedTuple):
+    location: str
+    size: int
+    stamp: str
+
+
+def answered_ids(workspace: Workspace) -> np.ndarray:
+    """The sorted ids of the images that have been labelled or skipped."""
+    return np.array(sorted(map(id_number, NewLabels.of(workspace).answers)), np.uint64)
+
+
+def with_new_labels(
+    listing: Listing,
+    settings: Settings,
+    workspace: Workspace | None,
+    keeps: bool = True,
+    check: Callable[..., None] | None = None,
+) -> Listing:
+    """Adds the images that the workspace remembers, and those of the setting's file.
+
+    Unless it is a trial or `keeps` is false, the workspace stores the file's answers and a copy of each image.
+    `check` is a platform's `check_locations`.
+    """
+    before = NewLabels.of(workspace) if workspace else NewLabels()
+    if settings.new_labels == "none" and not before.answers:
+        return listing
+    folder = workspace.new_labels if workspace else ""
+    keeps = bool(folder) and keeps and not settings.trial
+    images, edits, warnings = _Images(folder, keeps, check), {}, []
+    if settings.new_labels != "none":
+        rows = _spelt(read_rows(settings), listing, before, settings)
+        if keeps:  # first, since this file marks the copies as ours where a workspace lies inside the data
+            before = before.save_once(storage.join(folder, ANSWERS))
+        edits, warnings = _edits(rows, before, images, listing.task, settings)
+    after = before.changed(edits)
+    if keeps and after != before:
+        NewLabels.update(storage.join(folder, ANSWERS), lambda now: (now or before).changed(edits))
+    return _extended(listing, after, images.files, settings, warnings)
+
+
+class _Images:
+    """`files` says where each image can be read, by its id: in the workspace, or else where a row has it."""
+
+    def __init__(self, folder: str, keeps: bool, check: Callable[..., None] | None) -> None:
+        self._folder, self._keeps, self._check = storage.join(folder, IMAGES), keeps, check
+        listed = storage.list_files(self._folder) if folder else ()
+        self.files = {
+            file.path[: len(id_text(0))]: _File(storage.join(self._folder, file.path), file.size, file.stamp)
+            for file in sorted(listed)
+        }
+
+    def read(self, row: Row) -> Image:
+        """Identifies a row's image, and copies it if the row labels it. The result has no data."""
+        if row.image_id and (row.action != ADD or id_text(row.image_id) in self.files):
+            return Image(image_id=row.image_id)
+        try:
+            if self._check:
+                self._check(**{"an image": row.uploaded or row.path})
+        except InputError as error:
+            return Image(str(error))
+        image = read_image(row)
+        if image.file and row.action == ADD and (key := id_text(image.image_id)) not in self.files:
+            location, file = row.uploaded or row.path, image.file
+            if self._keeps:
+                name = re.sub(r"[^\w.-]", "_", storage.name(row.path))[-50:]
+                location = storage.join(self._folder, f"{key}-{name}")
+                with contextlib.suppress(storage.Conflict):  # another run has listed its copy by now
+                    storage.write_bytes(location, image.data, storage.ABSENT)
+                file = storage.stat(location) or file
+            # Of two files with the same bytes, the next run lists the last.
+            copy = _File(location, file.size, file.stamp)
+            self.files[key] = max(copy, self.files.setdefault(key, copy))
+        return image._replace(data=b"")
+
+
+def _edits(
+    rows: list[Row], before: NewLabels, images: _Images, task: Task, settings: Settings
+) -> tuple[dict[str, Answer | None], list[str]]:
+    """What the rows change, and warnings. Of two rows for an image, the later counts."""
+    answered = [row for row in rows if row.action]
+    at_path: dict[str, list[str]] = {}
+    for key, answer in before.answers.items():
+        at_path.setdefault(answer.path, []).append(key)
+    edits: dict[str, Answer | None] = {}
+    unread, changed = [], []
+    for row, image in zip(answered, bounded_map(images.read, answered, THREADS), strict=True):
+        keys = (
+            [id_text(number)]
+            if (number := row.image_id or image.image_id)
+            else at_path.get(row.path, [])[-1:]
+        )
+        # With no image_id, a row that was taken in before is about the image that was there then.
+        same = [key for key in at_path.get(row.path, []) if before.answers[key].label == row.label]
+        if not row.image_id and same and keys[0] not in same:
+            keys, image = same, image if image.fault else Image(CHANGED)
+        if row.action == ADD and image.fault == CHANGED:
+            changed.append(row)
+        elif row.action == ADD and image.fault and not (keys and keys[0] in before.answers):
+            unread.append((row, image.fault))
+        answer = Answer(path=row.path, label=row.label, task=task.name, group=row.group)
+        edits |= dict.fromkeys(keys, None if row.action == WITHDRAW else answer)
+    refuse_many_unread(settings, unread, rows)
+
+    warnings = []
+    for some, what in (
+        ([row for row in rows if not row.action], "have no label"),
+        ([row for row, _ in unread if not row.image_id], "name an image that cannot be read"),
+        (
+            [row for row in changed if not row.image_id],
+            "name a file that has changed since it got that label",
+        ),
+    ):
+        if some:
+            warnings.append(
+                f"{len(some):,} row(s) of new_labels {what}, and were passed over, such as line {some[0].line:,} "
+                f"with {some[0].path}."
+            )
+    return edits, warnings
+
+
+def _spelt(rows: list[Row], listing: Listing, before: NewLabels, settings: Settings) -> list[Row]:
+    """The rows with label names in place of cells."""
+    task = listing.task
+    names = _Names(listing)
+    for answer in before.answers.values():
+        names.of_answer(answer)
+    known = list(names.classes)
+    for at, row in enumerate(rows):
+        rows[at] = row._replace(label=names.of_cell(row.label) if row.action == ADD else "")
+        if row.action != ADD:
+            continue
+        place = f"{storage.absolute(settings.new_labels)}, line {row.line:,}, has the label"
+        if fault := names.reader.doubt_in(row.label) or names.reader.form_fault_in(row.label):
+            raise InputError(f"{place} {fault}")
+        new = [name for name in task.labels_in(rows[at].label) if name not in known]
+        if new and not task.lists_labels and (SEPARATOR in new[0] or new[0].lower() == NO_LABEL):
+            raise InputError(
+                f"{place} {row.label!r}, and each image of this data has one class. Give it one."
+            )
+        # On the labelling page, where rows get their ids, a person has to ask for a new class.
+        for name in new if not row.image_id and settings.similar_classes != "keep" else ():
+            if meant := _misspelt(name, known):
+                raise InputError(
+                    f"{place} {name!r}, which is no class of this data. Did you mean {meant!r}? Correct it, or set "
+                    "similar_classes=keep if it is a new class.",
+                    remedies=[remedy(f"Make {name!r} a new class.", similar_classes="keep")],
+                )
+            known.append(name)
+    return rows
+
+
+def _misspelt(name: str, classes: list[str]) -> str:
+    """The class that a name seems to be a slip for. Names that differ only in their digits are different classes."""
+    letters = {re.sub(r"\d", "", other).casefold(): other for other in classes}
+    own = re.sub(r"\d", "", name).casefold()
+    near = difflib.get_close_matches(own, letters, n=1, cutoff=MISSPELT)
+    return letters[near[0]] if near and own not in letters else ""
+
+
+class _Names:
+    """Spells labels as the data does, and a new class as it was first spelt."""
+
+    def __init__(self, listing: Listing) -> None:
+        self._task, self.classes = listing.task, list(listing.class_names)
+        self.reader = cell_reader(self._task, self.classes)
+
+    def of_cell(self, cell: str) -> str:
+        name = class_name(self.reader.name_in(cell))
+        labels = [] if self._task.is_numeric else self._task.labels_in(name)
+        if new := [label for label in labels if label not in self.classes]:
+            self.classes += new
+            self.reader = cell_reader(self._task, self.classes)
+        return name
+
+    def of_answer(self, answer: Answer) -> str:
+        """Blank if the image was skipped, or labelled for a task whose label this one cannot use."""
+        then, now = task_named(answer.task), self._task
+        labels = [answer.label] if then.is_numeric else then.labels_in(answer.label)
+        if (
+            not answer.label
+            or then.is_numeric != now.is_numeric
+            or not (now.lists_labels or len(labels) == 1)
+        ):
+            return ""
+        return self.of_cell(SEPARATOR.join(map(as_text_cell, labels)))
+
+
+def _extended(
+    listing: Listing, labels: NewLabels, files: dict[str, _File], settings: Settings, warnings: list[str]
+) -> Listing:
+    names = _Names(listing)
+    spelt = {key: names.of_answer(answer) for key, answer in labels.answers.items() if answer.label}
+    for keys, what in (
+        ([key for key in spelt if not spelt[key]], "are for another task"),
+        ([key for key in spelt if key not in files], "are of images that have changed or gone since"),
+    ):
+        if keys:
+            warnings.append(
+                f"{len(keys):,} new label(s) {what}, and are not used, such as that of "
+                f"{labels.answers[keys[0]].path}. To forget that one, give new_labels a file in which {keys[0]} has "
+                "the action withdraw."
+            )
+    used = {key: name for key, name in spelt.items() if name and key in files}
+    listing = listing.with_fields(warnings=[*listing.warnings, *warnings])
+    if not used:
+        return listing
+
+    header, task = listing.header, listing.task
+    classes = list(dict.fromkeys([*header.classes, *sorted(used.values())]))
+    found = sorted(
+        {label for name in used.values() for label in task.labels_in(name)} - {*listing.class_names}
+    )
+    places, rows = {name: place for place, name in enumerate(classes)}, np.zeros(len(used), LISTED)
+    rows["key"] = [file_key(*files[key]) for key in used]
+    rows["name"] = [
+        hash64(key) for key in used
+    ]  # and not the path's, so a trial's version is the next run's too
+    rows["size"], rows["label"] = [files[key].size for key in used], [places[name] for name in used.values()]
+    rows["group"], rows["allowed"] = (
+        list(_groups(listing, [labels.answers[key] for key in used], settings)),
+        1 << TRAIN,
+    )
+    changes = {
+        "classes": classes,
+        "labels": header.labels and header.labels + found,
+        "count": header.count + len(used),
+        "class_count": header.class_count + len(found),
+        "new_labels": len(used),
+    }
+    return listing.extended(header.model_copy(update=changes), rows, [files[key].location for key in used])
+
+
+def _groups(listing: Listing, answers: list[Answer], settings: Settings) -> Iterator[int]:
+    """Each image's group: one of the data's if its path or cell names one, or else its own, which may be 0."""
+    possible = [possible_groups(answer.path, answer.group, settings) for answer in answers]
+    every = np.array([group for groups in possible for group in groups], np.uint64)
+    known = {
+        group for rows in listing.row_batches() for group in every[np.isin(every, rows["group"])].tolist()
+    }
+    return (next((group for group in groups if group and group in known), groups[0]) for groups in possible)
