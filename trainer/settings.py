@@ -147,7 +147,7 @@ class Settings(BaseModel):
     new_labels: str = _setting(
         "data",
         "none",
-        "The labelling page's CSV, or a table of path and label. Its images join the train split, and stay in later runs.",
+        "The labelling page's CSV, or a table of path and label. Its images join train, and stay in later runs.",
     )
     image_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the image.")
     label_feature: str = _setting("data", "auto", "The feature of source TFRecords that holds the class.")

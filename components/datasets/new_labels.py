@@ -28,6 +28,7 @@ from components.sources.path_groups import possible_groups
 from components.sources.rows import TRAIN, class_name, file_key
 from trainer import storage
 from trainer.errors import InputError, remedy
+from trainer.host import progress
 from trainer.host.parallel import bounded_map
 from trainer.settings import Settings
 from trainer.storage.columns import hash64
@@ -52,15 +53,23 @@ class NewLabels(Document):
     FORMAT = "shardline.new-labels"
 
     answers: dict[str, Answer] = {}  # by image id, as `id_text` writes it
+    # For rows without an image_id: by path and then label, the image that the row was first found to mean.
+    rows: dict[str, dict[str, str]] = {}
 
     @classmethod
     def of(cls, workspace: Workspace) -> "NewLabels":
         return cls.find(storage.join(workspace.new_labels, ANSWERS)) or cls()
 
-    def changed(self, edits: dict[str, Answer | None]) -> "NewLabels":
-        """None withdraws an image's answer."""
-        merged = self.answers | edits
-        return NewLabels(answers={key: answer for key in sorted(merged) if (answer := merged[key])})
+
+class _Edits(NamedTuple):
+    answers: dict[str, Answer | None]  # None withdraws the image's answer
+    rows: dict[str, dict[str, str]]
+    warnings: list[str]
+
+    def applied_to(self, earlier: NewLabels) -> NewLabels:
+        merged = earlier.answers | self.answers
+        answers = {key: answer for key in sorted(merged) if (answer := merged[key])}
+        return NewLabels(answers=answers, rows=earlier.rows | self.rows)
 
 
 class _File(NamedTuple):
@@ -91,16 +100,16 @@ def with_new_labels(
         return listing
     folder = workspace.new_labels if workspace else ""
     keeps = bool(folder) and keeps and not settings.trial
-    images, edits, warnings = _Images(folder, keeps, check), {}, []
+    images, edits = _Images(folder, keeps, check), _Edits({}, {}, [])
     if settings.new_labels != "none":
         rows = _spelt(read_rows(settings), listing, before, settings)
         if keeps:  # first, since this file marks the copies as ours where a workspace lies inside the data
             before = before.save_once(storage.join(folder, ANSWERS))
-        edits, warnings = _edits(rows, before, images, listing.task, settings)
-    after = before.changed(edits)
+        edits = _edits(rows, before, images, listing.task, settings)
+    after = edits.applied_to(before)
     if keeps and after != before:
-        NewLabels.update(storage.join(folder, ANSWERS), lambda now: (now or before).changed(edits))
-    return _extended(listing, after, images.files, settings, warnings)
+        NewLabels.update(storage.join(folder, ANSWERS), lambda now: edits.applied_to(now or before))
+    return _extended(listing, after, images.files, settings, edits.warnings)
 
 
 class _Images:
@@ -138,88 +147,88 @@ class _Images:
         return image._replace(data=b"")
 
 
-def _edits(
-    rows: list[Row], before: NewLabels, images: _Images, task: Task, settings: Settings
-) -> tuple[dict[str, Answer | None], list[str]]:
-    """What the rows change, and warnings. Of two rows for an image, the later counts."""
-    answered = [row for row in rows if row.action]
-    at_path: dict[str, list[str]] = {}
-    for key, answer in before.answers.items():
-        at_path.setdefault(answer.path, []).append(key)
-    edits: dict[str, Answer | None] = {}
+def _edits(rows: list[Row], before: NewLabels, images: _Images, task: Task, settings: Settings) -> _Edits:
+    edits, answered = _Edits({}, {}, []), [row for row in rows if row.action]
     unread, changed = [], []
-    for row, image in zip(answered, bounded_map(images.read, answered, THREADS), strict=True):
-        keys = (
-            [id_text(number)]
-            if (number := row.image_id or image.image_id)
-            else at_path.get(row.path, [])[-1:]
-        )
-        # With no image_id, a row that was taken in before is about the image that was there then.
-        same = [key for key in at_path.get(row.path, []) if before.answers[key].label == row.label]
-        if not row.image_id and same and keys[0] not in same:
-            keys, image = same, image if image.fault else Image(CHANGED)
-        if row.action == ADD and image.fault == CHANGED:
-            changed.append(row)
-        elif row.action == ADD and image.fault and not (keys and keys[0] in before.answers):
-            unread.append((row, image.fault))
-        answer = Answer(path=row.path, label=row.label, task=task.name, group=row.group)
-        edits |= dict.fromkeys(keys, None if row.action == WITHDRAW else answer)
+    with progress.bar("Reading new labels", len(answered)) as advance:
+        for row, image in zip(answered, bounded_map(images.read, answered, THREADS), strict=True):
+            advance()
+            key = _image_meant(row, image, before.rows.get(row.path, {}))
+            if row.action == ADD and image.fault not in ("", CHANGED) and key not in before.answers:
+                unread += [] if key in images.files else [(row, image.fault)]
+            if row.action == ADD and key and not row.image_id:
+                edits.rows[row.path] = before.rows.get(row.path, {}) | {row.label: key}
+                changed += [row] if image.image_id not in (0, id_number(key)) else []
+            if key:
+                answer = Answer(path=row.path, label=row.label, task=task.name, group=row.group)
+                edits.answers[key] = None if row.action == WITHDRAW else answer
     refuse_many_unread(settings, unread, rows)
-
-    warnings = []
-    for some, what in (
-        ([row for row in rows if not row.action], "have no label"),
-        ([row for row, _ in unread if not row.image_id], "name an image that cannot be read"),
-        (
-            [row for row in changed if not row.image_id],
-            "name a file that has changed since it got that label",
-        ),
+    for some, what, advice in (
+        ([row for row in rows if not row.action], "have no label", ""),
+        ([row for row, _ in unread if not row.image_id], "name an image that cannot be read", ""),
+        (changed, "name a file that has changed since it got that label", " Give a new image a new name."),
     ):
         if some:
-            warnings.append(
+            edits.warnings.append(
                 f"{len(some):,} row(s) of new_labels {what}, and were passed over, such as line {some[0].line:,} "
-                f"with {some[0].path}."
+                f"with {some[0].path}.{advice}"
             )
-    return edits, warnings
+    return edits
+
+
+def _image_meant(row: Row, image: Image, earlier: dict[str, str]) -> str:
+    """The id of a row's image, or nothing if that cannot be told. `earlier` has the rows that had its path before."""
+    if row.image_id:
+        return id_text(row.image_id)
+    if row.label in earlier:
+        return earlier[row.label]
+    if image.image_id:
+        return id_text(image.image_id)
+    known = set(earlier.values())
+    return known.pop() if len(known) == 1 else ""
 
 
 def _spelt(rows: list[Row], listing: Listing, before: NewLabels, settings: Settings) -> list[Row]:
-    """The rows with label names in place of cells."""
-    task = listing.task
-    names = _Names(listing)
+    """The rows with label names in place of cells. Refuses a cell that is unclear."""
+    task, names, spelt = listing.task, _Names(listing), []
     for answer in before.answers.values():
         names.of_answer(answer)
-    known = list(names.classes)
-    for at, row in enumerate(rows):
-        rows[at] = row._replace(label=names.of_cell(row.label) if row.action == ADD else "")
+    for row in rows:
         if row.action != ADD:
+            spelt.append(row._replace(label=""))
             continue
         place = f"{storage.absolute(settings.new_labels)}, line {row.line:,}, has the label"
         if fault := names.reader.doubt_in(row.label) or names.reader.form_fault_in(row.label):
             raise InputError(f"{place} {fault}")
-        new = [name for name in task.labels_in(rows[at].label) if name not in known]
-        if new and not task.lists_labels and (SEPARATOR in new[0] or new[0].lower() == NO_LABEL):
-            raise InputError(
-                f"{place} {row.label!r}, and each image of this data has one class. Give it one."
-            )
-        # On the labelling page, where rows get their ids, a person has to ask for a new class.
-        for name in new if not row.image_id and settings.similar_classes != "keep" else ():
-            if meant := _misspelt(name, known):
+        count = len(names.classes)
+        spelt.append(row._replace(label=names.of_cell(row.label)))
+        for name in names.classes[count:]:
+            if SEPARATOR in name or name.lower() == NO_LABEL:
+                raise InputError(f"{place} {name!r}, and each image of this data has one class. Give it one.")
+            # On the labelling page, where rows get their ids, a person has to ask for a new class.
+            is_meant = row.image_id or settings.similar_classes == "keep"
+            if not is_meant and (slip := _slip_in(name, names.classes[:count], task)):
                 raise InputError(
-                    f"{place} {name!r}, which is no class of this data. Did you mean {meant!r}? Correct it, or set "
+                    f"{place} {name!r}, which is no class of this data. {slip} Correct it, or set "
                     "similar_classes=keep if it is a new class.",
                     remedies=[remedy(f"Make {name!r} a new class.", similar_classes="keep")],
                 )
-            known.append(name)
-    return rows
+    return spelt
 
 
-def _misspelt(name: str, classes: list[str]) -> str:
-    """The class that a name seems to be a slip for. Names that differ only in their digits are different classes."""
+def _slip_in(name: str, classes: list[str], task: Task) -> str:
+    """Why a new class seems to be a slip, or nothing. Names that differ only in their digits are different classes."""
     letters = {re.sub(r"\d", "", other).casefold(): other for other in classes}
-    own = re.sub(r"\d", "", name).casefold()
-    near = difflib.get_close_matches(own, letters, n=1, cutoff=MISSPELT)
-    return letters[near[0]] if near and own not in letters else ""
+    if (own := re.sub(r"\d", "", name).casefold()) in letters:
+        return ""
+    if near := difflib.get_close_matches(own, letters, n=1, cutoff=MISSPELT):
+        return f"Did you mean {letters[near[0]]!r}?"
+    parts = re.split(r"[,;\s]+" if task.lists_labels else r"\s*[,;]\s*", own)
+    if len(parts) < 2 or letters.keys().isdisjoint(parts):
+        return ""
+    return (
+        f"Several labels are written as a{SEPARATOR}b." if task.lists_labels else "It seems to name several."
+    )
 
 
 class _Names:

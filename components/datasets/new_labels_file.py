@@ -45,7 +45,7 @@ class Image(NamedTuple):
 
 
 def read_rows(settings: Settings) -> list[Row]:
-    """Refuses all that can be refused without knowing the classes."""
+    """The last row for each image. Refuses all that can be refused without knowing the classes."""
     location = storage.absolute(settings.new_labels)
     if not storage.exists(location):
         raise InputError(
@@ -55,7 +55,8 @@ def read_rows(settings: Settings) -> list[Row]:
     rows = [_row(location, line, cells) for line, cells in _records(location, settings)]
     if rows and not any(row.action for row in rows):
         raise InputError(f"new_labels={location} has no label in any row. Fill in its column of labels.")
-    return rows
+    last = {row.image_id or row.path: row for row in sorted(rows, key=lambda row: bool(row.action))}
+    return sorted(last.values())
 
 
 def read_image(row: Row) -> Image:

@@ -64,7 +64,7 @@ class TrainOnly:
         engine.make("added", f"FROM identified WHERE {self._is_new} AND image_id > 0")
         engine.make("identified", f"FROM identified WHERE NOT {self._is_new}")
         engine.make(
-            "aside", f"SELECT image_id FROM added ANTI JOIN history ON key = image_id AND split != {TRAIN}"
+            "aside", f"SELECT image_id FROM added ANTI JOIN history ON history.key = image_id AND split != {TRAIN}"
         )
         for table in _HASHES:
             engine.make(f"added_{table}", f"FROM {table} SEMI JOIN aside ON key = image_id")

@@ -13,6 +13,7 @@ from components.run.plan import files_named_by
 from components.template_config import KubeflowCluster
 from pipelines.config import Config
 from pipelines.kubeflow.server import Server, named
+from pipelines.remote.new_labels import refuse_local_images
 from pipelines.remote.reporting import Changes
 from pipelines.remote.uploads import with_files_uploaded
 from pipelines.remote.weights import needs_hub, prefetch_weights
@@ -41,11 +42,15 @@ class Start(NamedTuple):
 def reachable_files(config: Config, raw_settings: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
     """The settings, with this machine's files copied to the root if that is a bucket. A volume's stay as they are."""
     table, root = config.kubeflow, config.kubeflow_root
-    mount = f"{table.mount}/" if table and table.volume else None
+    mount = f"{table.mount}/" if table and table.volume else ""
     here = {
         name: value for name, value in raw_settings.items() if not (mount and str(value).startswith(mount))
     }
-    return dict(raw_settings) | (with_files_uploaded(root, here, changes) if storage.is_bucket(root) else {})
+    if "new_labels" in raw_settings.keys() - here.keys():
+        refuse_local_images(parse_settings(raw_settings), mount)
+    return dict(raw_settings) | (
+        with_files_uploaded(root, here, changes, mount) if storage.is_bucket(root) else {}
+    )
 
 
 def start_for(

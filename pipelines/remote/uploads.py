@@ -8,11 +8,13 @@ from typing import Any
 from components.jobs.training_version import training_version
 from pipelines.config import is_local_path
 from pipelines.docker import packing
+from pipelines.remote import new_labels
 from pipelines.remote.reporting import Changes
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.networks import user_code
+from trainer.settings import parse_settings
 
 
 def upload_trainer_package(root: str, changes: Changes) -> dict[str, str]:
@@ -23,8 +25,13 @@ def upload_trainer_package(root: str, changes: Changes) -> dict[str, str]:
     return {"package_uri": location, "package_code": training_version()}
 
 
-def with_files_uploaded(root: str, raw_settings: Mapping[str, Any], changes: Changes) -> dict[str, Any]:
-    """The settings, with each local file that they name exchanged for its copy in the bucket."""
+def with_files_uploaded(
+    root: str, raw_settings: Mapping[str, Any], changes: Changes, mount: str = ""
+) -> dict[str, Any]:
+    """The settings, with each local file that they name exchanged for its copy in the bucket.
+
+    Images of `new_labels` that lie under `mount` are on a volume that the run can read.
+    """
     settings = dict(raw_settings)
     if is_local_path(folder := str(raw_settings.get("unlabelled", ""))):
         raise InputError(
@@ -41,6 +48,14 @@ def with_files_uploaded(root: str, raw_settings: Mapping[str, Any], changes: Cha
             settings[setting] = upload_once(
                 root, _file_hash(file), stem + os.path.splitext(file)[1], file, changes
             )
+    if is_local_path(str(raw_settings.get("new_labels", ""))):
+        images = storage.join(root, "_uploads", "images")
+        table = new_labels.with_images_uploaded(images, parse_settings(raw_settings), changes, mount)
+        settings["new_labels"] = upload_once(
+            root, hashlib.sha256(table).hexdigest(), "new-labels.csv", table, changes
+        )
+    elif storage.is_bucket(str(raw_settings.get("new_labels", "")).strip()):
+        new_labels.refuse_local_images(parse_settings(raw_settings), mount)
     if os.path.isabs(backbone := str(raw_settings.get("embedding_model", ""))):
         raise InputError(
             f"embedding_model={backbone} is on this machine. Copy that folder to a bucket, and name it there."

@@ -64,6 +64,23 @@ def test_the_first_model_must_meet_the_floor():
     assert "90.00% on 300 test images, which is below min_accuracy=0.91" in below.reasons[0]
 
 
+@pytest.mark.parametrize(
+    ("more_wrong", "untested", "passes"),
+    [(0, {"owl"}, True), (2, {"owl"}, True), (9, {"owl"}, False), (0, set(), False)],
+)
+def test_a_class_from_new_labels_passes_untested_unless_the_others_pay(more_wrong, untested, passes):
+    classes, extra = [*CLASSES, "owl"], np.arange(more_wrong) * 30 + 1
+    model = scores(wrong_on(slice(0, None, 10), extra), classes=classes)
+    champion = scores(CHAMPION.predicted, classes=classes, known=CLASSES)
+    best = Best(1, scores(wrong_on(slice(5, None, 10)), classes=classes, known=CLASSES), LABELS < 0)
+    for past_best in (None, best) if passes else (None,):
+        result = verdict(
+            model, champion, past=Past(new_data=True, best=past_best, untested=frozenset(untested))
+        )
+        assert result.passed == passes
+        assert ("'owl' is untested" in " ".join(result.reasons)) == bool(untested)
+
+
 def with_hits(*classes):
     """Each class is a pair: its right answers and its images."""
     labels = np.repeat(np.arange(len(classes)), [count for _, count in classes])

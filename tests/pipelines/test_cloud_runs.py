@@ -1,6 +1,7 @@
 import hashlib
 import io
 import shlex
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import yaml
 from google.cloud.aiplatform_v1 import CustomJob, Schedule
 
+from components.datasets.corrections import id_text
 from components.run.runtime import running, start_run
 from components.template_config import TemplateConfig
 from pipelines.compiler import compile_template
@@ -15,10 +17,12 @@ from pipelines.config import load_config
 from pipelines.template import Template
 from tests.support import CHECKOUT
 from tests.support.colours import Runs, draw
-from tests.support.image_sets import fill
+from tests.support.image_sets import fill, put
+from tests.support.new_labels import answers, id_of, row
 from tests.support.services.project import PROJECT, REGION
 from tests.support.services.vertex_pipelines import spec_of
 from trainer import storage
+from trainer.data.dataset import Dataset
 from trainer.errors import InputError
 from trainer.typed_text import parse_overrides
 from trainer.workspace.failure import find_crash, find_failure, record_crash, record_failure
@@ -136,6 +140,32 @@ def test_what_cannot_run_is_not_submitted(pipelines, cli):
     ]:
         assert cause in cli("submit", *arguments, status=2)["error"]
     assert not pipelines.runs
+
+
+def test_local_images_of_new_labels_are_uploaded_or_refused_before_a_run(pipelines, cli, tmp_path):
+    pool = [put(tmp_path, f"pool/{number}.jpg") for number in range(3)]
+    ids, rows = (
+        list(map(id_of, pool)),
+        [row(pool[0], "'=cat"), ("", "pool/1.jpg", "dog", ""), row(pool[2], "dog")],
+    )
+    put(tmp_path, "pool/2.jpg", b"changed")
+    in_bucket = answers(*rows, file=f"{DATA}-labels.csv")
+    assert "line 2, names" in cli(*APPLY, "0 2 * * *", new_labels=in_bucket, status=2)["error"]
+    lacking = answers(*rows, ("", "gone.jpg", "dog", ""), file="lacking.csv")
+    assert "line 5" in cli("submit", DATA, "--dry-run", new_labels=lacking, status=2)["error"]
+    assert not (pipelines.runs or pipelines.schedules or list(storage.list_files(f"{ROOT}/_uploads")))
+
+    cli("submit", DATA, new_labels=answers(*rows))
+    uploaded = parse_overrides(only(pipelines.runs).runtime_config.parameter_values["overrides"])[
+        "new_labels"
+    ]
+    shutil.rmtree("pool")
+    result = cli(
+        "prepare", fill(tmp_path / "own", {"=cat": 4, "dog": 4}), "--out", "out", new_labels=uploaded
+    )
+    train = Dataset.open(result["dataset"]).index("train")
+    labels = {id_text(image_id): label for image_id, label in train[["image_id", "label"]].tolist()}
+    assert (result["new_labels"], [labels.get(key) for key in ids]) == (2, [0, 1, None])
 
 
 def test_a_configuration_that_has_left_the_template_behind_is_refused(pipelines, cli):
