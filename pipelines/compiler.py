@@ -5,7 +5,6 @@ import contextvars
 import os
 import runpy
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -18,6 +17,7 @@ from components.template_config import TemplateConfig
 from pipelines.platform import client_class
 from pipelines.template import Template
 from trainer.errors import InputError, PermanentError, did_you_mean
+from trainer.host.temporary import TemporaryFolder
 
 _BUILDING = threading.RLock()
 # While a user's file is loaded: what its pipeline is wanted for.
@@ -71,7 +71,7 @@ def compile_template(
 def _compiled(pipeline: Any) -> str:
     from kfp import compiler
 
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryFolder() as folder:
         file = Path(folder, "pipeline.yaml")
         compiler.Compiler().compile(pipeline, str(file))
         return file.read_text()

@@ -21,6 +21,7 @@ from components.records.run_plan import RunPlan
 from components.records.run_record import last_finished
 from components.run import plan
 from components.run.prepare import device_count, spare_hardware
+from components.sources.cost_table import read_costs
 from components.template_config import TemplateConfig
 from pipelines.local.settings import for_this_machine
 from trainer import storage
@@ -111,6 +112,7 @@ def _own_data(data: str, found: OwnData, settings: Settings, registry: Registry 
 
 def _images(found: Listing, settings: Settings, training: int, registry: Registry | None) -> Described:
     corrections_for(settings, found)
+    read_costs(settings, found.class_names)
     warnings = [
         *found.warnings,
         *(inspect_champion(registry, found.class_counts(), settings) if registry else []),

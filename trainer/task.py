@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import shutil
 import sys
 import tempfile
 import traceback
@@ -11,7 +10,7 @@ import traceback
 import psutil
 
 from trainer.errors import CorruptDataError, InputError, PermanentError
-from trainer.host import collector, processes
+from trainer.host import collector, processes, temporary
 from trainer.launch import memory_kills, replica
 from trainer.launch.cluster import Cluster, PeerMissing, is_kubeflow
 from trainer.launch.crash_loop import CrashLoop
@@ -70,13 +69,15 @@ def main() -> None:
     parser.add_argument("--job", required=True, help="the job as JSON, or the location of a run's job.json")
     argument = parser.parse_args().job
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    scratch = tempfile.mkdtemp(prefix="shardline-")
-    # The fork server's socket goes in this folder, and its path may have only about 100 characters.
-    sockets = tempfile.mkdtemp(prefix="shardline-", dir=scratch if len(scratch) < 50 else "/tmp")
-    tempfile.tempdir = sockets
+    scratch = temporary.TemporaryFolder()
+    # The fork server's socket goes in this folder.
+    sockets = temporary.TemporaryFolder(
+        parent=scratch.path if len(scratch.path) < 50 else temporary.SHORT_PARENT
+    )
+    tempfile.tempdir = sockets.path
     status = 1
     try:
-        status = run_replica(read_job(argument), scratch)
+        status = run_replica(read_job(argument), scratch.path)
     except PermanentError as error:
         print(f"Error: {error}", file=sys.stderr)
         status = error.exit_status
@@ -84,8 +85,8 @@ def main() -> None:
         traceback.print_exc()
     finally:
         _kill_children()
-        for folder in (sockets, scratch):
-            shutil.rmtree(folder, ignore_errors=True)
+        sockets.remove()
+        scratch.remove()
         os._exit(status)  # the launcher's thread may be blocked in a rendezvous for good
 
 

@@ -70,7 +70,7 @@ def vectors_of(images: Images, space: EmbeddingSpec, workspace: Workspace, setti
 def _planned(settings: Settings, dataset: Dataset) -> list[Candidate]:
     from components.jobs.auto_job import Machines, resolved
 
-    return Machines(machine.cpu_count()).planned(resolved(settings), whole_of(dataset).count("train"))
+    return Machines(machine.thread_count()).planned(resolved(settings), whole_of(dataset).count("train"))
 
 
 def _stored_or_made(images: Images, folder: str, load: "Callable[[], Embedder]") -> np.ndarray:

@@ -147,7 +147,7 @@ class Catalogue:
             return hashes_of(ids, miniatures, aspects), details_of(ids, miniatures)
 
         by_file = np.split(pixels, columns.run_starts(pixels["shard"]))[1:]
-        return bounded_map(of_file, by_file, min(8, machine.cpu_count()))
+        return bounded_map(of_file, by_file, min(8, machine.thread_count()))
 
     def forget_unlisted(self) -> dict[int, str]:
         """Takes the files that are no longer listed out of `files`, and returns the faults of those that are."""

@@ -124,7 +124,7 @@ def _edits(engine: Engine, has_searched: bool) -> Iterator[np.ndarray]:
         pairs = edited_pairs(rows["detail"], rows["likeness"], rows["label"], rows["is_new"])
         return np.sort(rows["image_id"][pairs], axis=1)
 
-    yield from bounded_map(search, batches, min(MOST_SEARCHES, machine.cpu_count()))
+    yield from bounded_map(search, batches, min(MOST_SEARCHES, machine.thread_count()))
     engine.drop("patterned")
 
 

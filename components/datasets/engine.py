@@ -7,7 +7,6 @@ import contextlib
 import glob
 import itertools
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from trainer import storage
 from trainer.host import machine
+from trainer.host.temporary import TemporaryFolder
 from trainer.storage.space import full_disk
 
 BATCH_ROWS = 500_000
@@ -28,10 +28,10 @@ class Engine(contextlib.ExitStack):
         import duckdb  # a run with nothing to do need not wait for it
 
         super().__init__()
-        self.scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
+        self.scratch = self.enter_context(TemporaryFolder())
         options: dict[str, Any] = {
             "memory_limit": f"{MEMORY_MB}MB",
-            "threads": min(MOST_THREADS, machine.cpu_count()),
+            "threads": min(MOST_THREADS, machine.thread_count()),
             "temp_directory": self.file("spill"),
             "preserve_insertion_order": False,
             "autoinstall_known_extensions": False,

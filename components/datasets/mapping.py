@@ -224,7 +224,7 @@ class Survey:
             return []
 
         sources = sources_of(pool, chosen)
-        return list(itertools.chain.from_iterable(bounded_map(measure, sources, machine.cpu_count())))
+        return list(itertools.chain.from_iterable(bounded_map(measure, sources, machine.thread_count())))
 
 
 class Settled(Survey):

@@ -58,7 +58,7 @@ class Originals:
 
         is_remote = self._listing is not None and storage.is_bucket(self._listing.location(0))
         is_remote |= self.uses_stored and storage.is_bucket(self.dataset.location)
-        return bounded_map(of_file, range(len(rows)), PARALLEL_READS if is_remote else machine.cpu_count())
+        return bounded_map(of_file, range(len(rows)), PARALLEL_READS if is_remote else machine.thread_count())
 
     @property
     def are_listed(self) -> bool:

@@ -154,7 +154,7 @@ def _resembling(engine: Engine, first: _Images, second: _Images, least: float = 
         for others in second.batches(engine):
             blocks = _blocks(some, others)
             found += bounded_map(
-                functools.partial(_compare, least), blocks, min(MOST_THREADS, machine.cpu_count())
+                functools.partial(_compare, least), blocks, min(MOST_THREADS, machine.thread_count())
             )
     return np.concatenate(found)
 

@@ -147,6 +147,8 @@ def judge_alone(model: Judged, settings: Settings, is_first: bool = False) -> Ga
 
 def small_test_split(count: int, settings: Settings) -> str:
     """A warning, or nothing when this many test images are enough for these settings."""
+    if settings.trial:  # it scores no test image
+        return ""
     remedy = "Add images; test_fraction sets the share of new ones that are held out."
     if count < FEWEST_COMPARED:
         return (

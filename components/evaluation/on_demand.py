@@ -2,7 +2,6 @@
 
 import functools
 import io
-import tempfile
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -35,6 +34,7 @@ from trainer.data.images import StoredImage
 from trainer.data.sampling import sample_of
 from trainer.errors import InputError
 from trainer.host import progress
+from trainer.host.temporary import TemporaryFolder
 from trainer.prediction.predictor import square_of
 from trainer.settings import Settings, group_of
 from trainer.tasks.metric_choice import chosen_metric
@@ -73,7 +73,7 @@ def assess(model: str, data: str, settings: Settings, roots: Iterable[str] = ())
     as_trained = settings.model_copy(
         update={"stored_size": rules.shorter_side, "background": rules.background}
     )
-    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+    with TemporaryFolder() as scratch:
         render = functools.partial(_square_without_loss, rules)
         dataset, rejected = write_as_test_split(listing, as_trained, scratch, rules.restart_markers, render)
         found = _assess_test_split(model, dataset, settings, rejected, listing.warnings, are_squares=True)

@@ -61,7 +61,7 @@ def batches_of_files(
     classifier: "Classifier", originals: Originals, split: str, rows: np.ndarray
 ) -> Iterator[np.ndarray]:
     """As `batches_for`, but from the user's own files and by the very steps of `predict`."""
-    rules, decoders = classifier.config.preprocessing, threading.Semaphore(machine.cpu_count())
+    rules, decoders = classifier.config.preprocessing, threading.Semaphore(machine.thread_count())
 
     def square(data: bytes) -> np.ndarray:
         with decoders:

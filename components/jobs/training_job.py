@@ -179,7 +179,7 @@ def _store_start(job: Job, dataset: Dataset, champion: str | None, warn: Callabl
 
 
 def machines_of(rented: bool, replica_cpus: int) -> auto_job.Machines:
-    return auto_job.Machines(0 if rented else machine.cpu_count(), replica_cpus)
+    return auto_job.Machines(0 if rented else machine.thread_count(), replica_cpus)
 
 
 def try_on_cpu(job: Job, dataset: Dataset, devices: int) -> None:

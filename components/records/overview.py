@@ -1,31 +1,35 @@
 """Summarises each run of a workspace from the files in its folder, however far it got."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 
+from components.records import liveness
 from components.records.run_plan import RunPlan
 from components.records.run_record import Evaluation, find_record
 from components.records.workers import find_any_crash
 from trainer import storage
-from trainer.errors import PermanentError
+from trainer.errors import InputError, PermanentError, did_you_mean
 from trainer.export.footprint import Footprint
 from trainer.host.parallel import bounded_map
 from trainer.settings import digest
 from trainer.tasks.metrics import Metrics
 from trainer.trainers.trainer import trainer_for
-from trainer.workspace import EVALUATION, JOB, PLAN, Workspace, run_lock
+from trainer.workspace import EVALUATION, JOB, PLAN, Workspace
 from trainer.workspace.failure import find_crash, find_failure
 from trainer.workspace.job import Job
 from trainer.workspace.model_folder import MARKER, Completion, TrainingSummary
 from trainer.workspace.usage import read_usage
 
+LAST = "last"
+WITHOUT_RESULT = ("unfinished", "stopped")
+
 
 @dataclass
 class Overview:
     run_id: str
-    outcome: str = "unfinished"  # or a record's, or trained (a custom loop), failed or unreadable
+    outcome: str = "unfinished"  # or a record's, or trained (without a gate), failed, stopped or unreadable
     started: str | None = None
     finished: str | None = None
     training_seconds: float = 0.0
@@ -48,8 +52,21 @@ def overviews(workspace: Workspace) -> list[Overview]:
     run_ids = storage.list_folders(storage.join(workspace.location, "runs"))
     found = bounded_map(lambda run_id: _overview(workspace, run_id), run_ids, threads=16)
     runs = sorted(found, key=lambda run: (run.started or "", run.run_id))
-    _settle_custom_loops(runs, workspace)
+    _settle_unjudged(runs, workspace)
     return runs
+
+
+def named(name: str, runs: Sequence[Overview], workspace: Workspace) -> Overview:
+    """Finds a run by its id, by an ending that no other id has, or by "last"."""
+    found = [run for run in runs if run.run_id == name] or (
+        runs[-1:] if name == LAST else [run for run in runs if name and run.run_id.endswith(name)]
+    )
+    if len(found) > 1:
+        raise InputError(f"{len(found)} runs end in {name!r}. Give a whole id, such as {found[-1].run_id}.")
+    if not found:
+        hint = did_you_mean(name, [run.run_id for run in runs])
+        raise InputError(f"{workspace.location} has no run {name!r}.{hint} `shardline runs list` lists them.")
+    return found[0]
 
 
 def _overview(workspace: Workspace, run_id: str) -> Overview:
@@ -69,10 +86,11 @@ def _overview(workspace: Workspace, run_id: str) -> Overview:
                     run.warnings = [*run.warnings, f"Deploying has not finished: {_last_line(crash)}"]
         else:
             _without_record(run, workspace)
-    if run.started is None or run.outcome == "failed":
+    was_cut_short = run.outcome in ("failed", "stopped")
+    if run.started is None or was_cut_short:
         times = sorted(_moment(entry.modified) for entry in storage.list_files(folder))
         run.started = run.started or next(iter(times), None)
-        if run.outcome == "failed":
+        if was_cut_short:
             run.finished = next(reversed(times), None)
     return run
 
@@ -92,23 +110,24 @@ def _without_record(run: Overview, workspace: Workspace) -> None:
     if failure := find_failure(folder):
         run.outcome, run.reasons = "failed", [failure.message]
     elif crash := find_any_crash(folder):
-        # Only a run on this machine can be shown to have no retry left.
-        run.outcome = "failed" if run_lock.has_ended(folder) else "unfinished"
+        run.outcome = "failed" if liveness.has_ended(folder) else "unfinished"  # a retry may be left
         run.reasons = [_last_line(crash)]
-    elif run_lock.has_ended(folder):
+    elif liveness.has_ended(folder):
+        run.outcome = "stopped"
         run.reasons = ["It was stopped. The same command continues from the last checkpoint."]
 
 
-def _settle_custom_loops(runs: list[Overview], workspace: Workspace) -> None:
-    """Sets the outcomes of custom loops without a scorer, which leave no record.
+def _settle_unjudged(runs: list[Overview], workspace: Workspace) -> None:
+    """Sets the outcomes of `shardline train` and of custom loops without a scorer, which leave no record.
 
     The last run to start on a model is the one that finished it.
     """
     loops = [(run, run.plan) for run in runs if run.plan and not trainer_for(run.plan.settings).uses_dataset]
     unjudged = {run.run_id for run, plan in loops if not trainer_for(plan.settings).is_judged}
-    for key, run in {run.key: run for run, _ in loops if run.key and run.run_id in unjudged}.items():
+    trainings = (run for run in runs if run.key and (run.plan is None or run.run_id in unjudged))
+    for key, run in {run.key: run for run in trainings}.items():
         location = storage.join(workspace.model(key), MARKER)
-        if run.outcome == "unfinished" and (marker := storage.stat(location)):
+        if run.outcome in WITHOUT_RESULT and (marker := storage.stat(location)):
             with _isolating_errors(run):
                 run.training = Completion.load(location).training
                 run.outcome, run.finished, run.reasons = "trained", _moment(marker.modified), []
@@ -121,7 +140,7 @@ def _settle_custom_loops(runs: list[Overview], workspace: Workspace) -> None:
             trained[work] = run
         elif (
             run.run_id in unjudged
-            and run.outcome == "unfinished"
+            and run.outcome in WITHOUT_RESULT
             and not run.key
             and (earlier := trained.get(work))
         ):

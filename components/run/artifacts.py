@@ -4,7 +4,6 @@ An artifact's metadata is the fallback for its address, since a runner may keep 
 """
 
 import hashlib
-import tempfile
 from typing import NamedTuple
 
 from kfp import dsl
@@ -17,6 +16,7 @@ from trainer.data.dataset import MANIFEST, Dataset, Manifest
 from trainer.embeddings import SPACE
 from trainer.errors import InputError
 from trainer.host import gpu_faults
+from trainer.host.temporary import TemporaryFolder
 from trainer.settings import digest
 from trainer.trainers.trainer import trainer_for
 from trainer.workspace import model_folder
@@ -147,9 +147,7 @@ def _copied_in(plan: RunPlan, folder: ModelFolder) -> str:
         if not model_folder.damage(plan.workspace.model(key)):
             return plan.workspace.model(key)
         key = digest(key, "again")
-    with tempfile.TemporaryDirectory(
-        prefix="shardline-"
-    ) as scratch:  # so that a bad model leaves nothing behind
+    with TemporaryFolder() as scratch:  # so that a bad model leaves nothing behind
         model_folder.write_model_folder(scratch, files, folder.completion.training)
         try:
             Classifier(scratch)

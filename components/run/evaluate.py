@@ -1,7 +1,6 @@
 """The evaluate step: the new model and the champion on the same test images, the gate and the report."""
 
 import dataclasses
-import tempfile
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,6 +39,7 @@ from trainer.errors import InputError
 from trainer.export import onnx_folder
 from trainer.export.footprint import fields_of
 from trainer.host import progress
+from trainer.host.temporary import TemporaryFolder
 from trainer.prediction.calibration import Calibration
 from trainer.tasks.costs import CostTable
 from trainer.tasks.judged import Judged
@@ -82,7 +82,7 @@ def evaluate_run(
     data, folder = data or job.data, ModelFolder.open(model or job.model)
     is_given = (data, folder.location) != (job.data, job.model)
     # Every model and the thumbnails read the test shards, which are fetched once.
-    with tempfile.TemporaryDirectory(prefix="shardline-") as downloads:
+    with TemporaryFolder() as downloads:
         dataset = sampling.sample_of(_opened(data, downloads, plan))
         images, originals = Images(dataset), Originals(dataset)
         extras = _Extras()

@@ -85,7 +85,6 @@ def survey(
     settings = with_champions_task(settings, registry())
     listing = platform.list_images(data, settings, root, functools.partial(scan, datasets=datasets))
     listing.task.check(chosen_metric(listing.task, settings, listing.class_names), listing.header.classes)
-    read_costs(settings, listing.class_names)
     slice_columns.named(settings, listing)
     return listing
 

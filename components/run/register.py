@@ -59,8 +59,8 @@ def _promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | No
     record = find_record(workspace, run_id)
     if record is None:
         raise InputError(
-            f"No run {run_id} has ended in {workspace.location}. Give the run_id that `shardline run` or "
-            "`shardline submit` printed."
+            f"Run {run_id} has no judged model in {workspace.location}. Give a run that `shardline runs list` "
+            "shows as promoted, rejected or unchanged."
         )
     trials.refuse_promotion(record)
     _refuse_damaged(record.model, f"run {run_id}")

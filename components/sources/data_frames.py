@@ -6,7 +6,6 @@ import io
 import os
 import re
 import secrets
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from PIL import Image
 
 from trainer import storage
 from trainer.errors import InputError, PermanentError
+from trainer.host.temporary import TemporaryFolder
 from trainer.workspace import FRAMES
 
 _GROUP_ROWS = 256
@@ -83,7 +83,7 @@ def _absolute(column: pa.ChunkedArray) -> Any:
 
 
 def _scratch(stack: contextlib.ExitStack) -> str:
-    return storage.absolute(stack.enter_context(tempfile.TemporaryDirectory(prefix="shardline-")))
+    return storage.absolute(stack.enter_context(TemporaryFolder()))
 
 
 def _packed(table: pa.Table, group_rows: int | None = None) -> tuple[str, bytes]:

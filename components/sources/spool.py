@@ -1,31 +1,25 @@
 """Lists that are kept in scratch files, and read back a batch at a time."""
 
 import errno
+import functools
 import os
 import pickle
-import shutil
-import tempfile
 import uuid
-import weakref
 from collections.abc import Iterator
 from typing import Any, BinaryIO
+
+from trainer.host.temporary import TemporaryFolder
 
 
 class Scratch:
     """A folder that is made when it is first needed, and deleted when nothing refers to it."""
 
-    _folder = ""
+    @functools.cached_property
+    def _folder(self) -> TemporaryFolder:
+        return TemporaryFolder()
 
     def file(self, name: str = "") -> str:
-        if not self._folder:
-            self._folder = tempfile.mkdtemp(prefix="shardline-")
-            weakref.finalize(self, _delete, self._folder, os.getpid())
-        return os.path.join(self._folder, name or uuid.uuid4().hex)
-
-
-def _delete(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a fork of it
-        shutil.rmtree(folder, ignore_errors=True)
+        return os.path.join(self._folder.path, name or uuid.uuid4().hex)
 
 
 def append(file: str, data: bytes) -> None:

@@ -75,8 +75,11 @@ def to_user_error(error: OSError) -> Exception:
     """A full disk and a wrong path become our own errors. Any other may pass, and stays as it is."""
     from trainer.storage import space
 
-    if isinstance(error, _WRONG_PATH) or error.errno in (errno.ELOOP, errno.ENAMETOOLONG):
-        return InputError(str(error))
+    if isinstance(error, _WRONG_PATH) or error.errno in (errno.ELOOP, errno.ENAMETOOLONG, errno.EROFS):
+        if isinstance(error, InputError) or not error.filename:
+            return InputError(str(error))
+        path = error.filename2 or error.filename
+        return InputError(f"Cannot use {path}: {error.strerror}. Check that path, or choose another.")
     return space.as_full_disk(error) or error
 
 

@@ -148,6 +148,7 @@ def batch(
         raise InputError(f"machine cannot be {machine!r}. Give a machine type, such as n2-standard-4.")
     if replicas < 1:
         raise InputError(f"replicas cannot be {replicas}. Give 1 or more.")
+    storage.require_writable(table, "--out", is_file=True)
     with _on_vertex(config) as vertex:
         from components.platforms.vertex.batch_job import predict_folder
 

@@ -31,6 +31,7 @@ def demo(out: Location = "shardline-demo", **settings: Any) -> results.Run:
     if storage.is_bucket(root):
         raise InputError("The demo needs a local --out. To try a bucket, use `shardline run`.")
     raw_settings = calls.raw_settings(Config(settings=shapes.SETTINGS), settings)
+    storage.require_writable(root, "--out")
     images = os.path.join(root, "images")
     shapes.refuse_foreign_images(images)
     shapes.draw_images(images, shapes.IMAGES_PER_CLASS)
@@ -52,9 +53,11 @@ def run(
     `pipeline` is a KFP pipeline of your own, or FILE.py:NAME; `parameters` are its own parameters.
     """
     from pipelines.local.runner import run_pipeline
+    from trainer.settings import parse_settings
 
     project = calls.configuration(config)
     raw_settings, own = calls.raw_settings(project, settings), calls.plain(parameters) or None
+    _require_workspace(out, parse_settings(raw_settings))
     with calls.data_text(data, out) as source:
         found = run_pipeline(source, calls.text(out), raw_settings, pipeline, own, project.root)
     return calls.reworded(results.Run(**found), data, source)
@@ -106,6 +109,7 @@ def prepare(
 
     project = calls.configuration(config)
     chosen = parse_settings(calls.raw_settings(project, settings))
+    _require_workspace(out, chosen)
     with calls.data_text(data, out) as source:
         listing, workspace = _listed(source, out, chosen, project.root)
         unlabelled = scan_unlabelled(source, chosen, workspace.datasets)
@@ -141,6 +145,7 @@ def audit(data: Data, out: Location, *, config: Location | None = None, **settin
 
     project = calls.configuration(config)
     chosen = parse_settings(for_this_machine(calls.raw_settings(project, settings) | {"replicas": 1}))
+    _require_workspace(out, chosen)
     with calls.data_text(data, out) as source:
         listing, workspace = _listed(source, out, chosen, project.root)
         with workspace_lock.shared(workspace, "`shardline audit`"):
@@ -161,6 +166,14 @@ def audit(data: Data, out: Location, *, config: Location | None = None, **settin
         warnings=prepared.warnings,
     )
     return calls.reworded(result, data, source)
+
+
+def _require_workspace(out: Location, settings: "Settings") -> None:
+    """Checks the model's own folder, since an account may have the right to write only there."""
+    from trainer import storage
+    from trainer.workspace import Workspace
+
+    storage.require_writable(Workspace.of(calls.text(out), settings.model_name).location, "--out")
 
 
 def _prepared(listing: "Listing", settings: "Settings", workspace: "Workspace") -> "Prepared":
@@ -224,12 +237,13 @@ def job(
 
 @contextlib.contextmanager
 def _training_lock(dataset: Location, out: Location) -> Iterator[None]:
-    """Keeps `clean` from the workspace that holds the dataset, and from `out` if that is a workspace."""
+    """Checks `out`. Keeps `clean` from the workspace that holds the dataset, and from `out` if that is one."""
     from components.records import workspace_lock
     from trainer import storage
     from trainer.data.dataset import MANIFEST
     from trainer.workspace import Workspace
 
+    storage.require_writable(calls.text(out), "--out")
     version = storage.absolute(calls.text(dataset)).removesuffix(f"/{MANIFEST}")
     owner, output = Workspace(storage.parent(storage.parent(version))), storage.absolute(calls.text(out))
     used = {output} if {"runs", "datasets"} & set(storage.list_folders(output)) else set()
@@ -266,6 +280,7 @@ def compile(
     from trainer.storage import overwriting
 
     project, file = calls.configuration(config), storage.absolute(calls.text(out))
+    storage.require_writable(file, "--out", is_file=True)
     overwriting.refuse_overwrite(file, lambda found: overwriting.is_unedited(found, is_template), "--out")
     client = client_for(project, platform)
     template_config = project.template_config(

@@ -85,6 +85,7 @@ def export(
     if holds_runs and folder.location.startswith(f"{target}/"):
         workspace = storage.parent(storage.parent(folder.location))
         target = storage.join(workspace, "exports", storage.name(folder.location))
+    storage.require_writable(target, "--out")
     data = dataset_of(folder) if dataset is None else Dataset.open(calls.text(dataset))
     made, warnings = export_model(folder, data, target, int8)
     return Export(
@@ -125,6 +126,7 @@ def drift(
     )
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     page = storage.absolute(calls.text(report))
+    storage.require_writable(page, "--report", is_file=True)
     overwriting.refuse_overwrite(
         page, lambda found: overwriting.is_unedited(found, _is_drift_page), "--report"
     )

@@ -363,6 +363,17 @@ class Predictions(Result):
     version: int | None = None
 
 
+class VersionComparison(Result):
+    """A version and the default of its day, as the gate scored both on the same test examples."""
+
+    version: int  # that default
+    metric: str
+    is_share: bool
+    value: float
+    version_value: float
+    count: int
+
+
 class ModelVersion(Result, WithFootprint):
     """A version that no run registered has only the first three fields."""
 
@@ -388,6 +399,7 @@ class ModelVersion(Result, WithFootprint):
     best_version: int | None = None
     origin: str = ""  # where a pipeline's own task had the model
     by_hand: bool = False
+    comparison: VersionComparison | None = None
 
 
 class ModelVersions(Result):

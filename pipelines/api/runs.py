@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any
 from pipelines.api.calls import Location, optional_text, public
 from pipelines.api.places import find_registry
 from pipelines.api.results import Result
-from trainer.errors import InputError, did_you_mean
+from trainer.errors import InputError
 from trainer.export.footprint import WithFootprint, fields_of
 
 if TYPE_CHECKING:
     from components.records.overview import Overview
 
-LAST = "last"
 MEASURES = ("accuracy", "mean_average_precision")
 
 
 class RunSummary(Result, WithFootprint):
     run_id: str
-    outcome: str  # promoted, rejected, unchanged, trial, trained, failed, unfinished or unreadable
+    outcome: str  # promoted, rejected, unchanged, trial, trained, failed, stopped, unfinished or unreadable
     version: int | None  # the default version once the run had ended
     started: str | None  # ISO 8601, UTC
     finished: str | None
@@ -32,6 +31,8 @@ class RunSummary(Result, WithFootprint):
     metric: str | None = None  # what the run went by, whose values follow
     validation_value: float | None = None
     test_value: float | None = None
+    validation_interval: list[float] | None = None  # 95%; only a trial has one
+    test_interval: list[float] | None = None
     data: str | None
     dataset: str | None
     model: str | None
@@ -75,12 +76,12 @@ def show_run(
     run: str, *others: str, out: Location | None = None, config: Location | None = None, **settings: Any
 ) -> RunDetails:
     """A run goes by its id, by an ending that no other id has, or by "last"."""
-    from components.records.overview import overviews
+    from components.records.overview import named, overviews
     from trainer.tasks.metrics import under_own_name
 
     workspace = find_registry(optional_text(out), optional_text(config), settings).workspace
     every = overviews(workspace)
-    chosen = [_named(name, every, workspace.location) for name in (run, *others)]
+    chosen = [named(name, every, workspace) for name in (run, *others)]
     first, compared = chosen[0], _side_by_side(chosen)
     parts = {name: getattr(first, name) for name in ("metrics", "validation", "training")}
     whole = {name: part and part.model_dump(mode="json") for name, part in parts.items()}
@@ -93,18 +94,6 @@ def show_run(
         folder=workspace.run(first.run_id),
         warnings=first.warnings,
     )
-
-
-def _named(name: str, runs: Sequence["Overview"], workspace: str) -> "Overview":
-    found = [run for run in runs if run.run_id == name] or (
-        runs[-1:] if name == LAST else [run for run in runs if name and run.run_id.endswith(name)]
-    )
-    if len(found) > 1:
-        raise InputError(f"{len(found)} runs end in {name!r}. Give a whole id, such as {found[-1].run_id}.")
-    if not found:
-        hint = did_you_mean(name, [run.run_id for run in runs])
-        raise InputError(f"{workspace} has no run {name!r}.{hint} `shardline runs list` lists them.")
-    return found[0]
 
 
 def _side_by_side(runs: Sequence["Overview"]) -> RunList:
@@ -145,6 +134,7 @@ def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
             figures[f"{split}_{key_of(metrics.headline.name)}"] = figures[f"{split}_value"] = (
                 metrics.headline.value
             )
+            figures[f"{split}_interval"] = list(metrics.headline.interval)
     return RunSummary(
         **{name: value for name, value in vars(run).items() if name in RunSummary.model_fields},
         seconds=seconds,

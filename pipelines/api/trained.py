@@ -4,6 +4,7 @@
 is the configured project's. `trust_code` lets a folder from elsewhere run the code that it brings.
 """
 
+import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -197,10 +198,12 @@ def list_models(
     out: Location | None = None, *, config: Location | None = None, **settings: Any
 ) -> results.ModelVersions:
     """The registered versions, oldest first."""
+    from trainer.host.parallel import bounded_map
+
     versions = _registry(out, config, settings).versions()
     return results.ModelVersions(
         default=next((version.version for version in versions if version.default), None),
-        versions=[_described(version) for version in versions],
+        versions=list(bounded_map(_described, versions, threads=16)),
     )
 
 
@@ -226,31 +229,37 @@ def promote_model(
     config: Location | None = None,
     **settings: Any,
 ) -> results.Promotion:
-    """Makes a version, or the model of the run with this id, the default without the gate.
+    """Makes a version, or a run's model, the default without the gate. `run` is named as for `show_run`.
 
     With `deploy`, the endpoint of the setting `endpoint` follows.
     """
+    from components.records.overview import named, overviews
     from components.run import register
     from pipelines.api import deploying
+    from trainer.host import progress
 
+    if (version is None) == (run is None):
+        raise InputError("Give either a version or run=RUN_ID.")
     if deploy and out is not None:
         raise InputError(
             "Only a version in Vertex Model Registry can be deployed. Leave out --out or --deploy."
         )
     if deploy:
         deploying.deploy_settings(config, settings)  # refused before the default moves
-        deploying.refuse_own_model(_registry(out, config, settings), version, run)
-    if version is not None and run is None:
-        previous = register.promote(_registry(out, config, settings), version)
-    elif run is not None and version is None:
-        promoted, previous = register.promote_run(_registry(out, config, settings), run)
+    registry = _registry_to_change(out, config, settings)
+    if run is not None:
+        run = named(run, overviews(registry.workspace), registry.workspace).run_id
+    if deploy:
+        deploying.refuse_own_model(registry, version, run)
+    if run is not None:
+        progress.say(f"Promoting the model of run {run}")
+        promoted, previous = register.promote_run(registry, run)
         version = promoted.version
     else:
-        raise InputError("Give either a version or run=RUN_ID.")
+        assert version is not None
+        previous = register.promote(registry, version)
     promotion = results.Promotion(version=version, previous=previous.version if previous else None)
     if deploy:
-        from trainer.host import progress
-
         progress.say(
             f"Version {version} is the default. Should deploying it fail, `shardline deploy` tries again."
         )
@@ -276,7 +285,7 @@ def clean(
         raise InputError(f"keep cannot be {keep}. Give a number of versions, 0 or more.")
     if not 0 <= abandoned_after <= MOST_DAYS:
         raise InputError(f"abandoned_after cannot be {abandoned_after}. Give 0 to {MOST_DAYS:,} days.")
-    registry = _registry(out, config, settings)
+    registry = (_registry if dry_run else _registry_to_change)(out, config, settings)
     removed = clean_workspace(registry, keep, abandoned_after, dry_run, versions_deleted)
     return results.Cleaned(
         dry_run=dry_run,
@@ -289,6 +298,41 @@ def _registry(out: Location | None, config: Location | None, settings: Mapping[s
     return find_registry(calls.optional_text(out), calls.optional_text(config), settings)
 
 
+def _registry_to_change(
+    out: Location | None, config: Location | None, settings: Mapping[str, Any]
+) -> "Registry":
+    from trainer import storage
+
+    registry = _registry(out, config, settings)
+    if out is not None:
+        storage.require_writable(registry.workspace.location, "--out")
+    return registry
+
+
 def _described(version: "Version") -> results.ModelVersion:
     lineage = version.lineage.model_dump(exclude={"workspace"}) if version.lineage else {}
-    return results.ModelVersion(**version.model_dump(exclude={"lineage"}) | lineage)
+    fields = version.model_dump(exclude={"lineage"}) | lineage
+    return results.ModelVersion(**fields, comparison=_comparison(version))
+
+
+def _comparison(version: "Version") -> results.VersionComparison | None:
+    """What the gate measured, if the run's files can still be read. The registry does not hold it."""
+    from components.records.run_record import Evaluation
+    from trainer import storage
+    from trainer.workspace import EVALUATION
+
+    found = None
+    if version.lineage:
+        with contextlib.suppress(PermanentError, OSError):
+            found = Evaluation.find(storage.join(storage.parent(version.lineage.report), EVALUATION))
+    compared = found.verdict.comparison if found else None
+    if not (found and found.champion_version and compared and compared.count):
+        return None
+    return results.VersionComparison(
+        version=found.champion_version,
+        metric=found.metrics.headline.title,
+        is_share=found.metrics.headline.is_share,
+        value=compared.accuracy,
+        version_value=compared.champion_accuracy,
+        count=compared.count,
+    )

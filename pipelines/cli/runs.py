@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from pipelines.api.runs import RunDetails, RunSummary, list_runs, show_run
+from pipelines.api.runs import MEASURES, RunDetails, RunSummary, list_runs, show_run
 from pipelines.cli.options import finish, keywords, registry_options, table
 from trainer import storage
 from trainer.settings import Settings
@@ -24,7 +24,7 @@ def runs() -> None:
 def list_command(
     last: int | None, out: str | None, config_file: str | None, assignments: tuple[str, ...], as_json: bool
 ) -> None:
-    """Every run, with the settings that differ among them."""
+    """Every run, with the settings that differ among them. A score's 95% interval is in brackets."""
     result = list_runs(out, last=last, **keywords(config_file, assignments))
     header, *rows = _grid(result.runs, result.differing)
     finish(as_json, result.model_dump(), table(header, rows) if rows else "There are no runs yet.")
@@ -62,8 +62,8 @@ def _grid(shown: Sequence[RunSummary], differing: list[str]) -> list[list[str]]:
                 run.run_id,
                 run.started[:16].replace("T", " ") if run.started else ABSENT,
                 f"promoted, version {run.version}" if run.outcome == "promoted" else run.outcome,
-                _score(run.metric, run.validation_value),
-                _score(run.metric, run.test_value),
+                _score(run.metric, run.validation_value) + _interval(run.metric, run.validation_interval),
+                _score(run.metric, run.test_value) + _interval(run.metric, run.test_interval),
                 run.footprint.size if run.footprint else ABSENT,
                 run.footprint.latency if run.footprint else ABSENT,
                 _duration(run.seconds),
@@ -100,6 +100,13 @@ def _score(metric: str | None, value: float | None) -> str:
         return ABSENT
     usual = {"accuracy": f"{value:.2%}", "mean_average_precision": f"mAP {value:.2%}"}
     return usual.get(metric or "accuracy", f"{metric} {value:.4g}")
+
+
+def _interval(metric: str | None, interval: list[float] | None) -> str:
+    if interval is None:
+        return ""
+    style = ".1%" if (metric or "accuracy") in MEASURES else ".3g"
+    return f" ({interval[0]:{style}} to {interval[1]:{style}})"
 
 
 def _duration(seconds: float | None) -> str:

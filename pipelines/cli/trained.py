@@ -29,6 +29,7 @@ from trainer.errors import InputError, PermanentError
 
 CLASSES_SHOWN = 20
 MOST_RANKS = 25_000
+OTHER_DATA = "(other data)"
 
 
 @click.command()
@@ -244,17 +245,33 @@ def models() -> None:
 def list_versions(
     out: str | None, config_file: str | None, assignments: Sequence[str], as_json: bool
 ) -> None:
-    """List the versions, oldest first."""
+    """List the versions, oldest first. Scores stand side by side only where they can be compared."""
     result = api.list_models(out, **keywords(config_file, assignments))
+    registered = [version for version in result.versions if version.run_id]
+    newest_or_default = max(registered, key=lambda version: (version.default, version.version), default=None)
     rows = []
     for version in result.versions:
-        origin = ("", "", "", "(not registered by a run)")
-        if version.run_id:
-            created = version.created[:16].replace("T", " ")
-            origin = (created, _score(version), version.dataset_fingerprint, version.run_id)
+        origin = ("", "", "", "(not registered by a run)", "")
+        if version.run_id and newest_or_default:
+            created, dataset = version.created[:16].replace("T", " "), version.dataset_fingerprint
+            score = _score(version) if dataset == newest_or_default.dataset_fingerprint else OTHER_DATA
+            origin = (created, score, dataset, version.run_id, _compared(version))
         rows.append((f"{version.version}{' (default)' if version.default else ''}", *origin))
-    text = table(("version", "created (UTC)", "test", "dataset", "run"), rows)
+    text = table(("version", "created (UTC)", "test", "dataset", "run", "on the same test data"), rows)
+    if any(OTHER_DATA in row for row in rows):
+        text += (
+            "\nA score on other data cannot be compared with these. `shardline models show VERSION` gives it."
+        )
     finish(as_json, result, text if rows else "No run has been promoted yet.")
+
+
+def _compared(version: ModelVersion) -> str:
+    if not (found := version.comparison):
+        return ""
+    own, other = (
+        format(value, ".2%" if found.is_share else ".4g") for value in (found.value, found.version_value)
+    )
+    return f"{found.metric} {own} against {other} for version {found.version}"
 
 
 def _score(version: ModelVersion) -> str:
@@ -281,13 +298,17 @@ def show(
         defaults = Settings().model_dump(mode="json")
         changed = {name: value for name, value in result.settings.items() if value != defaults.get(name)}
         shown |= {"settings": format_overrides(changed), "reasons": " ".join(result.reasons)}
+    shown["comparison"] = _compared(result) or None
     finish(as_json, result, "\n".join(f"{name:<21}{value}" for name, value in shown.items()))
 
 
 @models.command()
 @click.argument("version", type=int, required=False)
 @click.option(
-    "--run", "run_id", metavar="RUN", help="In place of VERSION: this run's model, even if rejected."
+    "--run",
+    "run_id",
+    metavar="RUN",
+    help="In place of VERSION: this run's model, even if rejected. An id, its end, or `last`.",
 )
 @click.option("--deploy", is_flag=True, help="Also move the endpoint to it, as `shardline deploy` does.")
 @registry_options

@@ -7,9 +7,10 @@ import json
 import subprocess
 import sys
 import tarfile
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+
+from trainer.host.temporary import TemporaryFolder
 
 HERE = Path(__file__).parent
 INSTALLED = HERE.parents[1]
@@ -63,7 +64,7 @@ def _entries(file: str) -> list[str]:
 
 def build_sdist(project: Files) -> tuple[str, bytes]:
     """The source distribution's file name and content."""
-    with tempfile.TemporaryDirectory() as folder:
+    with TemporaryFolder() as folder:
         for name, content in project.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import tempfile
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -14,6 +13,7 @@ from pipelines.kubeflow.server import Server, named
 from pipelines.remote.reporting import Changes
 from pipelines.template import Template
 from trainer.errors import InputError
+from trainer.host.temporary import TemporaryFolder
 
 LATEST = "latest"
 
@@ -44,7 +44,7 @@ class Versions:
         )
         if name == LATEST:
             name = f"{self.pipeline_name}-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{checksum[:6]}"
-        with tempfile.TemporaryDirectory() as folder:
+        with TemporaryFolder() as folder:
             file = Path(folder, "pipeline.yaml")
             file.write_text(text)
             version = server.ensure(

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ import psutil
 
 from trainer.errors import PermanentError
 from trainer.host import machine, processes, progress
+from trainer.host.temporary import TemporaryFolder
 
 
 class Services:
@@ -150,7 +150,7 @@ def _replicas(spec: dict[str, Any], services: Services) -> Iterator[list[Replica
     }
     tasks = [{"type": name, "index": index} for name in pools for index in range(len(cluster[name]))]
     replicas: list[Replica] = []
-    with tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as disks:
+    with TemporaryFolder() as disks:
         try:
             # The primary last: on one machine that puts rank 0 on another replica, as may happen on Vertex.
             for position, task in reversed(list(enumerate(tasks))):
@@ -160,11 +160,12 @@ def _replicas(spec: dict[str, Any], services: Services) -> Iterator[list[Replica
                 environment = {variable["name"]: variable["value"] for variable in program.get("env", [])}
                 environment |= os.environ
                 environment |= _output_variables(spec) | _gpu_share(pool, position, len(tasks))
+                os.mkdir(disk := os.path.join(disks, str(position)))
                 environment |= {
                     "CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task, "environment": "cloud"}),
                     "WORLD_SIZE": str(len(tasks)),  # machines, as on Vertex, and not processes
                     "RANK": str(position),
-                    "TMPDIR": tempfile.mkdtemp(dir=disks),
+                    "TMPDIR": disk,
                     machine.REPLICAS_VARIABLE: str(len(tasks)),
                 }
                 command = [sys.executable, "-m", module, *program["args"]]

@@ -14,24 +14,28 @@ from pathlib import Path
 import psutil
 
 from pipelines.local.custom_job import GRACE_SECONDS
-from trainer.host import processes, progress
+from trainer.host import processes, progress, temporary
+
+EXIT_SECONDS = 5.0  # for killed processes to let go of their folders
 
 
-def follow(module: str, scratch: Path, log: Path) -> int:
+def follow(module: str, scratch: temporary.TemporaryFolder, log: Path) -> int:
     """Runs the module in the folder `scratch`, with its output in `log`. Returns its exit status."""
-    events = scratch / "events"
+    events = Path(scratch.path, "events")
     events.touch()
     environment = os.environ | {
         progress.EVENTS_VARIABLE: str(events),
         processes.OWNER_VARIABLE: str(os.getpid()),
         "PYTHONUNBUFFERED": "1",
+        "TMPDIR": scratch.path,  # so that whatever its processes leave goes with the folder
     }
     if search_path := os.environ.get("PYTHONPATH"):
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, search_path.split(os.pathsep)))
     with _passing_on_sigterm(), log.open("ab") as output, events.open() as stream:
         child = subprocess.Popen(
             [sys.executable, "-m", module],
-            cwd=scratch,
+            cwd=scratch.path,
+            pass_fds=[scratch.lock],
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -51,8 +55,16 @@ def follow(module: str, scratch: Path, log: Path) -> int:
                 time.sleep(0.1)
         finally:
             progress.display.close()
-            processes.kill_trees(family)
+            killed = processes.kill_trees(family)
             child.wait()
+            _wait_for(killed, EXIT_SECONDS)
+            temporary.remove_abandoned(temporary.SHORT_PARENT)  # the replicas' sockets
+
+
+def _wait_for(ending: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(processes.is_alive, ending)) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 @contextlib.contextmanager
@@ -76,7 +88,5 @@ def _pass_on_sigterm(number: int, frame: object) -> None:
             if process.cmdline()[1:3] == ["-m", "trainer.task"]:
                 replicas.append(process)
     processes.send(replicas, signal.SIGTERM)
-    deadline = time.monotonic() + GRACE_SECONDS
-    while any(map(processes.is_alive, replicas)) and time.monotonic() < deadline:
-        time.sleep(0.05)
+    _wait_for(replicas, GRACE_SECONDS)
     raise KeyboardInterrupt

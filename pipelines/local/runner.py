@@ -3,7 +3,6 @@
 import contextlib
 import json
 import secrets
-import tempfile
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 import yaml
 
 from components.platforms.locations import data_location, is_managed
+from components.records import liveness
 from components.records.workers import find_any_crash
 from components.run.result import run_result
 from components.template_config import TemplateConfig
@@ -21,12 +21,13 @@ from pipelines.local.settings import for_this_machine
 from pipelines.template import Template
 from trainer import storage
 from trainer.errors import PermanentError
+from trainer.host.temporary import TemporaryFolder
 from trainer.prediction.model_code import remember_workspace
 from trainer.settings import parse_settings
 from trainer.storage import space
 from trainer.storage.backend import Outage
 from trainer.trainers.trainer import trainer_for
-from trainer.workspace import LOG, Workspace, run_lock
+from trainer.workspace import LOG, Workspace
 from trainer.workspace.failure import find_failure
 
 LOG_TAIL_LINES = 15
@@ -90,13 +91,10 @@ def run_module(module: str, request: Mapping[str, Any], run: str) -> None:
 
     Its working folder is a new one, so that a user's own trainer.py or components/ is not imported for ours.
     """
-    with (
-        run_lock.holding(run),
-        tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as scratch,
-    ):
+    with liveness.running(run), (temporary := TemporaryFolder()) as scratch:
         Path(scratch, "request.json").write_text(json.dumps(request))
         log = Path(scratch if storage.is_bucket(run) else run, LOG)
-        status = follow(module, Path(scratch), log)
+        status = follow(module, temporary, log)
         if storage.is_bucket(run):
             with contextlib.suppress(OSError):
                 storage.upload(str(log), storage.join(run, LOG))

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from components.platforms.local import worker_settings, workers_at_once
 from pipelines.local.following import follow
 from trainer.host import progress
 from trainer.host.parallel import process_map
+from trainer.host.temporary import TemporaryFolder
 from trainer.settings import Settings, parse_settings
 from trainer.workspace import LOG, UNITS
 
@@ -22,7 +22,7 @@ REQUEST = "request.json"
 
 def convert_in_processes(listing: Listing, settings: Settings, datasets: str) -> int:
     """Stages the new images if `prepare_workers` asks for several workers. Returns how many distinct ones."""
-    with tempfile.TemporaryDirectory(prefix="shardline-", ignore_cleanup_errors=True) as folder:
+    with (temporary := TemporaryFolder()) as folder:
         scratch = Path(folder)
         if not (count := plan_units(listing, settings, datasets, str(scratch / UNITS), most=0)):
             return 0
@@ -30,7 +30,7 @@ def convert_in_processes(listing: Listing, settings: Settings, datasets: str) ->
         request = {"count": count, "settings": settings.model_dump(mode="json", exclude_unset=True)}
         (scratch / REQUEST).write_text(json.dumps(request))
         progress.say(f"Converting images with {count} workers.")
-        if follow(__name__, scratch, scratch / LOG):
+        if follow(__name__, temporary, scratch / LOG):
             # If the fault lasts, preparing meets it too, and reports it.
             progress.warn("A worker failed, so the images that are left are converted without workers.")
     chunks = staging.load_chunks(set(staging.staged_locations(datasets)) - before)

@@ -79,6 +79,7 @@ def write_config(file: str | None, given: dict[str, str]) -> Config:
         return config.require_cloud()
     if "project" not in given:
         raise InputError("Name your Google Cloud project: `shardline init --project PROJECT_ID`.")
+    storage.require_writable(str(path), "--config", is_file=True)
     project = parse_config(given).project
     defaults = {
         "region": "us-central1",

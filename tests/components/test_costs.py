@@ -11,8 +11,11 @@ import pytest
 import torch
 from PIL import Image
 
+import shardline
 from components.records.champion import inspect_champion
+from components.run.plan import plan_run
 from components.sources.cost_table import read_costs
+from components.template_config import TemplateConfig
 from tests.support.colours import Runs
 from tests.support.metric_simulation import COSTS, scored
 from tests.support.scoring import UNFITTED, judged, one_each
@@ -176,3 +179,19 @@ def test_a_model_must_cost_less_than_the_best_constant_answer(parts, tmp_path, m
     (tmp_path / "costs.csv").write_text(HEADER + "red,green,20\ngreen,red,0\n")
     record = parts.run(costs=str(tmp_path / "costs.csv"), metric=metric)
     assert record.outcome == "rejected" and "always answering 'red'" in record.reasons[0]
+
+
+def test_a_plan_reads_the_table_once_and_a_preview_checks_it(tmp_path, shapes, monkeypatch):
+    (file := tmp_path / "costs.csv").write_text(HEADER + "cross,circle,20\n")
+    own = {"model": "resnet10t", "pretrained": False, "costs": str(file)}
+
+    def read_and_edit(*arguments):
+        table = read_costs(*arguments)
+        file.write_text(HEADER + "cross,square,5\n")
+        return table
+
+    monkeypatch.setattr("components.run.plan.read_costs", read_and_edit)
+    plan, _ = plan_run(str(shapes), str(tmp_path / "out"), Settings(**own), TemplateConfig(), "run", "", "")
+    assert costs.CostTable.at(plan.costs).rows == [("cross", "circle", 20)]
+    with pytest.raises(InputError, match="'square' under predicted"):
+        shardline.plan(shapes, **own)

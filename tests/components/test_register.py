@@ -146,7 +146,7 @@ def test_a_person_promotes_a_rejected_run_and_the_lineage_says_so(runs):
         "A person promoted this model by hand. The gate had rejected it:",
         *rejected.reasons,
     ]
-    with pytest.raises(InputError, match="No run typo"):
+    with pytest.raises(InputError, match="Run typo has no judged model"):
         promote_run(runs.registry, "typo")
 
 

@@ -104,3 +104,11 @@ def test_an_objection_rejects_for_good_until_a_person_overrules_it(runs):
     version, _ = promote_run(runs.registry, "checked")
     assert (version.model, runs.registry.champion().version) == (record.model, 1)
     assert "It is too slow." in version.lineage.reasons[0]
+
+
+@pytest.mark.parametrize("trial", [False, True])
+def test_only_a_run_that_tests_warns_of_a_small_test_split(runs, trial):
+    settings = parse_settings(OWN | {"trial": trial})
+    plan, _ = plan_run(runs.data, runs.root, settings, TemplateConfig(), "run", "", "")
+    prepare_run(plan)
+    assert any("test split" in warning for warning in plan.preparation().warnings) != trial

@@ -50,12 +50,12 @@ def own_state(session):
     session.export({"ends": torch.tensor(ends)})
 
 
-def forgets_to_distribute(session, seed=0):
+def forgets_to_distribute(session, seed=0, steps=3):
     torch.manual_seed(seed)
     network = nn.Linear(3, 1)
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
     session.restore(network=network, optimizer=optimizer)
-    for _ in session.steps(3):
+    for _ in session.steps(steps):
         network(torch.randn(8, 3)).square().mean().backward()
         optimizer.step()
     session.export(network.state_dict() if session.rank == 0 else {})
@@ -63,6 +63,10 @@ def forgets_to_distribute(session, seed=0):
 
 def begins_apart_and_forgets_to_distribute(session):
     forgets_to_distribute(session, seed=session.rank)
+
+
+def begins_apart_and_takes_no_step(session):
+    forgets_to_distribute(session, seed=session.rank, steps=0)
 
 
 def exports_a_shard(session):

@@ -27,8 +27,9 @@ def on_two_ranks(loop, **settings):
 @pytest.mark.parametrize(
     ("loop", "words"),
     [
-        ("forgets_to_distribute", "network['bias'], of session.restore(network=...), began equal"),
-        ("begins_apart_and_forgets_to_distribute", "only rank 0's copy of network['bias']"),
+        ("forgets_to_distribute", "network['bias'], of session.restore(network=...), differs"),
+        ("begins_apart_and_forgets_to_distribute", "differs between the ranks at step 1,"),
+        ("begins_apart_and_takes_no_step", "only rank 0's copy of network['bias']"),
         ("exports_a_shard", "session.export differ between ranks 0 and 1, in weights['rows']"),
     ],
 )

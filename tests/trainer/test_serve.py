@@ -253,6 +253,17 @@ def test_raw_images_and_forms(server, images):
         assert reply.status_code == 400 and words in reply.json()["error"]
 
 
+def test_a_form_that_is_cut_off_is_refused(server, images):
+    start = b'--x\r\nContent-Disposition: form-data; name="image"; filename="a.png"\r\n\r\n'
+    part = start + base64.b64decode(images["red"]) + b"\r\n"
+    headers = {"Content-Type": "multipart/form-data; boundary=x"}
+    for ending in (b"--x--", b"--x--\r\n"):
+        assert labels(server.post(data=part * 2 + ending, headers=headers)) == ["red", "red"]
+    for rest in (b"--x", part[:20], part[:-30], part):
+        reply = server.post(data=part + rest, headers=headers)
+        assert reply.status_code == 400 and "cut off" in reply.json()["error"]
+
+
 def test_automls_parameters(server, images):
     def asked(**parameters):
         return server.predict([{"content": images["green"]}], **parameters).json()

@@ -1,6 +1,7 @@
 """Sharded state survives kills, damage and another number of ranks, on every store."""
 
 import json
+import os
 import pickle
 import shutil
 from pathlib import Path
@@ -18,7 +19,7 @@ from trainer import storage
 from trainer.errors import CorruptDataError, InputError
 from trainer.session import Session, sharded_checkpoints, stored_weights, tensor_parts
 from trainer.session.stored_weights import StoredWeights
-from trainer.workspace import model_folder
+from trainer.workspace import model_folder, run_lock
 from trainer.workspace.failure import find_failure
 from trainer.workspace.model_folder import ModelFolder
 
@@ -188,6 +189,24 @@ def test_a_killed_save_does_not_count_and_is_cleared_away(plan):
     (newer / "checkpoint.json").unlink()
     assert again(job).completion.training.resumed_from_step == 4
     assert saves(job) == [older]
+
+
+@pytest.mark.parametrize("state", ["saving", "ended", "silent"])
+def test_another_runs_save_is_left_alone_while_it_may_be_in_progress(state, plan):
+    first = sharded_job(checkpoint_every_steps=2)
+    plan(steps=2)
+    run(first)
+    (unfinished,) = saves(first)
+    (unfinished / "checkpoint.json").unlink()
+    storage.delete_folder(first.model)
+    if state == "ended":
+        with run_lock.holding(first.run):
+            pass
+    for file in unfinished.iterdir() if state == "silent" else ():
+        os.utime(file, (0, 0))
+    plan(steps=6)
+    run(first.model_copy(update={"run": f"{first.run}-2"}))  # it clears up as it starts, and after each save
+    assert unfinished.exists() == (state == "saving")
 
 
 @pytest.mark.parametrize("is_plain", [False, True])

@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -26,6 +25,7 @@ from trainer.data.loader import Loader, batches
 from trainer.data.order import SampleOrder
 from trainer.data.window import Window, WindowOrder
 from trainer.errors import CorruptDataError, DiskFullError, InputError
+from trainer.host import temporary
 from trainer.launch import rank
 
 BATCH = 6
@@ -192,16 +192,15 @@ def test_auto_streams_what_the_free_disk_or_the_reserved_part_cannot_hold(stored
 
 def test_ranks_map_one_copy_of_a_large_index_and_clear_a_killed_ranks_cache(traffic, monkeypatch):
     monkeypatch.setattr(datasets, "MAPPED_FROM_IMAGES", 1)
-    with subprocess.Popen(["true"]) as gone:
-        pass
-    (left := traffic.folder / f"shardline-blocks-{gone.pid}-x").mkdir()
-    (live := traffic.folder / f"shardline-blocks-{os.getpid()}-x").mkdir()
+    live = temporary.TemporaryFolder("blocks-", str(traffic.folder))
+    (left := traffic.folder / "shardline-blocks-x").mkdir()
+    (left / temporary.LOCK).touch()
     before, expected = len(traffic.service.requests), read_epochs(traffic.local, Window(4, 1), range(2))
     for _ in range(2):
         dataset = traffic.open(80, str(traffic.folder))
         assert torch.equal(read_epochs(dataset, Window(4, 1), range(2)), expected)
     assert sum("train.index" in path for _, path in traffic.service.requests[before:]) == 1
-    assert live.exists() and not left.exists()
+    assert os.path.exists(live.path) and not left.exists()
 
 
 def test_a_throttled_store_is_retried_and_a_slow_one_is_no_stall(traffic, monkeypatch):

@@ -6,22 +6,19 @@ The cache is a private folder of copies, so evicting from it cannot lose anythin
 import contextlib
 import itertools
 import os
-import shutil
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-import psutil
 
 from trainer import storage
 from trainer.data.dataset import PARALLEL_DOWNLOADS, missing_shard
 from trainer.data.records import corrupt
 from trainer.errors import DiskFullError
+from trainer.host.temporary import TemporaryFolder
 from trainer.storage import space
 
 MOST_BATCHES_AHEAD = 1024
@@ -74,10 +71,7 @@ class BlockCache(contextlib.ExitStack, Generic[T]):
     ) -> None:
         super().__init__()
         self._index, self._shards, self._limit, self._on_wait = index, shards, limit, on_wait
-        if parent:
-            _remove_abandoned(parent)
-        self.folder = tempfile.mkdtemp(prefix=f"shardline-blocks-{os.getpid()}-", dir=parent or None)
-        self.callback(shutil.rmtree, self.folder, ignore_errors=True)
+        self.folder = self.enter_context(TemporaryFolder("blocks-", parent))
         self._pool = ThreadPoolExecutor(PARALLEL_DOWNLOADS)
         self.callback(self._pool.shutdown, wait=False, cancel_futures=True)
         self._open: dict[
@@ -184,10 +178,3 @@ class BlockCache(contextlib.ExitStack, Generic[T]):
 
     def _path(self, file: _File) -> str:
         return f"{self.folder}/{file.number}"
-
-
-def _remove_abandoned(parent: str) -> None:
-    """Removes the caches of ranks that were killed, whose room their successors need."""
-    for folder in Path(parent).glob("shardline-blocks-*"):
-        if not psutil.pid_exists(int(folder.name.split("-")[2])):
-            shutil.rmtree(folder, ignore_errors=True)

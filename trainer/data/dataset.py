@@ -24,6 +24,7 @@ from trainer import migrations, storage
 from trainer.data import records
 from trainer.errors import CorruptDataError, InputError
 from trainer.host import machine, progress
+from trainer.host.temporary import TemporaryFolder
 from trainer.pixel_mapping import PixelMapping
 from trainer.settings import Settings, digest
 from trainer.storage.documents import Document
@@ -252,7 +253,7 @@ def local_copies(
     """The shards as files on this machine. Those in a bucket are downloaded, in parallel, unless `folder` has them."""
     with contextlib.ExitStack() as cleanup:
         if not folder and any(map(storage.is_bucket, shards)):
-            folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardline-"))
+            folder = cleanup.enter_context(TemporaryFolder())
         files = [
             os.path.join(folder, digest(shard)) if storage.is_bucket(shard) else shard for shard in shards
         ]

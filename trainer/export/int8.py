@@ -1,6 +1,5 @@
 """A graph with 8-bit weights."""
 
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import onnx
 from onnxruntime import quantization
 
 from trainer.export.onnx_folder import INPUT
+from trainer.host.temporary import TemporaryFolder
 
 
 class _Samples(quantization.CalibrationDataReader):
@@ -24,7 +24,7 @@ def quantised(graph: bytes, samples: Iterable[np.ndarray]) -> bytes:
     kinds = [node.op_type for node in onnx.load_from_string(graph).graph.node]
     # Seven bits, because CPUs without VNNI overflow on eight.
     options = {"per_channel": True, "reduce_range": True}
-    with tempfile.TemporaryDirectory(prefix="shardline-") as folder:
+    with TemporaryFolder() as folder:
         source, target = Path(folder, "source.onnx"), Path(folder, "target.onnx")
         source.write_bytes(graph)
         quantization.quant_pre_process(source, source, skip_symbolic_shape=True)

@@ -15,7 +15,7 @@ class Runtime:
     def __init__(self, graph: bytes, image_size: int, threads: int = 0) -> None:
         self.batch_size = max(1, min(LARGEST_BATCH, PIXELS_IN_A_BATCH // image_size**2))
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or machine.cpu_count()  # it would count the host's cores
+        options.intra_op_num_threads = threads or machine.thread_count()  # it would count the host's cores
         options.log_severity_level = ERRORS_ONLY
         options.enable_mem_pattern = False  # which plans anew for each batch size
         options.add_session_config_entry("session.force_spinning_stop", "1")  # decoding needs the cores too

@@ -24,6 +24,12 @@ def cpu_count() -> int:
     return cores
 
 
+def thread_count() -> int:
+    """Returns how many threads this process may compute on: one for each CPU, or fewer if OMP_NUM_THREADS says so."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # the rest is for nested threads
+    return min(int(asked), cpu_count()) if asked.isdecimal() and int(asked) else cpu_count()
+
+
 def cpu_name() -> str:
     with contextlib.suppress(OSError):
         if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):

@@ -24,8 +24,11 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def kill_trees(roots: Iterable[psutil.Process]) -> None:
-    send([member for root in roots for member in (root, *descendants(root))], signal.SIGKILL)
+def kill_trees(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Returns the processes that were sent the signal, which may take a moment to end."""
+    members = [member for root in roots for member in (root, *descendants(root))]
+    send(members, signal.SIGKILL)
+    return members
 
 
 def is_alive(process: psutil.Process) -> bool:

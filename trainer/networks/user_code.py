@@ -1,11 +1,8 @@
 """Packs a user's own package into a zip that travels with the job and the model, and imports from it."""
 
-import atexit
 import importlib
 import io
-import shutil
 import sys
-import tempfile
 import traceback
 import zipfile
 from collections.abc import Callable
@@ -14,14 +11,18 @@ from typing import Any
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import gpu_faults
+from trainer.host.temporary import PREFIX, TemporaryFolder
 from trainer.settings import Settings
 from trainer.storage.backend import Outage
 
 MAX_BYTES = 50 << 20
 MOST_CHARACTERS = 300
-FOLDER_PREFIX = "shardline-code-"
+FOLDER_KIND = "code-"
+FOLDER_PREFIX = PREFIX + FOLDER_KIND
 # The user's code runs in the same process as these packages, so it cannot use their names.
 OUR_PACKAGES = {"trainer", "components", "pipelines", "shardline"}
+
+_installed: list[TemporaryFolder] = []  # kept until this process ends, since code may import at any time
 
 
 def check(settings: Settings) -> None:
@@ -110,10 +111,9 @@ def _is_clutter(path: str) -> bool:
 
 
 def _install(packed: bytes, package: str) -> None:
-    folder = tempfile.mkdtemp(prefix=FOLDER_PREFIX)
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    zipfile.ZipFile(io.BytesIO(packed)).extractall(folder)
-    sys.path.insert(0, folder)
+    _installed.append(folder := TemporaryFolder(FOLDER_KIND))
+    zipfile.ZipFile(io.BytesIO(packed)).extractall(folder.path)
+    sys.path.insert(0, folder.path)
     # A champion and its challenger may bring different versions of one package.
     for name in [name for name in sys.modules if name.partition(".")[0] == package]:
         del sys.modules[name]

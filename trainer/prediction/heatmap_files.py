@@ -62,8 +62,7 @@ def _name_of(source: str, png: bytes) -> str:
 
 
 def _check_folder(folder: str, paths: Sequence[str]) -> None:
-    if storage.exists(storage.absolute(folder)):
-        raise InputError(f"{folder} is a file. Give --heatmaps a folder.")
+    storage.require_writable(folder, "--heatmaps")
     resolved = _resolved(folder)
     for path in paths:
         try:

@@ -111,7 +111,7 @@ class Predictor:
         self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
         self.engine = engine_for(folder, self.decision.temperature)
         self.batch_size = self.engine.batch_size
-        self._decoders = threading.Semaphore(machine.cpu_count())
+        self._decoders = threading.Semaphore(machine.thread_count())
         self._batcher = Batcher(self.engine)
 
     def square(self, data: bytes) -> np.ndarray:
@@ -227,7 +227,7 @@ def _squares(predictor: Predictor, inputs: list[_Input]) -> Iterator[tuple[str, 
             return item.path, _reason(error)
 
     remote = any(storage.is_bucket(item.location) for item in inputs)
-    threads = PARALLEL_READS if remote else machine.cpu_count()
+    threads = PARALLEL_READS if remote else machine.thread_count()
     return bounded_map(read, inputs, threads, ahead=predictor.batch_size + PARALLEL_READS)
 
 

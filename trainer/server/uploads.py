@@ -12,6 +12,15 @@ from trainer.server.instances import MAX_INSTANCES, ParsedRequest
 from trainer.server.options import Options, RequestError
 
 
+class _FormParser(MultiPartParser):
+    """Notes the closing boundary. Without it, Starlette drops the last part and reports nothing."""
+
+    is_whole = False
+
+    def on_end(self) -> None:
+        self.is_whole = True
+
+
 async def parse_upload(request: Request, body: bytearray) -> ParsedRequest | None:
     """Returns the images and options of an upload, or None if the request is JSON."""
     kind = request.headers.get("content-type", "").lower()
@@ -26,11 +35,14 @@ async def _form(request: Request, body: bytearray) -> ParsedRequest:
     async def whole() -> AsyncGenerator[bytes, None]:
         yield bytes(body)
 
+    parser = _FormParser(request.headers, whole(), max_files=MAX_INSTANCES)
     try:
-        form = await MultiPartParser(request.headers, whole(), max_files=MAX_INSTANCES).parse()
+        form = await parser.parse()
     except (MultiPartException, ValueError) as error:
         raise RequestError(400, f"The form cannot be read: {str(error).rstrip('.')}.") from None
     try:
+        if not parser.is_whole:
+            raise RequestError(400, "The form is cut off before its closing boundary. Send all of it again.")
         files = [part for _, part in form.multi_items() if isinstance(part, UploadFile)]
         if not files:
             raise RequestError(400, "The form holds no file. With curl, send one as -F image=@photo.jpg.")

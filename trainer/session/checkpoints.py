@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,6 +16,7 @@ from safetensors import SafetensorError
 from trainer import storage
 from trainer.errors import CorruptDataError, DivergedError, InputError
 from trainer.host import progress
+from trainer.host.temporary import TemporaryFolder
 from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
 from trainer.session.ranks import Ranks
 from trainer.session.state import Misfit, Stateful, host_copy, load
@@ -135,7 +135,7 @@ class Checkpoints:
             raise diverged(snapshot.step)
         self._say(f"Saving the checkpoint of step {snapshot.step}")
         try:
-            with tempfile.TemporaryDirectory() as scratch:
+            with TemporaryFolder() as scratch:
                 file = os.path.join(scratch, "checkpoint")
                 snapshot.write(file)
                 storage.upload(file, storage.join(self._folder, f"step-{snapshot.step:09d}.safetensors"))

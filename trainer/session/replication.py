@@ -1,6 +1,6 @@
 """Keeps state equal on all ranks with DDP, and finds the values in which the ranks of a user's loop differ.
 
-A checkpoint stores those for each rank. A model is exported only once, so weights that drift apart are refused.
+A checkpoint stores those for each rank. A model is exported only once, so weights that differ are refused.
 """
 
 import warnings
@@ -33,7 +33,6 @@ class ReplicationCheck:
         self._ranks = ranks
         self._wrappers: list[DistributedDataParallel] = []
         self._per_rank: list[nn.Module] = []
-        self._began_equal: set[str] = set()  # the paths of the parameters that must stay so
 
     def allow_to_differ(self, module: nn.Module) -> None:
         self._per_rank.append(module)
@@ -46,12 +45,12 @@ class ReplicationCheck:
     def begin(self, state: Mapping[str, Stateful]) -> None:
         for item in state.values():
             self.add_wrapper(item)
-        self._began_equal = set()
-        differing = self.differing(state, 0)
-        self._began_equal = self._parameters(state) - differing
 
     def differing(self, state: Mapping[str, Stateful], step: int) -> set[str]:
-        """Returns the paths of the values that a checkpoint must hold for each rank."""
+        """Returns the paths of the values that a checkpoint must hold for each rank.
+
+        Raises if one is a parameter that every rank trains. Those may begin apart, since DDP makes them equal.
+        """
         found: set[str] = set()
         values = {name: item.state_dict() for name, item in state.items()}
         exempt = {
@@ -60,16 +59,18 @@ class ReplicationCheck:
             for path in (*_statistics(values[name], name), *self._broadcast_buffers(item, name))
         }
         own = {name: _summaries(values[name], name) for name in state}
-        by_rank, exemptions, guarded = zip(*self._ranks.gather((own, exempt, self._began_equal)), strict=True)
+        by_rank, exemptions, trained = zip(
+            *self._ranks.gather((own, exempt, self._parameters(state))), strict=True
+        )
         for name in sorted(set().union(*by_rank)):
             paths = _differences([each.get(name, {}) for each in by_rank], "session.restore").keys()
             # Rank 0's statistics serve all ranks, unless each has a model of its own.
             if paths - set.intersection(*exemptions):
                 found |= paths
-        if drifted := min(found & guarded[0], default=""):
+        if drifted := min(found.intersection(*trained), default=""):
             raise InputError(
-                f"The parameter {drifted}, of session.restore({drifted.partition('[')[0]}=...), began equal on all "
-                f"ranks and differs at step {step}, so each rank is training a model of its own. Train the module "
+                f"The parameter {drifted}, of session.restore({drifted.partition('[')[0]}=...), differs between "
+                f"the ranks at step {step}, so each rank is training a model of its own. Train the module "
                 "that session.distribute returns, or shard it. If it is meant to differ, pass it to "
                 "session.per_rank before session.restore."
             )

@@ -62,7 +62,8 @@ class Session(contextlib.ExitStack):
         self.cpus = max(
             1, machine.cpu_count() // machine.replicas_here() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         )
-        torch.set_num_threads(self.cpus if job.accelerator == "cpu" else 1)
+        self.threads = min(self.cpus, machine.thread_count())
+        torch.set_num_threads(self.threads if job.accelerator == "cpu" else 1)
 
         # A user's own code on a CPU stays in fp32, because calls such as `.numpy()` fail on bf16.
         needs_fp32 = job.accelerator == "cpu" and (is_users_loop or ":" in job.settings.model)
@@ -289,12 +290,7 @@ class Session(contextlib.ExitStack):
         )  # only a user's loop pays for the import
 
         return ShardedCheckpoints(
-            self.job.checkpoints,
-            self.job.key,
-            self._ranks,
-            lambda: self.mesh,
-            self.scratch.downloads,
-            self.heartbeat,
+            self.job, self._ranks, lambda: self.mesh, self.scratch.downloads, self.heartbeat
         )
 
     def _vote(self, save: bool) -> Callable[[], tuple[bool, bool]]:

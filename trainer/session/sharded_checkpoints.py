@@ -9,7 +9,7 @@ import functools
 import hashlib
 import json
 import os
-import tempfile
+import time
 import uuid
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -20,19 +20,29 @@ from torch import nn
 from trainer import storage
 from trainer.errors import CorruptDataError, InputError
 from trainer.host import machine
+from trainer.host.temporary import TemporaryFolder
 from trainer.session.checkpoint_file import Snapshot, UnreadableCheckpoint
-from trainer.session.checkpoints import MANIFEST, OTHER_KEY, Checkpoints, diverged, step_of
+from trainer.session.checkpoints import (
+    ABANDONED_AFTER_SECONDS,
+    MANIFEST,
+    OTHER_KEY,
+    Checkpoints,
+    diverged,
+    step_of,
+)
 from trainer.session.destinations import Destinations, Layout, layout_of
 from trainer.session.ranks import Ranks, is_lost_peer
 from trainer.session.state import Misfit, Stateful, describe, is_dtensor, leaves, load, rebuild
 from trainer.session.stored_weights import DTYPES
 from trainer.session.tensor_parts import Heartbeat, PartReader, PartWriter
 from trainer.storage.documents import Document
-from trainer.workspace import model_folder
+from trainer.workspace import model_folder, run_lock
+from trainer.workspace.job import Job
 from trainer.workspace.tensor_index import TensorIndex
 
 # State on a CPU is staged on disk beyond this, because a second copy would halve the model that fits.
 STAGED_IN_MEMORY = 64 << 20
+SAVED_BY = "run.txt"  # in a checkpoint's folder: the folder of the run that saves it
 
 
 class Manifest(Document):
@@ -55,21 +65,24 @@ class ShardedCheckpoints(Checkpoints):
     """Every rank must call each method."""
 
     def __init__(
-        self, folder: str, key: str, ranks: Ranks, mesh: Callable[[], Any], scratch: str, heartbeat: Heartbeat
+        self, job: Job, ranks: Ranks, mesh: Callable[[], Any], scratch: str, heartbeat: Heartbeat
     ) -> None:
-        super().__init__(folder, key, ranks)
-        self._mesh, self._heartbeat = mesh, heartbeat
+        super().__init__(job.checkpoints, job.key, ranks)
+        self._run, self._mesh, self._heartbeat = job.run, mesh, heartbeat
         self._shared_write: object = None
-        # A restarted rank has the same folder, and so clears what it left there.
-        name = f"staging-{os.environ.get('LOCAL_RANK', 0) if scratch else uuid.uuid4().hex}"
-        self._staging = os.path.join(scratch or tempfile.gettempdir(), name)
+        self._scratch = TemporaryFolder("staging-", scratch)
 
     def resume(self, state: Mapping[str, Stateful]) -> int | None:
         step = super().resume(state)
         if self._ranks.rank == 0:
             for folder in storage.list_folders(self._folder):
                 location = storage.join(self._folder, folder)
-                if step_of(folder) is not None and not storage.exists(storage.join(location, MANIFEST)):
+                # In this order, since another run may finish its save and end in between.
+                if (
+                    step_of(folder) is not None
+                    and not self._may_be_saving(location)
+                    and not _is_whole(location)
+                ):
                     storage.delete_folder(location)  # a save that was killed
         return step
 
@@ -98,6 +111,9 @@ class ShardedCheckpoints(Checkpoints):
             index=TensorIndex(),
         )
         self._say(f"Saving the checkpoint of step {step}")
+        if rank == 0:
+            with contextlib.suppress(OSError, InputError):  # storing the parts meets the same fault
+                storage.write_bytes(storage.join(folder, SAVED_BY), self._run.encode())
         writer = self._staged(tensors, folder)
         self._write = self._writer.submit(self._store_parts, writer, manifest, folder, self._in_background)
         self._shared_write = self._write
@@ -106,6 +122,7 @@ class ShardedCheckpoints(Checkpoints):
         # A write of all ranks cannot finish without one of them, and those that are left could wait for each other.
         if not (error and is_lost_peer(error) and self._write is self._shared_write):
             super().close(error)
+            self._scratch.remove()
 
     def export(self, weights: Mapping[str, torch.Tensor], model: str) -> dict[str, bytes]:
         if not any(map(is_dtensor, weights.values())):
@@ -127,7 +144,7 @@ class ShardedCheckpoints(Checkpoints):
         if any(tensor.device.type != "cpu" for tensor in tensors.values()):
             ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) * machine.replicas_here()
             memory = machine.available_memory() // 2 // ranks_here
-        writer = PartWriter(folder, self._staging, memory, self._heartbeat)
+        writer = PartWriter(folder, os.path.join(self._scratch.path, "parts"), memory, self._heartbeat)
         writer.stage(tensors, self._ranks)
         return writer
 
@@ -145,10 +162,23 @@ class ShardedCheckpoints(Checkpoints):
             return
         if ranks.rank == 0:
             with contextlib.suppress(OSError, InputError):
-                self._delete(folder)
+                super()._delete(folder)
         if not failure:
             raise diverged(manifest.step)
         self._failed(manifest.step, OSError(failure))
+
+    def _delete(self, folder: str) -> None:
+        if _is_whole(folder) or not self._may_be_saving(folder):
+            super()._delete(folder)
+
+    def _may_be_saving(self, folder: str) -> bool:
+        """Whether another run with the same training key may still be writing into this folder."""
+        with contextlib.suppress(FileNotFoundError):
+            run = storage.read_bytes(storage.join(folder, SAVED_BY)).decode(errors="replace")
+            if run == self._run or run_lock.has_ended(run):
+                return False
+        last_write = max((entry.modified for entry in storage.list_files(folder)), default=0)
+        return time.time() - last_write < ABANDONED_AFTER_SECONDS
 
     def _commit(self, manifest: Manifest, folder: str) -> None:
         if missing := manifest.index.parts.keys() - {entry.path for entry in storage.list_files(folder)}:
@@ -203,3 +233,7 @@ class ShardedCheckpoints(Checkpoints):
             return destinations.spread(path, snapshot.tensors[name].clone())
 
         return {name: rebuild(node, spread, name) for name, node in snapshot.tree["dict"]}
+
+
+def _is_whole(folder: str) -> bool:
+    return storage.exists(storage.join(folder, MANIFEST))

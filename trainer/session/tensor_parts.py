@@ -69,7 +69,6 @@ class PartWriter(_Storage, dcp.StorageWriter):
         for name, tensor in tensors.items():
             _require_storable(name, tensor)
         self._rank = ranks.rank
-        shutil.rmtree(self._staging, ignore_errors=True)  # a killed rank's
         planner = dcp.DefaultSavePlanner(**FLAT)
         _unwrapped(dcp.save, dict(tensors), storage_writer=self, planner=planner, process_group=ranks.group)
 

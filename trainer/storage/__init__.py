@@ -30,6 +30,7 @@ from trainer.storage.files import (
     upload,
     write_bytes,
 )
+from trainer.storage.writable import require_writable
 
 __all__ = [
     "ABSENT",
@@ -59,6 +60,7 @@ __all__ = [
     "refusing",
     "require_conditional_writes",
     "require_utf8",
+    "require_writable",
     "scheme",
     "stat",
     "upload",

@@ -44,7 +44,7 @@ def train(session: Session) -> None:
     # One rank solves it all, so the result does not depend on their number.
     if session.rank == 0:
         session.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(session.cpus)
+        torch.set_num_threads(session.threads)
         objective = objective_for(session, dataset, device_for(session))
         labels = np.concatenate([dataset.index(split)["label"] for split in TRAINING_SPLITS])
         views = _views(network)

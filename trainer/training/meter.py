@@ -5,7 +5,6 @@ import os
 import resource
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 
 from trainer import storage
+from trainer.host.temporary import TemporaryFolder
 from trainer.session import Session
 
 T = TypeVar("T")
@@ -91,7 +91,7 @@ class Meter:
         if profiler:
             profiler.stop()
             location = storage.join(self._session.logs, "trace.json")
-            with tempfile.TemporaryDirectory() as scratch:
+            with TemporaryFolder() as scratch:
                 profiler.export_chrome_trace(os.path.join(scratch, "trace.json"))
                 storage.upload(os.path.join(scratch, "trace.json"), location)
             self._session.say(f"Wrote a profiler trace to {location}")

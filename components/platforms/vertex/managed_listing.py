@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable
 
 from components.datasets.listing import Listing, scan
@@ -12,6 +11,7 @@ from components.platforms.vertex import datasets
 from trainer import storage
 from trainer.errors import InputError
 from trainer.host import progress
+from trainer.host.temporary import TemporaryFolder
 from trainer.settings import Settings
 from trainer.workspace import Workspace
 
@@ -39,7 +39,7 @@ def scan_any(
         lines = sorted(_image(data, line) for file in files for line in _lines(file))
     if not any('"displayName"' in line for line in lines):
         raise InputError(f"{data} has no image with a class. Label some in the console; boxes are not read.")
-    with tempfile.TemporaryDirectory(prefix="shardline-") as scratch:
+    with TemporaryFolder() as scratch:
         table = os.path.join(storage.absolute(scratch), _TABLE)
         storage.write_bytes(table, "\n".join(lines).encode())
         try:
