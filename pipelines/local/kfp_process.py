@@ -15,6 +15,7 @@ from kfp.local.orchestrator import enhanced_dag_orchestrator
 
 from components.platforms.local import workers_at_once
 from components.platforms.vertex import job_spec
+from trainer.host import processes
 
 JOB_LAUNCHER = "google_cloud_pipeline_components.container.v1.custom_job.launcher"
 
@@ -68,6 +69,7 @@ class _Loops(enhanced_dag_orchestrator.ParallelExecutor):
 
 
 def main() -> None:
+    processes.end_with_owner()
     request = json.loads(Path("request.json").read_text())
     # The runner rewrites `python3` and its workspace's path in every argument, a user's own path included.
     subprocess_task_handler.replace_python_executable = lambda command, executable: command

@@ -11,7 +11,7 @@ from components.datasets.listing import Listing
 from components.datasets.work_units import convert_units, plan_units
 from components.platforms.local import worker_settings, workers_at_once
 from pipelines.local.following import follow
-from trainer.host import progress
+from trainer.host import processes, progress
 from trainer.host.parallel import process_map
 from trainer.host.temporary import TemporaryFolder
 from trainer.settings import Settings, parse_settings
@@ -46,6 +46,7 @@ def _convert(count: int, settings: Settings, worker: int) -> None:
 def main() -> None:
     from pipelines.local import workers  # by this name, the workers' processes can import their function
 
+    processes.end_with_owner()
     request = json.loads(Path(REQUEST).read_text())
     count = request["count"]
     work = functools.partial(workers._convert, count, parse_settings(request["settings"]))

@@ -10,9 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from pipelines.local.runner import run_module
 from tests.support import CHECKOUT
 from tests.support.sharding import sharded_job
-from trainer.host import machine
+from trainer.export.runtime import Runtime
+from trainer.host import machine, processes
+from trainer.host.temporary import TemporaryFolder, remove_abandoned
 from trainer.session import Session
 
 HOLDER = """
@@ -39,8 +42,6 @@ def test_omp_num_threads_limits_training(value, threads, monkeypatch, request):
 
 
 def test_omp_num_threads_limits_an_exported_model(monkeypatch):
-    from trainer.export.runtime import Runtime
-
     monkeypatch.setattr(machine, "cpu_count", lambda: 8)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     graph = next((CHECKOUT / "tests/fixtures/v2").rglob("model.onnx")).read_bytes()
@@ -68,9 +69,7 @@ def kill(process):
     process.wait()
 
 
-def test_only_a_killed_processs_folder_is_removed(cold, holder, tmp_path):
-    from trainer.host.temporary import TemporaryFolder
-
+def test_only_a_dead_holders_folder_is_removed(cold, holder, tmp_path):
     (own := tmp_path / "shardline-demo").mkdir()
     (_, live), (killed, left) = holder(tmp_path), holder(tmp_path)
     kill(killed)
@@ -81,8 +80,6 @@ def test_only_a_killed_processs_folder_is_removed(cold, holder, tmp_path):
 
 
 def test_a_folder_stays_while_a_process_holds_one_inside_it(cold, holder, tmp_path):
-    from trainer.host.temporary import remove_abandoned
-
     parent, outer = holder(tmp_path)
     child, inner = holder(outer)
     kill(parent)
@@ -95,8 +92,6 @@ def test_a_folder_stays_while_a_process_holds_one_inside_it(cold, holder, tmp_pa
 
 @pytest.mark.usefixtures("forking")
 def test_a_fork_leaves_its_parents_folder(tmp_path):
-    from trainer.host.temporary import TemporaryFolder
-
     folder = TemporaryFolder(parent=str(tmp_path))
     if not (child := os.fork()):
         folder.remove()
@@ -108,8 +103,6 @@ def test_a_fork_leaves_its_parents_folder(tmp_path):
 
 
 def test_what_the_processes_of_a_run_leave_goes_with_the_run(cold, tmp_path, monkeypatch):
-    from pipelines.local.runner import run_module
-
     (temporary := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     monkeypatch.setenv("TMPDIR", str(temporary))
@@ -117,6 +110,20 @@ def test_what_the_processes_of_a_run_leave_goes_with_the_run(cold, tmp_path, mon
     Path("untidy.py").write_text("import tempfile; tempfile.mkdtemp()")
     run_module("untidy", {}, str(tmp_path / "run"))
     assert not list(temporary.iterdir())
+
+
+def test_the_processes_of_a_run_end_when_its_command_is_killed(cold, holder, tmp_path, monkeypatch):
+    command, _ = holder(tmp_path)
+    monkeypatch.setenv(processes.OWNER_VARIABLE, str(command.pid))
+    program = (
+        "import subprocess, time; from trainer.host import processes; processes.end_with_owner(); "
+        "subprocess.Popen(['sleep', '100']); print(flush=True); time.sleep(100)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as runner:
+        runner.stdout.readline()
+        kill(command)
+        runner.communicate(timeout=60)  # its output ends only when its child has ended too
+    assert runner.returncode == 1
 
 
 def test_no_module_makes_a_temporary_folder_that_a_kill_would_leave():

@@ -3,12 +3,15 @@
 import contextlib
 import os
 import signal
+import threading
+import time
 from collections.abc import Iterable
 
 import psutil
 
 # In a local run, the process id of the user's command. Its children end with it, even if it is killed outright.
 OWNER_VARIABLE = "SHARDLINE_OWNER"
+OWNER_POLL_SECONDS = 0.5
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -44,3 +47,15 @@ def owner_has_gone() -> bool:
         return owner is not None and not is_alive(psutil.Process(int(owner)))
     except psutil.NoSuchProcess:
         return True
+
+
+def end_with_owner() -> None:
+    """Ends this process and all below it if the user's command is killed, so that a stopped run does no more."""
+
+    def watch() -> None:
+        while not owner_has_gone():
+            time.sleep(OWNER_POLL_SECONDS)
+        kill_trees(psutil.Process().children())
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
