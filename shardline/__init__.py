@@ -17,6 +17,7 @@ from pipelines.api.cloud import (
     submit,
 )
 from pipelines.api.deploying import Batch, DeployPreview, Undeployed, batch, deploy, undeploy
+from pipelines.api.labelling import ChosenImage, Selection, select
 from pipelines.api.local import audit, compile, demo, job, plan, prepare, run, train
 from pipelines.api.production import ClassShare, Drift, Export, Notable, drift, export
 from pipelines.api.results import (
@@ -98,6 +99,7 @@ __all__ = [
     "Batch",
     "BudgetError",
     "Candidate",
+    "ChosenImage",
     "ClassMetrics",
     "ClassShare",
     "Cleaned",
@@ -140,6 +142,7 @@ __all__ = [
     "Schedule",
     "ScheduleState",
     "Schedules",
+    "Selection",
     "SetUp",
     "Submitted",
     "SuspectLabel",
@@ -176,6 +179,7 @@ __all__ = [
     "publish",
     "resume_schedule",
     "run",
+    "select",
     "show_model",
     "show_run",
     "submit",

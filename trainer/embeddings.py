@@ -61,7 +61,10 @@ class EmbeddingSpec(Document):
     def fits(self, manifest: Manifest) -> bool:
         """Whether a dataset stores its images as those of this space were stored."""
         rules = self.preprocessing
-        is_stored_alike = (rules.shorter_side, rules.background) == (manifest.shorter_side, manifest.background)
+        is_stored_alike = (rules.shorter_side, rules.background) == (
+            manifest.shorter_side,
+            manifest.background,
+        )
         return is_stored_alike and rules.mapping == manifest.mapping
 
     def folder(self, embeddings: str) -> str:

@@ -1,23 +1,33 @@
-"""The drift command: unlabelled files through a model, and a page about them."""
+"""The drift command: unlabelled files through a model, a page about them, and a page on which to label some."""
 
 import contextlib
 import heapq
-from collections.abc import Iterable
+import shlex
+from collections import Counter
+from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
 
 from components.evaluation.drift import compare
+from components.evaluation.exporting import dataset_of
+from components.labelling import selecting
+from components.labelling.labelled import labelled_for
+from components.labelling.pool import FILE, GUESSES, Guess, Pool, described
 from components.reports import html
+from components.sources.rows import Reject
 from trainer import storage
 from trainer.data import images
 from trainer.errors import InputError
+from trainer.host.parallel import bounded_map
 from trainer.prediction.calibration import Calibration, decoding_for
-from trainer.prediction.predictor import Predictor, answer_paths
+from trainer.prediction.predictor import PARALLEL_READS, Answer, Input, Predictor, answer_paths
+from trainer.storage import overwriting
 from trainer.workspace.model_folder import ModelFolder, Preprocessing
 
-STRANGEST, TO_LABEL, CANDIDATES = 16, 48, 192
+STRANGEST, TO_LABEL, CANDIDATES = 16, 48, 384
+MOST_FOLDERS = 50
 THUMBNAIL_SIDE, THUMBNAIL_QUALITY = 112, 80
 
 
@@ -25,85 +35,115 @@ class _Seen(NamedTuple):
     path: str
     answer: dict[str, Any]  # a label and its score, or a value and its interval
     strangeness: float
-    features: np.ndarray
-    confidence: float
 
-    @property
-    def worth(self) -> float:
-        """A label teaches most where the model doubts, or has seen nothing alike."""
-        return 1 - self.confidence + min(1.0, self.strangeness / 2) ** 2
+    @classmethod
+    def of(cls, path: str, answer: Answer) -> "_Seen":
+        said: dict[str, Any] = dict(answer.estimate or {})
+        if answer.ranking:
+            said["label"], said["score"] = answer.ranking[0]
+        return cls(path, said, answer.strangeness or 0.0)
 
     def described(self) -> dict[str, Any]:
         return {"path": self.path, **self.answer, "strangeness": self.strangeness}
 
 
-def survey(model: str, paths: Iterable[str], page: str) -> dict[str, Any]:
-    if (calibration := Calibration.of(ModelFolder.open(model).location)) is None:
+class _Candidate(NamedTuple):
+    seen: _Seen
+    guess: Guess
+    features: np.ndarray
+
+
+def survey(model: str, version: int | None, paths: list[str], page: str, labelling: str) -> dict[str, Any]:
+    """Writes the drift page to `page`, and the labelling page to `labelling`, which lies beside it."""
+    folder = ModelFolder.open(model)
+    if (calibration := Calibration.of(folder.location)) is None:
         raise InputError(
             f"{model} keeps nothing of what its images looked like: it is from an earlier release, or had no "
             "validation images. Train it again."
         )
     # Files are treated as the validation images were: else the encoder's trace alone could pass for drift.
     predictor = Predictor(model, as_stored=not calibration.header.on_originals)
-    predicted, strangeness, unreadable = [], [], []
-    kept: list[_Seen] = []
-    for path, answer in answer_paths(predictor, paths):
+    every, predicted, unreadable, candidates = list[_Seen](), list[int](), list[Reject](), list[_Candidate]()
+    for path, answer in answer_paths(predictor, paths, top=GUESSES):
         if isinstance(answer, str):
-            unreadable.append({"path": path, "reason": answer})
+            unreadable.append(Reject(path, answer))
             continue
-        said: dict[str, Any] = dict(answer.estimate or {})
-        if answer.ranking:
-            said["label"], said["score"] = answer.ranking[0]
-        kept.append(_Seen(path, said, answer.strangeness or 0.0, answer.features, answer.confidence))
+        every.append(_Seen.of(path, answer))
         predicted += answer.ids
-        strangeness.append(kept[-1].strangeness)
-        if len(kept) > 8 * CANDIDATES:  # so that features take no more memory with more files
-            kept = list({id(seen): seen for seen in (*_strangest(kept), *_worthiest(kept))}.values())
-    if not kept:
-        first = "{path}: {reason}".format(**unreadable[0]) if unreadable else "no path was given"
-        raise InputError(f"There is no readable image ({first}). Name image files, or folders of them.")
+        candidates.append(_Candidate(every[-1], Guess.of(answer, predictor.task), answer.features))
+        if len(candidates) > 4 * CANDIDATES:  # so that features take no more memory with more files
+            candidates = _worthiest(candidates)
+    if not every:
+        raise selecting.no_readable_image(unreadable)
 
     comparison = compare(
         calibration,
         predictor.task.answers(decoding_for(predictor.config, calibration)),
         np.array(predicted, int),
-        np.array(strangeness),
+        np.array([seen.strangeness for seen in every]),
     )
-    lists = {"strangest": _strangest(kept), "to_label": _spread_out(_worthiest(kept))}
-    rules = predictor.config.preprocessing
-    pictures = {
-        path: _thumbnail(path, rules) for path in {seen.path for found in lists.values() for seen in found}
+    every.sort(key=lambda seen: -seen.strangeness)
+    lists = {
+        "strangest": every[:STRANGEST],
+        "unfamiliar": [seen for seen in every if seen.strangeness > 1],
+        "to_label": _put_on_page(_worthiest(candidates), folder, predictor, paths, labelling),
     }
+    rules, sources = predictor.config.preprocessing, list(map(storage.absolute, paths))
     text = html.render(
-        "drift.html", model=model, comparison=comparison, pictures=pictures, unreadable=unreadable, **lists
+        "drift.html",
+        model=model,
+        version=version,
+        sources=sources,
+        date=f"{datetime.now(timezone.utc):%Y-%m-%d %H:%M} UTC",
+        comparison=comparison,
+        folders=_by_folder(every),
+        pictures={seen.path: _thumbnail(seen.path, rules) for seen in lists["strangest"] + lists["to_label"]},
+        unreadable=unreadable,
+        labelling=storage.name(labelling),
+        command=shlex.join(["shardline", "select", model, *sources, "--count", "200", "--out", "to-label"]),
+        **lists,
     )
-    storage.write_bytes(page, text.encode(errors="backslashreplace"))
-    described = {name: [seen.described() for seen in found] for name, found in lists.items()}
-    return comparison.model_dump() | described | {"unreadable": unreadable}
+    storage.write_bytes(page, overwriting.with_checksum(text.encode(), "<!-- {} -->"))
+    result = {name: [seen.described() for seen in found] for name, found in lists.items()}
+    result["unreadable"] = [{"path": item.path, "reason": item.reason} for item in unreadable]
+    return comparison.model_dump() | result
 
 
-def _strangest(kept: list[_Seen]) -> list[_Seen]:
-    return heapq.nlargest(STRANGEST, kept, key=lambda seen: seen.strangeness)
+def _worthiest(candidates: list[_Candidate]) -> list[_Candidate]:
+    return heapq.nlargest(CANDIDATES, candidates, key=lambda candidate: candidate.guess.worth)
 
 
-def _worthiest(kept: list[_Seen]) -> list[_Seen]:
-    return heapq.nlargest(CANDIDATES, kept, key=lambda seen: seen.worth)
+def _put_on_page(
+    candidates: list[_Candidate], model: ModelFolder, predictor: Predictor, paths: list[str], file: str
+) -> list[_Seen]:
+    """Chooses among the candidates as `select` does, and writes the labelling page."""
+    inputs = [Input(each.seen.path, storage.absolute(each.seen.path)) for each in candidates]
+
+    def row(item: Input) -> np.ndarray:
+        with contextlib.suppress(OSError, images.UnreadableImage):  # it may have gone since
+            return described(item, storage.read_bytes(item.location), predictor)
+        return np.zeros((), FILE)
+
+    files = np.array(list(bounded_map(row, inputs, PARALLEL_READS)))
+    features = np.stack([each.features for each in candidates])
+    pool, dataset = Pool(inputs, files, features, [each.guess for each in candidates]), dataset_of(model)
+    labelled = labelled_for(model, dataset, files["image_id"], features.shape[1])
+    chosen = selecting.choose(pool, labelled, predictor.task, TO_LABEL).images
+    by_path = {each.seen.path: each.seen for each in candidates}
+    return [
+        by_path[item.path] for item in selecting.write_page(chosen, predictor, dataset, paths, file).inputs
+    ]
 
 
-def _spread_out(candidates: list[_Seen]) -> list[_Seen]:
-    """Picks images to label that are each worth much and far from those before, so that no label is spent on a copy."""
-    unit = np.stack([seen.features for seen in candidates]).astype(float)
-    unit /= np.maximum(1e-12, np.linalg.norm(unit, axis=1, keepdims=True))
-    worth, apart, chosen = np.array([seen.worth for seen in candidates]), np.full(len(unit), 2.0), []
-    for _ in range(min(TO_LABEL, len(candidates))):
-        chosen.append(best := int((worth * apart).argmax()))
-        apart = np.minimum(apart, np.linalg.norm(unit - unit[best], axis=1))
-        apart[best], worth[best] = -1, 1
-    return [candidates[place] for place in chosen]
+def _by_folder(every: list[_Seen]) -> list[tuple[str, int, int]]:
+    """Each folder with its numbers of images and of unfamiliar ones, those with most of the latter first."""
+    counts = Counter(seen.path.rpartition("/")[0] or "." for seen in every)
+    unfamiliar = Counter(seen.path.rpartition("/")[0] or "." for seen in every if seen.strangeness > 1)
+    return [(folder, counts[folder], count) for folder, count in unfamiliar.most_common(MOST_FOLDERS)]
 
 
 def _thumbnail(path: str, rules: Preprocessing) -> bytes:
-    with contextlib.suppress(OSError, images.UnreadableImage):  # it may have gone since
+    with contextlib.suppress(OSError, images.UnreadableImage):
         pixels = images.to_pixels(
             storage.read_bytes(storage.absolute(path)), THUMBNAIL_SIDE, rules.background, rules
         )

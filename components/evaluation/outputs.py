@@ -9,7 +9,6 @@ import numpy as np
 from components.datasets.originals import Originals
 from components.evaluation.scoring import batches_for, batches_of_files
 from trainer import embeddings
-from trainer.data.dataset import Dataset
 from trainer.embeddings import EmbeddingSpec
 from trainer.host import progress
 from trainer.workspace import Workspace

@@ -59,4 +59,6 @@ def _scenes(hashes: np.ndarray) -> np.ndarray:
 
 
 def _in_blocks(arrays: list[np.ndarray]) -> list[np.ndarray]:
-    return [rows[start : start + ROWS_AT_ONCE] for rows in arrays for start in range(0, len(rows), ROWS_AT_ONCE)]
+    return [
+        rows[start : start + ROWS_AT_ONCE] for rows in arrays for start in range(0, len(rows), ROWS_AT_ONCE)
+    ]

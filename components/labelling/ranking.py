@@ -74,7 +74,9 @@ def doubts(
     return np.concatenate(found)
 
 
-def ranked(space: Space, pool: np.ndarray, doubt: np.ndarray, labelled: np.ndarray, count: int) -> Iterator[int]:
+def ranked(
+    space: Space, pool: np.ndarray, doubt: np.ndarray, labelled: np.ndarray, count: int
+) -> Iterator[int]:
     """Yields rows of the pool, the most useful first, of which about `count` are wanted. `doubt` only orders them."""
     rows = np.argsort(-doubt, kind="stable")[: max(FEWEST_CANDIDATES, 4 * count)]
     places = np.searchsorted(-doubt[rows], -doubt[rows])  # equal doubts share a place

@@ -91,7 +91,6 @@ def survey(
         listing, settings, workspace, is_run, platform.check_locations if is_run else None
     )
     listing.task.check(chosen_metric(listing.task, settings, listing.class_names), listing.header.classes)
-    read_costs(settings, listing.class_names)
     slice_columns.named(settings, listing)
     return listing
 

@@ -11,6 +11,7 @@ from trainer.errors import InputError
 
 if TYPE_CHECKING:
     from components.records.registry import Registry, Version
+    from trainer.workspace.model_folder import ModelFolder
 
 VERSION = re.compile(r"default|[0-9]{1,18}", re.IGNORECASE)
 
@@ -93,6 +94,39 @@ def find_model(
             project_root=client_for(calls.configuration(config)).root,
         )
     return folder, version
+
+
+def find_model_for_output(
+    model: Location | int,
+    out: Location,
+    runs: Location | None,
+    config: Location | None,
+    model_name: str | None,
+    *,
+    trust_code: bool,
+    may_use_export: bool,
+    command: str,
+) -> tuple["ModelFolder", int | None, str]:
+    """For a command whose `out` says where to write: an image model, and its version.
+
+    If `out` is the folder of the model's runs, the third value is the model's workspace, and else it is blank.
+    """
+    from trainer import storage
+    from trainer.own_model import require_image_model
+    from trainer.workspace.model_folder import ModelFolder
+
+    calls.use_configured_store(config)
+    target = storage.absolute(calls.text(out))
+    holds_runs = bool(model_names_in(target))
+    location, version = locate_model(
+        model, runs or (out if holds_runs else None), config, {"model_name": model_name}
+    )
+    require_image_model(location, command)
+    if version is None:  # only `runs` can vouch for a folder's code
+        find_model(location, runs, config, {}, trust_code=trust_code, may_use_export=may_use_export)
+    folder = ModelFolder.open(location)
+    is_inside = holds_runs and folder.location.startswith(f"{target}/")
+    return folder, version, storage.parent(storage.parent(folder.location)) if is_inside else ""
 
 
 def locate_model(

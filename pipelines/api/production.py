@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pipelines.api import calls
 from pipelines.api.calls import Location, public
-from pipelines.api.places import find_model, locate_model, model_names_in
+from pipelines.api.places import find_model, find_model_for_output
 from pipelines.api.results import RejectedFile, Result
 from trainer.export.footprint import WithFootprint, fields_of
 
@@ -37,6 +37,7 @@ class Notable(Result):
 
 class Drift(Result):
     model: str
+    version: int | None
     verdict: str  # "drift", "no_drift" or "cannot_tell"
     drifted: bool
     summary: str
@@ -45,9 +46,11 @@ class Drift(Result):
     usual_unfamiliar_fraction: float
     class_shares: list[ClassShare]
     strangest: list[Notable]
+    unfamiliar: list[Notable]  # all of them, the strangest first
     to_label: list[Notable]
     unreadable: list[RejectedFile]
     report: str
+    labelling_page: str  # of `to_label`
 
 
 @public()
@@ -70,21 +73,14 @@ def export(
     from trainer import storage
     from trainer.data.dataset import Dataset
     from trainer.export.onnx_folder import EXAMPLE, GRAPH
-    from trainer.own_model import require_image_model
-    from trainer.workspace.model_folder import ModelFolder
 
-    target = storage.absolute(calls.text(out))
-    holds_runs = bool(model_names_in(target))
-    location, version = locate_model(
-        model, runs or (out if holds_runs else None), config, {"model_name": model_name}
+    folder, _, workspace = find_model_for_output(
+        model, out, runs, config, model_name, trust_code=trust_code, may_use_export=False, command="export"
     )
-    require_image_model(location, "export")
-    if version is None:  # `out` says where to write, so only `runs` can vouch for a folder's code
-        find_model(location, runs, config, {}, trust_code=trust_code, may_use_export=False)
-    folder = ModelFolder.open(location)
-    if holds_runs and folder.location.startswith(f"{target}/"):
-        workspace = storage.parent(storage.parent(folder.location))
+    target = storage.absolute(calls.text(out))
+    if workspace:
         target = storage.join(workspace, "exports", storage.name(folder.location))
+    storage.require_writable(target, "--out")
     data = dataset_of(folder) if dataset is None else Dataset.open(calls.text(dataset))
     made, warnings = export_model(folder, data, target, int8)
     return Export(
@@ -114,7 +110,7 @@ def drift(
     from trainer import storage
     from trainer.storage import overwriting
 
-    folder, _ = find_model(
+    folder, version = find_model(
         model,
         out,
         config,
@@ -125,12 +121,14 @@ def drift(
     )
     given = [paths] if isinstance(paths, str | os.PathLike) else paths
     page = storage.absolute(calls.text(report))
+    storage.require_writable(page, "--report", is_file=True)
     overwriting.refuse_overwrite(
         page, lambda found: overwriting.is_unedited(found, _is_drift_page), "--report"
     )
-    result = Drift(**survey(folder, map(calls.text, given), page), model=folder, report=page)
-    storage.write_bytes(page, overwriting.with_checksum(storage.read_bytes(page), "<!-- {} -->"))
-    return result
+    labelling = f"{page.removesuffix('.html')}-label.html"
+    overwriting.refuse_overwrite(labelling, overwriting.is_unedited, "--report")
+    found = survey(folder, version, list(map(calls.text, given)), page, labelling)
+    return Drift(**found, model=folder, version=version, report=page, labelling_page=labelling)
 
 
 def _is_drift_page(content: bytes) -> bool:

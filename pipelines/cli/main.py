@@ -28,6 +28,7 @@ COMMANDS = {
     "serve": "trained",
     "export": "production",
     "drift": "production",
+    "select": "labelling",
     "models": "trained",
     "runs": "runs",
     "clean": "trained",

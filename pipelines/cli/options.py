@@ -27,6 +27,11 @@ config_option = click.option(
 registry_out_option = click.option(
     "--out", metavar="DIR", help="The folder given to `run`. Without it: shardline.toml's project."
 )
+runs_option = click.option(
+    "--runs",
+    metavar="DIR",
+    help="For a version: the folder given to `run`. Without it: shardline.toml's project.",
+)
 platform_option = click.option(
     "--platform",
     type=click.Choice(["vertex", "kubeflow"], case_sensitive=False),
@@ -72,6 +77,12 @@ def keywords(config_file: str | None, assignments: Sequence[str], trial: bool = 
     settings: dict[str, Any] = dict(map(parse_assignment, assignments))
     parse_settings(settings)
     return settings | ({"trial": True} if trial else {}) | {"config": config_file}
+
+
+def model_keywords(config_file: str | None, assignments: Sequence[str]) -> dict[str, Any]:
+    """Those of `keywords` that say where a model is."""
+    given = keywords(config_file, assignments)
+    return {name: value for name, value in given.items() if name in ("config", "model_name")}
 
 
 def parsed_parameters(assignments: Sequence[str]) -> dict[str, str]:

@@ -11,8 +11,9 @@ from pipelines.cli.options import (
     config_option,
     finish,
     json_option,
-    keywords,
+    model_keywords,
     registry_options,
+    runs_option,
     set_option,
     stdout_kept_for,
     table,
@@ -25,11 +26,7 @@ SHOWN = 10
 @click.command()
 @click.argument("model")
 @click.option("--out", required=True, metavar="DIR", help="The folder to write.")
-@click.option(
-    "--runs",
-    metavar="DIR",
-    help="For a version: the folder given to `run`. Without it: shardline.toml's project.",
-)
+@runs_option
 @click.option("--dataset", metavar="DIR", help="A prepared dataset to check on.  [default: the model's own]")
 @click.option("--int8", is_flag=True, help="Quantise, and fail unless accuracy holds.")
 @trust_code_option
@@ -42,7 +39,7 @@ def export(config_file: str | None, assignments: Sequence[str], as_json: bool, *
     MODEL is a model folder, `default` or a version.
     """
     with stdout_kept_for(as_json):
-        result = api.export(**given, **_where(config_file, assignments))
+        result = api.export(**given, **model_keywords(config_file, assignments))
     agreement = f"{result.agreement:.1%} of {result.checked_images:,} images get PyTorch's label"
     lines = printing.places(onnx=result.onnx, example=result.example, check=agreement)
     finish(as_json, result, "\n".join(lines + printing.size(result)))
@@ -62,18 +59,12 @@ def drift(config_file: str | None, assignments: Sequence[str], as_json: bool, **
     MODEL is a model folder, `default` or a version.
     """
     with stdout_kept_for(as_json):
-        result = api.drift(**given, **_where(config_file, assignments))
+        result = api.drift(**given, **model_keywords(config_file, assignments))
     shares = [
         (item.label, f"{item.share:.0%}", f"{item.usual_share:.0%}") for item in result.class_shares[:SHOWN]
     ]
     lines = [result.summary, table(("predicted", "now", "in validation"), shares), "Most worth labelling:"]
     lines += [f"  {item.path}" for item in result.to_label[:SHOWN]]
-    finish(as_json, result, "\n".join(lines + printing.places(report=result.report)))
-
-
-def _where(config_file: str | None, assignments: Sequence[str]) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in keywords(config_file, assignments).items()
-        if name in ("config", "model_name")
-    }
+    finish(
+        as_json, result, "\n".join(lines + printing.places(report=result.report, label=result.labelling_page))
+    )

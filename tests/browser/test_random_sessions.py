@@ -67,7 +67,9 @@ class Session:
 
     def file(self):
         kept = (key for key in self.images if self.decided.get(key) or key in self.in_a_file)
-        return {key: tuple(map(as_text_cell, self.row(self.images[key], self.decided.get(key)))) for key in kept}
+        return {
+            key: tuple(map(as_text_cell, self.row(self.images[key], self.decided.get(key)))) for key in kept
+        }
 
     def check(self):
         new = sum(self.decided.get(key) != self.downloaded.get(key) for key in self.images)
@@ -82,7 +84,14 @@ class Session:
 
     def run(self):
         anywhere = [self.move, self.move, self.undo, self.undo, self.reload, self.download]
-        on_image = [self.act] * 5 + [self.choose, self.choose, self.type, self.type, self.give_up_typing, self.clear]
+        on_image = [self.act] * 5 + [
+            self.choose,
+            self.choose,
+            self.type,
+            self.type,
+            self.give_up_typing,
+            self.clear,
+        ]
         for _ in range(STEPS):
             self.random.choice(anywhere + (on_image if self.at != END else []))()
             self.check()
@@ -178,7 +187,11 @@ class Review(Session):
     def row(self, image, decision):
         if decision in (None, DROP):
             return (image.path, image.given, "drop", "") if decision else (image.path, "", "withdraw", "")
-        return (image.path, image.given, *(("keep", "") if decision == image.given else ("relabel", decision)))
+        return (
+            image.path,
+            image.given,
+            *(("keep", "") if decision == image.given else ("relabel", decision)),
+        )
 
 
 class Labelling(Session):
@@ -222,14 +235,23 @@ def test_the_review_page(browser, task):
     dropped, relabelled, *_ = photos.audit().findings.suspect_labels
     file = corrections_file(
         (dropped.image_id, "", as_text_cell(dropped.label), "drop", ""),
-        (relabelled.image_id, "", as_text_cell(relabelled.label), "relabel", as_text_cell(relabelled.suggested)),
+        (
+            relabelled.image_id,
+            "",
+            as_text_cell(relabelled.label),
+            "relabel",
+            as_text_cell(relabelled.suggested),
+        ),
     )
     audit = photos.audit(corrections=file)
 
     def path(flagged):
         return flagged.path.removeprefix(f"{photos.folder}/")
 
-    images = {one.image_id: Image(path(one), one.label, one.label, (one.suggested,)) for one in audit.findings.suspect_labels}
+    images = {
+        one.image_id: Image(path(one), one.label, one.label, (one.suggested,))
+        for one in audit.findings.suspect_labels
+    }
     assert len(images) >= 5
     images[dropped.image_id] = Image(path(dropped), dropped.label, dropped.label)
     images[relabelled.image_id] = Image(path(relabelled), relabelled.suggested, relabelled.label)

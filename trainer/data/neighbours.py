@@ -57,7 +57,7 @@ def near_copies(neighbours: Neighbours) -> np.ndarray:
 
 
 def copy_distance(unit: np.ndarray) -> float:
-    """Returns the distance within which a usual one of these images has only its near copies, or 0 if they are too few."""
+    """Returns the distance within which a usual image has only its near copies, or 0 if the images are too few."""
     if len(unit) <= NEIGHBOURS:
         return 0.0
     neighbours = nearest(unit)

@@ -3,12 +3,15 @@
 import contextlib
 import os
 import signal
+import threading
+import time
 from collections.abc import Iterable
 
 import psutil
 
 # In a local run, the process id of the user's command. Its children end with it, even if it is killed outright.
 OWNER_VARIABLE = "SHARDLINE_OWNER"
+OWNER_POLL_SECONDS = 0.5
 
 
 def send(processes: Iterable[psutil.Process], number: int) -> None:
@@ -24,8 +27,11 @@ def descendants(process: psutil.Process) -> list[psutil.Process]:
         return []
 
 
-def kill_trees(roots: Iterable[psutil.Process]) -> None:
-    send([member for root in roots for member in (root, *descendants(root))], signal.SIGKILL)
+def kill_trees(roots: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Returns the processes that were sent the signal, which may take a moment to end."""
+    members = [member for root in roots for member in (root, *descendants(root))]
+    send(members, signal.SIGKILL)
+    return members
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -41,3 +47,15 @@ def owner_has_gone() -> bool:
         return owner is not None and not is_alive(psutil.Process(int(owner)))
     except psutil.NoSuchProcess:
         return True
+
+
+def end_with_owner() -> None:
+    """Ends this process and all below it if the user's command is killed, so that a stopped run does no more."""
+
+    def watch() -> None:
+        while not owner_has_gone():
+            time.sleep(OWNER_POLL_SECONDS)
+        kill_trees(psutil.Process().children())
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

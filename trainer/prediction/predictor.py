@@ -107,6 +107,7 @@ class Predictor:
 
     def __init__(self, model: str, as_stored: bool = False) -> None:
         folder, self._as_stored = ModelFolder.open(model), as_stored
+        self.location = folder.location
         self.config, self.calibration = folder.config(), Calibration.of(folder.location)
         self._threshold = Threshold.of(folder.location) if self.calibration else None
         self.task = task_named(self.config.task)
@@ -115,7 +116,7 @@ class Predictor:
         self._trained = np.setdiff1d(np.arange(self.config.num_classes), self.config.untrained_classes)
         self.engine = engine_for(folder, self.decision.temperature)
         self.batch_size = self.engine.batch_size
-        self.decoders = threading.Semaphore(machine.cpu_count())
+        self.decoders = threading.Semaphore(machine.thread_count())
         self._batcher = Batcher(self.engine)
 
     def square(self, data: bytes) -> np.ndarray:
@@ -230,7 +231,7 @@ def answer_inputs(
             return item, reason_for(error)
 
     remote = any(storage.is_bucket(item.location) for item in inputs)
-    threads = PARALLEL_READS if remote else machine.cpu_count()
+    threads = PARALLEL_READS if remote else machine.thread_count()
     squares = bounded_map(read, inputs, threads, ahead=predictor.batch_size + PARALLEL_READS)
     while batch := list(itertools.islice(squares, predictor.batch_size)):
         answers = iter(predictor.answers([square for _, square in batch if not isinstance(square, str)], top))

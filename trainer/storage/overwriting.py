@@ -30,7 +30,7 @@ def with_checksum(content: bytes, comment: str) -> bytes:
     return content + comment.format(f"Shardline checksum {_checksum(content)}").encode() + b"\n"
 
 
-def is_unedited(content: bytes, looks_like_ours: Callable[[bytes], bool]) -> bool:
+def is_unedited(content: bytes, looks_like_ours: Callable[[bytes], bool] = lambda _: False) -> bool:
     """Whether the content matches its checksum line. Without such a line, `looks_like_ours` decides."""
     if line := _CHECKSUM_LINE.search(content):
         return line.end() == len(content) and line[1].decode() == _checksum(content[: line.start()])
