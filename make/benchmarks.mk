@@ -2,7 +2,7 @@
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
 	quality small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
 	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps grades costs judging-rates \
-	sharding sharding-memory sharding-kills two-tower
+	sharding sharding-memory sharding-kills two-tower selection selection-speed
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -52,6 +52,12 @@ benchmark-quality: install .envs/autogluon/installed
 # DATA is class folders or a table of file names and classes, or several of these.
 benchmark-augmentation: install
 	$(BIN)/python -m benchmarks.augmentation $(NEED_DATA) $(OPTIONS)
+
+benchmark-selection: install
+	$(BIN)/python -m benchmarks.selection.labels $(NEED_DATA) $(OPTIONS)
+
+benchmark-selection-speed: install
+	$(BIN)/python -m benchmarks.selection.speed $(NEED_PHOTOS) $(OPTIONS)
 
 benchmark-small-batches: install
 	$(BIN)/python -m benchmarks.small_batches $(NEED_PHOTOS) $(OPTIONS)

@@ -9,6 +9,7 @@ from trainer.data.neighbours import copy_distance, unit_length
 
 HASHES = np.dtype([PERCEPTUAL_HASH.descr[1], DETAIL.descr[1]])
 SAME_SCENE = 0.9  # a cosine of two detail hashes
+VERY_NEAR = 0.25  # of the distance of near copies
 SAMPLE = 2000
 ROWS_AT_ONCE = 8192
 
@@ -23,14 +24,18 @@ class Copies:
         self._labelled_scenes, self._pool_scenes = _scenes(hashes[:SAMPLE]), _scenes(pool_hashes[:SAMPLE])
         self._distance = copy_distance(unit_length(np.concatenate([pool_vectors[:SAMPLE], vectors[:SAMPLE]])))
 
-    def admit(self, hashes: np.ndarray, vectors: np.ndarray) -> np.ndarray:
-        """Which of these images are new, in their order. Later ones are then compared with those too."""
+    def admit(self, hashes: np.ndarray, vectors: np.ndarray, is_last_resort: bool) -> np.ndarray:
+        """Which of these images are new, in their order. Later ones are then compared with those too.
+
+        A few images have near embeddings by chance, so as a last resort only the very near count as copies.
+        """
+        distance = self._distance * (VERY_NEAR if is_last_resort else 1)
         unit, is_new = unit_length(vectors), np.ones(len(hashes), bool)
         for earlier in _in_blocks(self._hashes):
             is_new[self._hashed_pairs(hashes, earlier)[:, 0]] = False
         for earlier in _in_blocks(self._vectors):
-            is_new &= ~self._are_near(unit, unit_length(earlier)).any(axis=1)
-        are_copies = self._are_near(unit, unit)
+            is_new &= ~_are_near(unit, unit_length(earlier), distance).any(axis=1)
+        are_copies = _are_near(unit, unit, distance)
         are_copies[tuple(self._hashed_pairs(hashes, hashes).T)] = True
         are_copies |= are_copies.T
         for row in range(len(hashes)):
@@ -38,9 +43,6 @@ class Copies:
         self._hashes.append(hashes[is_new])
         self._vectors.append(vectors[is_new])
         return is_new
-
-    def _are_near(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.maximum(0, 1 - first @ second.T) < self._distance
 
     def _hashed_pairs(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """Pairs of a row of each. A fixed camera's images all hash alike, so its hashes prove nothing."""
@@ -52,6 +54,10 @@ class Copies:
         )
         is_copy = ~is_known_camera & (are_same_picture(both["detail"], pairs) | ~is_common)
         return pairs[is_copy] - [0, len(first)]
+
+
+def _are_near(first: np.ndarray, second: np.ndarray, distance: float) -> np.ndarray:
+    return np.maximum(0, 1 - first @ second.T) < distance
 
 
 def _scenes(hashes: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ WIDEST = 512  # wider embeddings are projected at random, which keeps their dist
 # More labelled images count as this many, or one more label would change too little to keep the chosen ones apart.
 MOST_WEIGHT = 500
 # An image's weight falls to 1/e at this multiple of the geometric mean of the wanted number and the pool's size.
-REACH = 1.5
+REACH = 2
 FEWEST_CANDIDATES = 10_000
 VALUES_AT_ONCE = 1 << 22
 

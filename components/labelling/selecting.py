@@ -73,32 +73,40 @@ def choose(pool: Pool, labelled: Labelled, task: Task, count: int) -> Choice:
     distinct = by_path[np.unique(pool.files["image_id"][by_path], return_index=True)[1]]
     rows, answered = distinct[~labelled.in_pool[distinct]], distinct[labelled.in_pool[distinct]]
     passed_over = int(labelled.in_pool.sum())
-    copies, chosen = len(pool.inputs) - passed_over - len(rows), list[int]()
+    repeats = len(pool.inputs) - passed_over - len(rows)
     if not len(rows):
-        return Choice(pool.take(rows), passed_over, copies)
+        return Choice(pool.take(rows), passed_over, repeats)
 
-    # Answers that no model has been trained on yet cover their part of the pool too.
     hashes, vectors = pool.files[list(HASHES.names or ())].astype(HASHES), pool.vectors
-    train = labelled.vectors[: len(labelled.train_labels)]
-    known = Copies(
+    copies = Copies(
         np.concatenate([labelled.hashes, hashes[answered]]),
         np.concatenate([labelled.vectors, vectors[answered]]),
         hashes[rows[:SAMPLE]],
         vectors[rows[:SAMPLE]],
     )
-    space = ranking.Space(np.concatenate([vectors[rows[:SAMPLE]], train[:SAMPLE]]))
+    order, chosen, refused = _ranked(pool, rows, answered, labelled, task, count), list[int](), list[int]()
+    with progress.bar("Choosing", count) as advance:
+        for is_last_resort, offered in ((False, order), (True, iter(refused))):
+            while some := list(itertools.islice(offered, min(CHECKED_AT_ONCE, count - len(chosen)))):
+                is_new = copies.admit(hashes[some], vectors[some], is_last_resort)
+                chosen += itertools.compress(some, is_new)
+                refused += [] if is_last_resort else itertools.compress(some, ~is_new)
+                advance(int(is_new.sum()))
+    return Choice(pool.take(chosen), passed_over, repeats + len(set(refused) - set(chosen)))
+
+
+def _ranked(
+    pool: Pool, rows: np.ndarray, answered: np.ndarray, labelled: Labelled, task: Task, count: int
+) -> Iterator[int]:
+    vectors, train = pool.vectors[rows], labelled.vectors[: len(labelled.train_labels)]
+    space = ranking.Space(np.concatenate([vectors[:SAMPLE], train[:SAMPLE]]))
     if len(train):
-        doubt = ranking.doubts(space, vectors[rows], train, labelled.train_labels, task.margins)
+        doubt = ranking.doubts(space, vectors, train, labelled.train_labels, task.margins)
     else:
         doubt = np.array([guess.worth if (guess := pool.guesses[row]) else 0.0 for row in rows])
-    order = ranking.ranked(space, vectors[rows], doubt, np.concatenate([train, vectors[answered]]), count)
-    with progress.bar("Choosing", count) as advance:
-        while len(some := rows[list(itertools.islice(order, min(CHECKED_AT_ONCE, count - len(chosen))))]):
-            is_new = known.admit(hashes[some], vectors[some])
-            chosen += some[is_new].tolist()
-            copies += int((~is_new).sum())
-            advance(int(is_new.sum()))
-    return Choice(pool.take(chosen), passed_over, copies)
+    # Answers that no model has learnt yet cover their part of the pool too.
+    covered = np.concatenate([train, pool.vectors[answered]])
+    return (int(rows[place]) for place in ranking.ranked(space, vectors, doubt, covered, count))
 
 
 def write_page(

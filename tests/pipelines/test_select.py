@@ -159,7 +159,7 @@ def test_the_next_model_reuses_the_embeddings_and_passes_over_the_answers(model,
     fill("pool", dict.fromkeys(FOUR, 10))
     first = [image.path for image in shardline.select(model, "pool", count=12, out="runs").images]
     file = answers(*(row(path, Path(path).parent.name) for path in first[:-2]), row(first[-2], action="skip"))
-    newer = shardline.train(trained[0] / "images", "runs", new_labels=file, **trained[1]).model
+    newer = shardline.run(trained[0] / "images", "runs", new_labels=file, **trained[1]).model
     squares.clear()
     second = shardline.select(newer, "pool", count=5, out="runs")
     assert (second.embedded, len(squares), second.already_labelled) == (0, 5, 11)
@@ -200,7 +200,7 @@ def test_a_model_without_its_workspace_goes_by_its_own_doubt():
     with pytest.raises(shardline.InputError, match="--trust-code"):
         shardline.select(model, "pool", count=3, out="new")
     chosen = names(shardline.select(model, "pool", count=3, out="new", trust_code=True))
-    assert chosen[0].startswith("yellow") and "yellow/100.jpg" not in chosen
+    assert any(name.startswith("yellow") for name in chosen) and "yellow/100.jpg" not in chosen
     assert shardline.select(model, "pool", count=3, out="new", trust_code=True).embedded == 0
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import shardline
 import tests.fixtures.v2.speck  # noqa: F401
 from components.audit.findings import Findings
 from components.audit.vectors import space_for, vectors_of
@@ -443,3 +444,11 @@ def test_a_stored_scale_gives_the_same_numbers():
     decision = Description.load(str(FIXTURES / "v3/regression/export.json"))
     found = TASKS["regression"].estimates(np.array([[-0.3], [5.0]]), decision)
     assert pytest.approx(np.array([[1, 1, 2.184], [4, 3.516, 4]]), abs=1e-3) == np.array(found).T
+
+
+def test_a_stored_pool_is_not_embedded_again(third):
+    folder = third / "pool"
+    chosen = shardline.select(
+        folder / "model", folder / "images", count=4, out=folder / "out", trust_code=True
+    )
+    assert (chosen.embedded, len(chosen.images)) == (0, 4)
