@@ -112,7 +112,9 @@ def test_every_store_resumes_and_nothing_is_unpickled(store, request, plan, smal
     job = sharded_job(f"{request.getfixturevalue(store)}/out", checkpoint_every_steps=4)
     expected = dict(StoredWeights(run(job)))
     files = [entry.path for entry in storage.list_files(job.checkpoints)]
-    assert len(files) > 10 and all(file.endswith((".safetensors", "/checkpoint.json")) for file in files)
+    assert len(files) > 10 and all(
+        file.endswith((".safetensors", "/checkpoint.json", "/run.txt")) for file in files
+    )
     for module, name in ((pickle, "load"), (pickle, "loads"), (torch, "load")):
         monkeypatch.setattr(module, name, lambda *_, **__: pytest.fail("unpickled"))
     model = again(job)
