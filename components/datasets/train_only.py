@@ -64,7 +64,8 @@ class TrainOnly:
         engine.make("added", f"FROM identified WHERE {self._is_new} AND image_id > 0")
         engine.make("identified", f"FROM identified WHERE NOT {self._is_new}")
         engine.make(
-            "aside", f"SELECT image_id FROM added ANTI JOIN history ON history.key = image_id AND split != {TRAIN}"
+            "aside",
+            f"SELECT image_id FROM added ANTI JOIN history ON history.key = image_id AND split != {TRAIN}",
         )
         for table in _HASHES:
             engine.make(f"added_{table}", f"FROM {table} SEMI JOIN aside ON key = image_id")
@@ -92,7 +93,14 @@ class TrainOnly:
             f"""SELECT key AS image_id FROM (FROM splits_now UNION ALL FROM history ANTI JOIN splits_now USING (key))
             WHERE split != {TRAIN}""",
         )
-        unlabelled_copies.find_held_out_copies(engine, "aside", "added_")
+        engine.put("pairs", unlabelled_copies.held_out_pairs(engine, "aside", "added_"))
+        # As within the data, a mirror image under another label is another picture.
+        engine.make(
+            "copies",
+            """SELECT one FROM pairs JOIN added ON added.image_id = one
+            LEFT JOIN labels ON labels.listed = added.label LEFT JOIN selected ON selected.image_id = other
+            WHERE is_same OR selected.label IS NULL OR selected.label = labels.label""",
+        )
         engine.make(
             "added",
             """SELECT added.* REPLACE (coalesce(root, "group") AS "group")

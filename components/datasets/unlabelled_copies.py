@@ -116,10 +116,10 @@ def send_copies_to_train(engine: Engine, prefix: str) -> np.ndarray:
     return pairs
 
 
-def find_held_out_copies(engine: Engine, table: str, prefix: str) -> None:
-    """Makes `copies`, of the images in `table` that are copies of one in `held_out`. `prefix` is of their hashes."""
-    pairs = _resembling(engine, _Images(table, prefix), _Images("held_out"), MAYBE_EDITED)
-    engine.put("copies", table_of(image_id=_true_copies(engine, pairs, "other", "selected")["one"]))
+def held_out_pairs(engine: Engine, table: str, prefix: str) -> np.ndarray:
+    """Pairs of an image in `table`, whose hashes have this prefix, and one in `held_out` that it is a copy of."""
+    pairs = _resembling(engine, _Images(table, prefix), _Images("held_out"))
+    return _true_copies(engine, pairs, "other", "selected")
 
 
 def _true_copies(engine: Engine, pairs: np.ndarray, side: str, labelled: str) -> np.ndarray:
