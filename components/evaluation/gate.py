@@ -53,7 +53,7 @@ class Past:
     new_data: bool = False  # the model trained on images or labels that the champion did not
     best: Best | None = None
     test_counts: Mapping[str, int] = field(default_factory=dict)  # when the champion was judged
-    untested: frozenset[str] = frozenset()  # the classes that only new labels have
+    untested: frozenset[str] = frozenset()  # classes that only new labels have, and that have gained images
 
 
 class Misfit(NamedTuple):
@@ -318,10 +318,10 @@ def _with_untested(
     past: Past,
     settings: Settings,
 ) -> Check:
-    """A model that gains a class from new labels passes if it is as good otherwise, as far as chance lets one tell."""
-    if not (gained := sorted(past.untested.intersection(comparison.added))):
+    """A model that gains an untested class, or images of one, passes if it is about as good on the others."""
+    if not past.untested:
         return overall
-    note = f"{listed(gained)} is untested, since only new labels have it."
+    note = f"{listed(sorted(past.untested))} is untested, since only new labels have it."
     is_level = all(
         one.upper >= 0 and -_gain(metric, one) <= max(LOSS_FOR_A_CLASS, 1.001 / one.count) * metric.scale
         for one in (comparison, with_best)
@@ -331,7 +331,8 @@ def _with_untested(
         return overall.model_copy(update={"reason": f"{overall.reason} {note}"})
     figures = _figures(metric, comparison, settings.confidence)
     return Check(
-        passed=True, reason=f"It gains a class, and is about as good as the champion: {figures} {note}"
+        passed=True,
+        reason=f"It learns from new labels, and is about as good as the champion: {figures} {note}",
     )
 
 

@@ -13,6 +13,7 @@ from components.evaluation.scoring import SPLIT, decoding_of
 from components.evaluation.slices import Rival
 from components.records.champion import (
     dataset_of,
+    grown_since,
     has_new_data,
     other_task,
     promotions_since,
@@ -126,12 +127,13 @@ def judge(
         np.isin(index_column(dataset, "train", "image_id"), folder.trained_on()).all()
     )
     misfit = limits.replaceable(champion, footprint, plan.settings)
+    counts = class_counts(dataset)
     past = gate.Past(
-        shrunk_since(champion, class_counts(dataset)),
+        shrunk_since(champion, counts),
         knows_data and (has_new_data(champion, dataset) or _has_other_costs(rival, folder)),
         None if misfit else _best(plan, registry, champion, originals, exposure, seen, scores.metric),
         tested_counts(champion),
-        frozenset(plan.preparation().untested_classes),
+        grown_since(champion, counts).intersection(plan.preparation().untested_classes),
     )
     rival_scores = _score_version(plan, champion, originals, sample, scores.metric)
     seen = seen | exposure.of(rival, champion)

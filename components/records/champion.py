@@ -137,6 +137,12 @@ def shrunk_since(champion: Version, class_counts: Mapping[str, int]) -> dict[str
     return shrunk_classes(then, class_counts)
 
 
+def grown_since(champion: Version, class_counts: Mapping[str, int]) -> frozenset[str]:
+    """The classes that have more images than they had for the champion."""
+    then = champion.lineage.class_counts if champion.lineage else {}
+    return frozenset(name for name, count in class_counts.items() if count > then.get(name, 0))
+
+
 def tested_counts(champion: Version) -> dict[str, int]:
     record = (
         find_record(Workspace(champion.lineage.workspace), champion.lineage.run_id)

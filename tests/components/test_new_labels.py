@@ -129,6 +129,7 @@ def test_a_large_source_of_any_kind_is_frozen_with_them_and_converted_by_workers
     bare = again("data", "bare")
     for name, value in {"WHOLE_ROWS": 20, "PART_ROWS": 32, "MARGIN": 4}.items():
         monkeypatch.setattr(in_parts, name, value)
+    monkeypatch.setattr("components.datasets.scanning._may_read_whole", lambda *_: False)
     plan = planned("run", "data", new_labels=answers(*(row(path, "c") for path in pool)), prepare_workers=2)
     shutil.rmtree("pool")
     assert sum(convert_units(plan.file(UNITS), worker, plan.settings) for worker in range(2)) == 70
