@@ -134,7 +134,7 @@ class _Images:
             return Image(str(error))
         image = read_image(row)
         if image.file and row.action == ADD and (key := id_text(image.image_id)) not in self.files:
-            location, file = row.uploaded or row.path, image.file
+            location, file = image.location, image.file
             if self._keeps:
                 name = re.sub(r"[^\w.-]", "_", storage.name(row.path))[-50:]
                 location = storage.join(self._folder, f"{key}-{name}")
@@ -154,11 +154,13 @@ def _edits(rows: list[Row], before: NewLabels, images: _Images, task: Task, sett
         for row, image in zip(answered, bounded_map(images.read, answered, THREADS), strict=True):
             advance()
             key = _image_meant(row, image, before.rows.get(row.path, {}))
-            if row.action == ADD and image.fault not in ("", CHANGED) and key not in before.answers:
-                unread += [] if key in images.files else [(row, image.fault)]
+            is_known = key in before.answers or key in images.files
+            if row.action == ADD and image.fault not in ("", CHANGED) and not is_known:
+                unread.append((row, image.fault))
             if row.action == ADD and key and not row.image_id:
                 edits.rows[row.path] = before.rows.get(row.path, {}) | {row.label: key}
-                changed += [row] if image.image_id not in (0, id_number(key)) else []
+                if image.image_id not in (0, id_number(key)):
+                    changed.append(row)
             if key:
                 answer = Answer(path=row.path, label=row.label, task=task.name, group=row.group)
                 edits.answers[key] = None if row.action == WITHDRAW else answer
@@ -221,7 +223,9 @@ def _slip_in(name: str, classes: list[str], task: Task) -> str:
     letters = {re.sub(r"\d", "", other).casefold(): other for other in classes}
     if (own := re.sub(r"\d", "", name).casefold()) in letters:
         return ""
-    if near := difflib.get_close_matches(own, letters, n=1, cutoff=MISSPELT):
+    if re.search(r"[\x00-\x1f]", name):
+        return "It holds a line break or another control character."
+    if near := difflib.get_close_matches(own.strip("*_.!?"), letters, n=1, cutoff=MISSPELT):
         return f"Did you mean {letters[near[0]]!r}?"
     parts = re.split(r"[,;\s]+" if task.lists_labels else r"\s*[,;]\s*", own)
     if len(parts) < 2 or letters.keys().isdisjoint(parts):

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Image(NamedTuple):
     image_id: int = 0
     data: bytes = b""
     file: storage.Entry | None = None
+    location: str = ""
 
 
 def read_rows(settings: Settings) -> list[Row]:
@@ -60,9 +62,16 @@ def read_rows(settings: Settings) -> list[Row]:
 
 
 def read_image(row: Row) -> Image:
-    location = row.uploaded or row.path
+    given = row.uploaded or row.path
+    # A Mac writes accented letters in another Unicode form than other systems do.
+    spellings = dict.fromkeys(
+        [given, unicodedata.normalize("NFC", given), unicodedata.normalize("NFD", given)]
+    )
     try:
-        if not location or (file := storage.stat(location)) is None:
+        for location in filter(None, spellings):
+            if file := storage.stat(location):
+                break
+        else:
             return Image(MISSING)
         if fault := size_fault(file.size):
             return Image(fault)
@@ -74,7 +83,7 @@ def read_image(row: Row) -> Image:
     except InputError as error:  # a bucket's refusal
         return Image(str(error))
     image_id = hash64(data)
-    return Image(CHANGED) if row.image_id not in (0, image_id) else Image("", image_id, data, file)
+    return Image(CHANGED) if row.image_id not in (0, image_id) else Image("", image_id, data, file, location)
 
 
 def refuse_many_unread(settings: Settings, unread: list[tuple[Row, str]], rows: list[Row]) -> None:

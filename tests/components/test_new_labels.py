@@ -286,10 +286,10 @@ def test_a_changed_file_does_not_get_the_label_and_a_gone_one_stops_nothing(imag
     if has_ids:
         file = answers(*(row(path, "roses") for path in pool[:2]))
     else:
-        shutil.copy(pool[1], "pool/twin.jpg")
+        shutil.copy(pool[1], "pool/tw\u00efn.jpg")
         lines = [
             ("../pool/0.jpg", "roses"),
-            ("..\\pool\\twin.jpg", "roses"),
+            ("..\\pool\\twi\u0308n.jpg", "roses"),
             (pool[1], "roses"),
             (pool[2], "N/A"),
         ]
@@ -312,6 +312,7 @@ def test_a_changed_file_does_not_get_the_label_and_a_gone_one_stops_nothing(imag
             "cannot be read(?s:.*)line 3, .*gone.jpg: missing",
         ),
         ("path,label\npool/0.jpg,rosses", "line 2, .*Did you mean 'roses'"),
+        ('path,label\npool/0.jpg,"roses\nor not"', "line 2, .*a line break"),
         ("path,label\npool/0.jpg,roses|tulips", "line 2, .*has one class"),
         ("path,label\npool/0.jpg,roses,tulips", "line 2, has more cells"),
         ("path,label\nhttps://example.com/0.jpg,roses", "line 2, has a path that cannot be read"),
