@@ -2,7 +2,7 @@
 BENCHMARKS := loaders prepare bucket steps checkpoint incremental packed serve accuracy full-size many-entries gate \
 	quality small-batches fixed-cost labels copies audit-scale production many-labels error-rates augmentation \
 	scale scale-entries scale-workers scale-streaming scale-accuracy heatmaps grades costs judging-rates \
-	sharding sharding-memory sharding-kills two-tower
+	sharding sharding-memory sharding-kills two-tower pages
 .PHONY: bench faults gpu check-gpu-tests $(BENCHMARKS:%=benchmark-%)
 
 NEED_PHOTOS = "$(or $(PHOTOS),$(error Set PHOTOS to a folder of JPEGs))"
@@ -21,6 +21,9 @@ benchmark-bucket: install
 
 benchmark-steps: install
 	$(BIN)/python -m benchmarks.step_rate $(if $(PHOTOS),"$(PHOTOS)")
+
+benchmark-pages: install
+	$(BIN)/python -m benchmarks.pages $(NEED_PHOTOS)
 
 benchmark-checkpoint: install
 	$(BIN)/python -m benchmarks.checkpoint_stall

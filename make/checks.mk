@@ -1,4 +1,4 @@
-.PHONY: check-review check-install check-tensorflow check-xla check-cluster check-kubernetes check-s3 check-package check-images
+.PHONY: check-pages check-install check-tensorflow check-xla check-cluster check-kubernetes check-s3 check-package check-images
 
 # The demo and the Python API from the built wheel, then from a git URL, in a new environment outside the checkout.
 check-install: install
@@ -11,9 +11,12 @@ check-install: install
 	env/bin/pip install --quiet "git+file://$(CURDIR)"; env/bin/shardline demo --out git; \
 	env/bin/python installed_api.py git
 
-# Needs Chromium or Chrome on PATH. `make test` runs the same, and skips them without a browser.
-check-review: install
-	SHARDLINE_NEEDS_BROWSER=1 $(BIN)/pytest -q tests/pipelines/test_review.py
+# Needs Chromium or Chrome with chromedriver, and Firefox with geckodriver or micromamba.
+# `make test` runs a quick part, and skips a browser that is missing.
+SESSIONS ?= 3
+
+check-pages: install $(if $(shell command -v geckodriver),,.envs/geckodriver/bin/geckodriver)
+	SHARDLINE_NEEDS_BROWSERS="chromium firefox" SHARDLINE_SESSIONS=$(SESSIONS) $(BIN)/pytest -q tests/browser
 
 check-tensorflow: install .envs/tensorflow/installed
 	$(BIN)/python -m tests.slow.tensorflow_reads .envs/tensorflow/bin/python

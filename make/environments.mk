@@ -35,3 +35,6 @@ SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 .envs/seaweedfs/bin/weed:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.envs/seaweedfs" --channel conda-forge seaweedfs
+
+.envs/geckodriver/bin/geckodriver:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.envs/geckodriver" --channel conda-forge geckodriver

@@ -33,7 +33,10 @@ def audit(images: Images, vectors: np.ndarray | None, corrections: Corrections, 
         detected = detect(vectors, images.dataset.task, targets, findings.same_pixels(images))
     relabelled = [id_number(each.image_id) for each in corrections.decisions if each.action == "relabel"]
     is_relabelled = np.isin(images.index["image_id"], np.array(relabelled, np.uint64))
-    detected, source = findings.still_open(detected, labels, confirmed, is_relabelled), ForReview.of(images.dataset)
+    detected, source = (
+        findings.still_open(detected, labels, confirmed, is_relabelled),
+        ForReview.of(images.dataset),
+    )
     found, page = findings.findings_of(images, detected, source), storage.join(folder, REVIEW)
     found.save(storage.join(folder, FINDINGS))
     storage.write_bytes(page, review.render(images, detected, found, corrections, source, confirmed).encode())

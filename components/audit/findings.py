@@ -61,7 +61,9 @@ class Findings(Document):
             "image{} like no other": len(self.outliers),
             "pair{} of classes that look alike": len(self.confused_classes),
         }
-        found = [f"{count:,} {words.format('s' if count > 1 else '')}" for words, count in counts.items() if count]
+        found = [
+            f"{count:,} {words.format('s' if count > 1 else '')}" for words, count in counts.items() if count
+        ]
         sentences = [f"{', '.join(found)}."] if found else []
         if count := len(self.unjudged_classes):
             names = ", ".join(self.unjudged_classes[:MOST_NAMED])
@@ -77,7 +79,9 @@ def same_pixels(images: Images) -> np.ndarray:
     return pairs_in(groups_or_singletons(images.dataset).copies)
 
 
-def still_open(detected: Detected, labels: np.ndarray, confirmed: np.ndarray, relabelled: np.ndarray) -> Detected:
+def still_open(
+    detected: Detected, labels: np.ndarray, confirmed: np.ndarray, relabelled: np.ndarray
+) -> Detected:
     """Drops the findings that a person has already confirmed, and puts groups with several labels first.
 
     Copies that were relabelled and still disagree stay a finding, since they may have swapped their labels.

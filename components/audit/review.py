@@ -83,7 +83,9 @@ class _Items:
         self._images, self._detected, self._dataset = images, detected, images.dataset
         self._labels = images.index["label"]
         is_numeric = self._dataset.task.is_numeric
-        self._given = LabelSets.one_each(self._labels) if is_numeric else self._dataset.label_sets.take(self._labels)
+        self._given = (
+            LabelSets.one_each(self._labels) if is_numeric else self._dataset.label_sets.take(self._labels)
+        )
         self.of_source = {image.image_id: image for image in source.images}
         self._group_of = {row: group for group in detected.groups for row in group}
         self._suspects, self._strays = set(detected.suspects.tolist()), set(detected.strays.tolist())
@@ -100,7 +102,9 @@ class _Items:
         return section(title, list(map(self._finding, rows[:most])), max(0, len(rows) - most))
 
     def conflict(self, image: SourceImage) -> Item:
-        files = ", ".join(image.paths[:MOST_COMPARED]) + (" and others" if image.paths[MOST_COMPARED:] else "")
+        files = ", ".join(image.paths[:MOST_COMPARED]) + (
+            " and others" if image.paths[MOST_COMPARED:] else ""
+        )
         note = f"This image has several labels, so it is left out until you choose one. It is {files}."
         return _of_source(image, note)
 
@@ -109,11 +113,16 @@ class _Items:
         wanted = np.array(list(map(id_number, image_ids)), np.uint64)
         rows = np.flatnonzero(np.isin(self._images.index["image_id"], wanted)).tolist()
         row_of = {self.id_of(row): row for row in rows}
-        images = sorted(map(self.of_source.__getitem__, image_ids), key=lambda one: (not one.is_left_out, one.paths))
+        images = sorted(
+            map(self.of_source.__getitem__, image_ids), key=lambda one: (not one.is_left_out, one.paths)
+        )
         shown = [row_of[image.image_id] for image in images if image.image_id in row_of]
         self._pictured.update(shown[:MOST_APPLIED_PICTURES])
         items = [_of_source(image, "An earlier file holds a decision on this image.") for image in images]
-        return [item | {"label": self._label(row_of[item["id"]])} if item["id"] in row_of else item for item in items]
+        return [
+            item | {"label": self._label(row_of[item["id"]])} if item["id"] in row_of else item
+            for item in items
+        ]
 
     def examples(self) -> dict[str, list[int]]:
         """The images that best show each class that an item is compared with."""
@@ -138,8 +147,14 @@ class _Items:
         return self._dataset.label_names[self._labels[row]]
 
     def _finding(self, row: int) -> Item:
-        label_errors, label, group = self._detected.label_errors, self._label(row), self._group_of.get(row, [])
-        copies = sorted((other for other in group if other != row), key=lambda other: self._label(other) == label)
+        label_errors, label, group = (
+            self._detected.label_errors,
+            self._label(row),
+            self._group_of.get(row, []),
+        )
+        copies = sorted(
+            (other for other in group if other != row), key=lambda other: self._label(other) == label
+        )
         notes, suggested, compared = [], None, []
         if row in self._suspects:
             notes.append(label_errors.reason(row, self._dataset.classes))
@@ -150,7 +165,9 @@ class _Items:
             notes.append(f"One of {len(group)} near copies{' under different labels' if differ else ''}")
             suggested = suggested or _commonest(list(map(self._label, group)), label)
         if row in self._strays:
-            notes.append(f"{self._detected.strangeness[row]:.1f} times as far from its neighbours as is usual")
+            notes.append(
+                f"{self._detected.strangeness[row]:.1f} times as far from its neighbours as is usual"
+            )
             compared = compared or _in_doubt(self._given.of_image(row), [])
         self._pictured.update([row, *copies[:EXAMPLES]])
         self._compared |= dict.fromkeys(compared)
@@ -164,7 +181,11 @@ class _Items:
             "note": ". ".join([*notes, f"It is in {SPLITS[self._images.splits[row]]}."]),
             "compared": [names[each] for each in compared],
             "copies": [
-                {"id": self.id_of(other), "label": self._label(other), "split": SPLITS[self._images.splits[other]]}
+                {
+                    "id": self.id_of(other),
+                    "label": self._label(other),
+                    "split": SPLITS[self._images.splits[other]],
+                }
                 for other in copies[:EXAMPLES]
             ],
         }

@@ -99,8 +99,12 @@ def _pictures(dataset: Dataset, listing: Listing, rows: np.ndarray) -> dict[str,
         for source in bounded_map(loaded, sources, READS_AT_ONCE):
             if source.data:
                 with contextlib.suppress(UnreadableImage):
-                    pixels = to_pixels(source.data, manifest.shorter_side, manifest.background, manifest.mapping)
-                    pictures[id_text(columns.hash64(source.data))] = base64.b64encode(preview(pixels)).decode()
+                    pixels = to_pixels(
+                        source.data, manifest.shorter_side, manifest.background, manifest.mapping
+                    )
+                    pictures[id_text(columns.hash64(source.data))] = base64.b64encode(
+                        preview(pixels)
+                    ).decode()
     return pictures
 
 

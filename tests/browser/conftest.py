@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -23,10 +24,22 @@ def started(tmp_path_factory):
         each.driver.quit()
 
 
-@pytest.fixture(params=browsers.NAMES)
-def browser(request, started):
-    browser = started(request.param)
+@contextlib.contextmanager
+def _borrowed(browser):
     yield browser
     errors = list(browser.errors)
     browser.forget()
     assert not errors
+
+
+@pytest.fixture(params=browsers.NAMES)
+def each_browser(request, started):
+    with _borrowed(started(request.param)) as browser:
+        yield browser
+
+
+@pytest.fixture(params=browsers.NAMES if browsers.SESSIONS else browsers.NAMES[:1])
+def browser(request, started):
+    """Chromium, and in the long run Firefox too."""
+    with _borrowed(started(request.param)) as browser:
+        yield browser

@@ -56,7 +56,10 @@ class Photos:
         ready = prepared(table, out, task=self.task, **{key: str(value) for key, value in settings.items()})
         self.images = images = Images(ready.dataset)
         paths = list(map(images.short_path, range(len(images.index))))
-        self.labels = {path: ready.dataset.label_names[label] for path, label in zip(paths, images.index["label"], strict=True)}
+        self.labels = {
+            path: ready.dataset.label_names[label]
+            for path, label in zip(paths, images.index["label"], strict=True)
+        }
         vectors = np.array(list(map(self._vector, paths)))
         return auditing.audit(images, vectors, ready.corrections, str(Path(out, "audit").absolute()))
 

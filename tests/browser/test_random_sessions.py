@@ -1,9 +1,5 @@
-"""Random keys, clicks, undo, reloads and downloads give the file that a simple model of each page predicts.
+"""Random keys, clicks, undo, reloads and downloads give the file that a simple model of each page predicts."""
 
-SHARDLINE_SESSIONS is the number of sessions for each page, task, browser and width. `make check-pages` raises it.
-"""
-
-import os
 import random
 from typing import NamedTuple
 
@@ -12,11 +8,10 @@ import pytest
 from components.datasets.corrections import as_text_cell, corrections_for, id_text
 from components.datasets.listing import scan
 from tests.browser.pages import CLASSES, LABELS, Photos, corrections_file, label_page, to_label
-from tests.support.browsers import SIZES, rows_in
+from tests.support.browsers import SESSIONS, SIZES, rows_in
 from trainer.settings import parse_settings
 from trainer.tasks.label_sets import NO_LABEL, set_name
 
-SESSIONS = int(os.environ.get("SHARDLINE_SESSIONS", "0"))
 STEPS = 60 if SESSIONS else 20
 END, DROP, SKIP = "end", ("drop",), ("skip",)
 TYPED = {"Roses": "roses", "ros": "roses", "=1": "=1+1", "_PROTO": "__proto__"}
@@ -67,14 +62,17 @@ class Session:
 
     def file(self):
         kept = (key for key in self.images if self.decided.get(key) or key in self.in_a_file)
-        return {key: tuple(map(as_text_cell, self.row(self.images[key], self.decided.get(key)))) for key in kept}
+        return {
+            key: tuple(map(as_text_cell, self.row(self.images[key], self.decided.get(key)))) for key in kept
+        }
 
     def check(self):
         new = sum(self.decided.get(key) != self.downloaded.get(key) for key in self.images)
         left = sum(not self.decided.get(key) for key in self.queue)
         script = """const text = (id) => document.getElementById(id).textContent, root = document.documentElement;
+            const injected = document.querySelectorAll("main img:not([src^=data]), main i").length;
             return [document.getElementById("picture").dataset.id, text("left"), text("unsaved"),
-                root.scrollWidth > root.clientWidth, document.querySelectorAll("main img:not([src^=data]), main i").length];"""
+                root.scrollWidth > root.clientWidth, injected];"""
         unsaved = f"{new} not downloaded" if new else "Nothing new to download"
         assert self.browser.run(script) == [self.at, f"{left} of {len(self.queue)} left", unsaved, False, 0]
 
@@ -82,7 +80,14 @@ class Session:
 
     def run(self):
         anywhere = [self.move, self.move, self.undo, self.undo, self.reload, self.download]
-        on_image = [self.act] * 5 + [self.choose, self.choose, self.type, self.type, self.give_up_typing, self.clear]
+        on_image = [self.act] * 5 + [
+            self.choose,
+            self.choose,
+            self.type,
+            self.type,
+            self.give_up_typing,
+            self.clear,
+        ]
         for _ in range(STEPS):
             self.random.choice(anywhere + (on_image if self.at != END else []))()
             self.check()
@@ -178,7 +183,11 @@ class Review(Session):
     def row(self, image, decision):
         if decision in (None, DROP):
             return (image.path, image.given, "drop", "") if decision else (image.path, "", "withdraw", "")
-        return (image.path, image.given, *(("keep", "") if decision == image.given else ("relabel", decision)))
+        return (
+            image.path,
+            image.given,
+            *(("keep", "") if decision == image.given else ("relabel", decision)),
+        )
 
 
 class Labelling(Session):
@@ -217,19 +226,28 @@ def sessions(browser, task, page):
 
 
 @pytest.mark.parametrize("task", LABELS)
-def test_the_review_page(browser, task):
-    photos = Photos(task=task)
+def test_the_review_page(each_browser, task):
+    browser, photos = each_browser, Photos(task=task)
     dropped, relabelled, *_ = photos.audit().findings.suspect_labels
     file = corrections_file(
         (dropped.image_id, "", as_text_cell(dropped.label), "drop", ""),
-        (relabelled.image_id, "", as_text_cell(relabelled.label), "relabel", as_text_cell(relabelled.suggested)),
+        (
+            relabelled.image_id,
+            "",
+            as_text_cell(relabelled.label),
+            "relabel",
+            as_text_cell(relabelled.suggested),
+        ),
     )
     audit = photos.audit(corrections=file)
 
     def path(flagged):
         return flagged.path.removeprefix(f"{photos.folder}/")
 
-    images = {one.image_id: Image(path(one), one.label, one.label, (one.suggested,)) for one in audit.findings.suspect_labels}
+    images = {
+        one.image_id: Image(path(one), one.label, one.label, (one.suggested,))
+        for one in audit.findings.suspect_labels
+    }
     assert len(images) >= 5
     images[dropped.image_id] = Image(path(dropped), dropped.label, dropped.label)
     images[relabelled.image_id] = Image(path(relabelled), relabelled.suggested, relabelled.label)
@@ -248,8 +266,8 @@ def test_the_review_page(browser, task):
 
 
 @pytest.mark.parametrize("task", LABELS)
-def test_the_labelling_page(browser, task):
-    chosen, images = to_label(task), {}
+def test_the_labelling_page(each_browser, task):
+    browser, chosen, images = each_browser, to_label(task), {}
     for image in chosen:
         guesses = tuple(label for label, _ in image.guesses)
         images[id_text(image.image_id)] = Image(image.location, "".join(guesses[:1]), suggested=guesses)

@@ -12,14 +12,21 @@ from selenium.webdriver import ActionChains, Keys
 from tests.support import CHECKOUT
 
 NAMES = ("chromium", "firefox")
+# Random sessions for each page, task, browser and width. `make check-pages` sets it; `make test` does a quick part.
+SESSIONS = int(os.environ.get("SHARDLINE_SESSIONS", "0"))
 SIZES = {390: 844, 1440: 900}
 _PROGRAMS = {
-    "chromium": (("chromium", "chromium-browser", "google-chrome"), ("chromedriver",)),
+    "chromium": (("google-chrome", "chromium", "chromium-browser"), ("chromedriver",)),
     "firefox": (("firefox-esr", "firefox"), ("geckodriver",)),
 }
 _CHROMIUM_FLAGS = (
     *("--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--no-proxy-server"),
-    *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-breakpad"),
+    *(
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-breakpad",
+    ),
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1",
 )
 _FIREFOX_PREFERENCES = {
@@ -51,7 +58,9 @@ _KEYS = {
 def programs(name):
     """The browser and its driver, or None where one is missing."""
     path = os.pathsep.join([os.environ["PATH"], str(CHECKOUT / ".envs/geckodriver/bin")])
-    found = [next(filter(None, (shutil.which(one, path=path) for one in names)), None) for names in _PROGRAMS[name]]
+    found = [
+        next(filter(None, (shutil.which(one, path=path) for one in names)), None) for names in _PROGRAMS[name]
+    ]
     return found if all(found) else None
 
 
@@ -70,7 +79,9 @@ def _started(name, downloads):
     for flag in (*_CHROMIUM_FLAGS, *(["--no-sandbox"] if os.geteuid() == 0 else [])):
         options.add_argument(flag)
     saving = {"download.default_directory": str(downloads)}
-    options.add_experimental_option("prefs", saving | {"profile.default_content_setting_values.automatic_downloads": 1})
+    options.add_experimental_option(
+        "prefs", saving | {"profile.default_content_setting_values.automatic_downloads": 1}
+    )
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 
@@ -108,7 +119,9 @@ class Browser:
         return self.run("return document.querySelector(arguments[0]).textContent", selector)
 
     def texts(self, selector):
-        return self.run("return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector)
+        return self.run(
+            "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)", selector
+        )
 
     def in_view(self):
         """The id of the image that the page shows, or "end"."""
@@ -132,7 +145,12 @@ class Browser:
             actions.key_down(_KEYS.get(key, key))
         actions.perform()
         for _ in range(3 if self.name == "chromium" else 0):
-            event = {"type": "keyDown", "key": key, "text": key if len(key) == 1 else "\r", "autoRepeat": True}
+            event = {
+                "type": "keyDown",
+                "key": key,
+                "text": key if len(key) == 1 else "\r",
+                "autoRepeat": True,
+            }
             self.driver.execute_cdp_cmd("Input.dispatchKeyEvent", event)
         ActionChains(self.driver).key_up(_KEYS.get(key, key)).perform()
 

@@ -47,12 +47,20 @@ function severalClasses(spelling) {
   const { classes, separator, none } = spelling;
   const classesIn = (label) => (!label || label === none ? [] : label.split(separator));
   const labelOf = (names) => distinct(names).sort(byCodePoint).join(separator) || none;
+  const one = oneClass(spelling);
   return {
-    ...oneClass(spelling),
+    ...one,
     prompt: "Type a label to add",
     hasSwitches: true,
     classesIn,
     withClass: (name, shown) => labelOf([...classesIn(shown), name]),
+    // The file's reader takes these for other ways to write no label, or several.
+    faultInName(name, added) {
+      if (["no label", "none", "-", "[]"].includes(name.toLowerCase())) return `Choose ${none} for an image that has none.`;
+      const isKnown = (part) => [...classes, ...added].includes(part.replace(/^[ '"]+|[ '"]+$/g, ""));
+      const isList = [/[,;+/&]/, " "].some((mark) => name.replace(/^[[\]]+|[[\]]+$/g, "").split(mark).every(isKnown));
+      return isList || name.includes(separator) ? "Add one label at a time." : one.faultInName(name);
+    },
     choices({ first, near, shown, added }) {
       const on = classesIn(shown), likely = classes.length <= DIGITS ? classes : [...first, ...near].flatMap(classesIn);
       const switches = distinct([...likely, ...added.slice(0, MOST_CHOICES), ...on]).map((name) => ({

@@ -6,6 +6,7 @@
 //   label(item)           the label that an undecided image starts from
 //   fits(item, row)       whether a decision still holds for the image
 //   offered(item)         { first, near }, for the task's choices
+//   detail(item, label)   a few words on a choice's button
 //   actions(item, shown)  the main buttons, as { key, text, row }
 //   describe(row)         a decision in words
 //   comparisons(item)     the pictures to show beside it, as { caption, ids }
@@ -39,7 +40,7 @@ function author() {
 
 function decisionOf(item) {
   const row = store.decision(item.id);
-  return row && (elsewhere.items.includes(item) || rules.fits(item, row)) ? row : undefined;
+  return row && (item.isElsewhere || rules.fits(item, row)) ? row : undefined;
 }
 
 const isOpen = (item) => !decisionOf(item);
@@ -54,7 +55,7 @@ function context() {
 
 // The buttons for the image in view. One without a picture can only have its decision taken back.
 function buttons() {
-  if (current === END) return { actions: [], choices: [] };
+  if (current === END) return { actions: [], choices: [], clearing: [] };
   const hasPicture = Boolean(pictureOf(current.id)), now = context(), row = decisionOf(current);
   const actions = (hasPicture ? rules.actions(current, now.shown) : []).map((action) => ({ ...action, isOn: same(action.row, row) }));
   const choices = (hasPicture ? task.choices({ ...rules.offered(current), ...now }) : []).map((choice) => ({
@@ -62,12 +63,10 @@ function buttons() {
     ...choice,
     row: rules.rowFor(current, choice.label),
     stays: task.hasSwitches,
-    share: task.hasSwitches ? undefined : current.guesses?.find(([label]) => label === choice.label)?.[1],
+    detail: task.hasSwitches ? "" : rules.detail(current, choice.label),
   }));
-  if (store.decision(current.id)) {
-    actions.push({ key: "Delete", text: store.applied.has(current.id) ? "Withdraw" : "Clear", row: WITHDRAWN, stays: true });
-  }
-  return { actions, choices };
+  const clear = { key: "Delete", text: store.applied.has(current.id) ? "Withdraw" : "Clear", row: WITHDRAWN, stays: true };
+  return { actions, choices, clearing: store.decision(current.id) ? [clear] : [] };
 }
 
 // What the text in the box could mean. A new class is never the highlighted match, so a typo cannot make one.
@@ -78,7 +77,8 @@ function typing() {
   const option = ({ text, label }) => ({ text, row: rules.rowFor(current, label), stays: task.hasSwitches });
   const found = { matches: matches.map(option), fault };
   if (!rules.takesNewClasses || isExact) return found;
-  if (task.faultInName(name)) return { ...found, fault: task.faultInName(name) };
+  const faultInName = task.faultInName(name, now.added);
+  if (faultInName) return { ...found, fault: matches.length ? "" : faultInName };
   return { ...found, newClass: { ...option({ text: `New class “${name}”`, label: task.withClass(name, now.shown) }), key: "Shift+Enter" } };
 }
 
@@ -103,6 +103,7 @@ function step(by) {
 
 function undo() {
   const id = store.undo();
+  listElsewhere();
   go(places.find((item) => item.id === id) ?? current);
 }
 
@@ -127,13 +128,18 @@ function enlarge(id, caption) {
 function refresh() {
   store.reload();
   stranded = store.stranded();
+  listElsewhere();
+  draw();
+}
+
+function listElsewhere() {
   const known = new Set(places.map((item) => item.id));
   for (const id of store.ids().filter((id) => !known.has(id) && store.decision(id))) {
-    const item = { id, path: store.path(id), note: "This image was on another page of the same work. It goes into the file too." };
+    const note = "This image was on another page of the same work. It goes into the file too.";
+    const item = { id, path: store.path(id), note, isElsewhere: true };
     elsewhere.items.push(item);
     places.push(item);
   }
-  draw();
 }
 
 function isInView() {
@@ -158,7 +164,7 @@ function commandInBox({ key, shiftKey }) {
 
 function command(event) {
   const key = event.key.length === 1 ? event.key.toUpperCase() : event.key;
-  const { actions, choices } = buttons(), pressed = [...actions, ...choices].find((each) => each.key === key);
+  const pressed = Object.values(buttons()).flat().find((each) => each.key === key);
   if (pressed) return () => (isInView() ? decide(pressed) : go(current));
   if (key === rules.keys.undo) return undo;
   if (key === "/" || key === rules.keys.type) return () => byId("typed").focus();
@@ -176,7 +182,7 @@ function onKey(event) {
   const startsTyping = task.isNumeric ? /^[\d.,+-]$/ : rules.takesNewClasses && /^(\p{L}|Dead|Process)$/u;
   let act;
   if (byId("large").open) act = key === " " && (() => byId("large").close());
-  else if (event.ctrlKey || event.metaKey) act = key === "z" && !box.value && undo;
+  else if (event.ctrlKey || event.metaKey) act = key.toLowerCase() === "z" && !event.shiftKey && !box.value && undo;
   else if (isForBrowser) return;
   else if (isInBox || box.value || (startsTyping && startsTyping.test(key))) {
     // Text that waits in the box keeps the keyboard, so that Enter never passes over it.
@@ -196,7 +202,8 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-const counted = (count, noun) => `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;
+const figure = (count) => count.toLocaleString("en-US");
+const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
 const picture = (id, alt) => element("img", { src: `data:image/jpeg;base64,${pictureOf(id)}`, alt, decoding: "sync" });
 
 function button(onclick, isOn, ...children) {
@@ -206,28 +213,30 @@ function button(onclick, isOn, ...children) {
 }
 
 function decisionButton(option) {
-  const { key, text, isOn, share } = option;
+  const { key, text, isOn, detail } = option;
   const made = button(() => decide(option), isOn, element("span", {}, text));
   if (key) made.prepend(element("kbd", {}, key));
-  if (typeof share === "number") made.append(element("small", {}, `${Math.round(100 * share)}%`));
+  if (detail) made.append(element("small", {}, detail));
+  made.dataset.key = key ?? "";
   return made;
 }
 
 function draw() {
-  const left = queue.filter(isOpen).length;
+  const left = queue.filter(isOpen).length, offered = buttons();
   drawHeader(left);
   drawStrip();
+  byId("clearing").replaceChildren(...offered.clearing.map(decisionButton));
   byId("end").hidden = current !== END;
   byId("panel").hidden = current === END;
   if (current === END) drawEnd(left);
-  else drawImage();
+  else drawImage(offered);
 }
 
 function drawHeader(left) {
   const unsaved = store.countNew();
-  byId("left").textContent = `${left.toLocaleString("en-US")} of ${queue.length.toLocaleString("en-US")} left`;
+  byId("left").textContent = `${figure(left)} of ${figure(queue.length)} left`;
   Object.assign(byId("done"), { max: queue.length || 1, value: queue.length - left });
-  byId("unsaved").textContent = unsaved ? `${unsaved.toLocaleString("en-US")} not downloaded` : "Nothing new to download";
+  byId("unsaved").textContent = unsaved ? `${figure(unsaved)} not downloaded` : "Nothing new to download";
   byId("unsaved").className = unsaved ? "warn" : "muted";
   byId("forgetful").hidden = Boolean(shelf.storage) && !shelf.unkept.size;
   byId("undo").disabled = !store.canUndo();
@@ -240,13 +249,13 @@ function drawHeader(left) {
   const filled = sections.filter(({ items }) => items.length);
   byId("sections").replaceChildren(...filled.map((section) => {
     const open = page.sections.includes(section) ? section.items.filter(isOpen) : undefined;
-    const count = open ? `${open.length.toLocaleString("en-US")} left` : section.items.length.toLocaleString("en-US");
+    const count = open ? `${figure(open.length)} left` : figure(section.items.length);
     return button(() => go(open?.[0] ?? section.items[0]), section.items.includes(current), section.title, element("small", {}, count));
   }));
 }
 
-function drawImage() {
-  const item = current, row = decisionOf(item), progress = store.progress(item.id), { actions, choices } = buttons();
+function drawImage({ actions, choices }) {
+  const item = current, row = decisionOf(item), progress = store.progress(item.id);
   const stage = byId("picture"), hasPicture = Boolean(pictureOf(item.id));
   if (stage.dataset.id !== item.id) {
     stage.replaceChildren(hasPicture ? picture(item.id, item.path) : "This page has no picture of it.");
@@ -299,7 +308,7 @@ function drawStrip() {
     thumbnail.dataset.action = row?.action ?? "";
     thumbnail.setAttribute("aria-current", item === current);
   });
-  byId("place").textContent = section ? `${(place + 1).toLocaleString("en-US")} of ${items.length.toLocaleString("en-US")}` : "End";
+  byId("place").textContent = section ? `${figure(place + 1)} of ${figure(items.length)}` : "End";
 }
 
 function start(pageRules) {

@@ -11,6 +11,10 @@ start({
   label: (item) => item.guesses?.[0]?.[0] ?? "",
   fits: () => true,
   offered: (item) => ({ first: item.guesses.slice(0, MOST_GUESSES).map(([label]) => label), near: [] }),
+  detail(item, label) {
+    const share = item.guesses.find(([guess]) => guess === label)?.[1];
+    return typeof share === "number" ? `${Math.round(100 * share)}%` : "";
+  },
   actions: (item, shown) => [
     ...(shown ? [{ key: "Enter", text: `Accept ${shown}`, row: answer(item, shown) }] : []),
     { key: "?", text: "Skip", row: { action: "skip", label: "" } },

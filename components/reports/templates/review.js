@@ -1,6 +1,7 @@
 // The review page's rules. decision_view.js says what each one is for.
 // An item's `label` is the dataset's, after corrections. Its `given` are the labels that the source gives its files.
 const itemsById = new Map(places.map((item) => [item.id, item]));
+const examplesOf = new Map(page.examples);
 const finalLabel = (row) => ({ keep: row.label, relabel: row.new_label })[row.action] ?? "";
 
 // A row always starts from the source's label, which an earlier correction may have replaced.
@@ -40,8 +41,6 @@ function comparisons(item) {
   return [...copies, ...examples.filter(({ ids }) => ids.length)];
 }
 
-const examplesOf = new Map(page.examples);
-
 start({
   takesNewClasses: false,
   keys: { undo: "U", type: "O" },
@@ -60,6 +59,7 @@ start({
     first: item.given.length > 1 ? item.given : [],
     near: [...item.given, item.label, item.suggested, ...item.copies.map(({ label }) => label)].filter(Boolean),
   }),
+  detail: (item, label) => (item.given.length > 1 && item.given.includes(label) ? "on a copy" : ""),
   actions,
   describe: (row) => ({ keep: `Kept as ${row.label}`, relabel: `Relabelled from ${row.label} to ${row.new_label}`, drop: "Dropped" })[row.action],
   comparisons,
