@@ -62,15 +62,14 @@ def write_for_review(
     rows = engine.rows("""
         SELECT listed.*, image_id, image_id NOT IN (SELECT image_id FROM selected SEMI JOIN for_review USING (image_id))
             AS is_left_out
-        FROM listed JOIN files USING (key) SEMI JOIN for_review USING (image_id) ORDER BY image_id, "row" """)
+        FROM listed JOIN (FROM files SEMI JOIN for_review USING (image_id)) USING (key) ORDER BY image_id, "row" """)
     engine.drop("for_review")
     starts, in_conflict = columns.run_starts(rows["image_id"]), set(conflicts.tolist())
     images = [_described(listing, files, in_conflict) for files in np.split(rows, starts)[1:]]
 
-    last = ForReview.find(storage.join(storage.parent(dataset.location), last_fingerprint, FOR_REVIEW))
-    pictures = {image.image_id: image.jpeg for image in last.images if image.jpeg} if last else {}
     left_out = [place for place, image in enumerate(images) if image.is_left_out]
     pictured = sorted(left_out, key=lambda place: not images[place].is_conflict)[:MOST_PICTURES]
+    pictures = _earlier_pictures(dataset, last_fingerprint) if pictured and last_fingerprint else {}
     lacking = [place for place in pictured if images[place].image_id not in pictures]
     pictures |= _pictures(dataset, listing, rows[starts[lacking]])
     for place in pictured:
@@ -89,6 +88,11 @@ def _described(listing: Listing, files: np.ndarray, conflicts: set[int]) -> Sour
         is_left_out=bool(files["is_left_out"][0]),
         is_conflict=image_id in conflicts,
     )
+
+
+def _earlier_pictures(dataset: Dataset, fingerprint: str) -> dict[str, str]:
+    last = ForReview.find(storage.join(storage.parent(dataset.location), fingerprint, FOR_REVIEW))
+    return {image.image_id: image.jpeg for image in last.images if image.jpeg} if last else {}
 
 
 def _pictures(dataset: Dataset, listing: Listing, rows: np.ndarray) -> dict[str, str]:

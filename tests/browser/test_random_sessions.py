@@ -73,7 +73,7 @@ class Session:
             const injected = document.querySelectorAll("main img:not([src^=data]), main i").length;
             return [document.getElementById("picture").dataset.id, text("left"), text("unsaved"),
                 root.scrollWidth > root.clientWidth, injected];"""
-        unsaved = f"{new} not downloaded" if new else "Nothing new to download"
+        unsaved = f"{new} not downloaded" if new else "Nothing to download"
         assert self.browser.run(script) == [self.at, f"{left} of {len(self.queue)} left", unsaved, False, 0]
 
     # What a person does

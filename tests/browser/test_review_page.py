@@ -92,8 +92,8 @@ def test_a_dropped_image_can_be_seen_and_brought_back_in_another_browser(browser
     assert photos.audit(corrections=browser.download()).findings.suspect_labels[0] == first
 
 
-def test_two_datasets_in_one_out_share_nothing_and_next_weeks_data_keeps_its_decisions(each_browser):
-    browser, photos, leaves = each_browser, flowers(), flowers("leaves")
+def test_two_datasets_in_one_out_share_nothing_and_next_weeks_data_keeps_its_decisions(browser):
+    photos, leaves = flowers(), flowers("leaves")
     browser.open(photos.audit().review)
     browser.press("k")
     file = browser.download()

@@ -236,7 +236,7 @@ function drawHeader(left) {
   const unsaved = store.countNew();
   byId("left").textContent = `${figure(left)} of ${figure(queue.length)} left`;
   Object.assign(byId("done"), { max: queue.length || 1, value: queue.length - left });
-  byId("unsaved").textContent = unsaved ? `${figure(unsaved)} not downloaded` : "Nothing new to download";
+  byId("unsaved").textContent = unsaved ? `${figure(unsaved)} not downloaded` : "Nothing to download";
   byId("unsaved").className = unsaved ? "warn" : "muted";
   byId("forgetful").hidden = Boolean(shelf.storage) && !shelf.unkept.size;
   byId("undo").disabled = !store.canUndo();
