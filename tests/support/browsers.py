@@ -12,9 +12,11 @@ from selenium.webdriver import ActionChains, Keys
 from tests.support import CHECKOUT
 
 NAMES = ("chromium", "firefox")
+# Random sessions for each page, task, browser and width. `make check-pages` sets it; `make test` does a quick part.
+SESSIONS = int(os.environ.get("SHARDLINE_SESSIONS", "0"))
 SIZES = {390: 844, 1440: 900}
 _PROGRAMS = {
-    "chromium": (("chromium", "chromium-browser", "google-chrome"), ("chromedriver",)),
+    "chromium": (("google-chrome", "chromium", "chromium-browser"), ("chromedriver",)),
     "firefox": (("firefox-esr", "firefox"), ("geckodriver",)),
 }
 _CHROMIUM_FLAGS = (
