@@ -15,7 +15,7 @@ from components.datasets.listing import Listing
 from components.datasets.selection import Selection
 from components.datasets.state import StateHeader
 from components.reports import html
-from components.sources.rows import Reject
+from components.sources.rows import Reject, is_companion, no_images_left
 from trainer import storage
 from trainer.data.dataset import SPLITS, Dataset, Shard, jpeg_of
 from trainer.host.parallel import bounded_map
@@ -48,12 +48,16 @@ def write_report(
     totals = counts.sum(axis=1)
     samples = _samples(dataset, selection.engine, state.shards)
     left_out = storage.join(dataset.location, LEFT_OUT)
+    lost = [] if is_numeric else _lost_classes(listing, selection, totals)
+    duplicate_count = sum(1 for _ in _duplicates(selection, listing))
     warnings = [
         *listing.warnings,
         *said,
+        *([no_images_left(lost)] if lost else []),
         *_warnings_on_images(selection, state, rejects, samples, left_out, is_numeric),
         *(_warnings_on_numbers(selection) if is_numeric else _warnings_on_classes(classes, counts)),
     ]
+    warnings = list(dict.fromkeys(warnings))  # the listing may have named the same lost classes
     shown = np.arange(len(classes))
     if len(classes) > LISTED_CLASSES:
         shown = np.sort(
@@ -67,6 +71,7 @@ def write_report(
         dataset=dataset,
         split_counts={split: dataset.count(split) for split in SPLITS},
         class_count=np.count_nonzero(totals),
+        listed_class_count=listing.class_count,
         classes=[(label, classes[label], counts[label].tolist()) for label in shown.tolist()],
         sizes=np.percentile(totals[totals > 0], [0, 50, 100], method="lower").tolist(),
         samples=[
@@ -83,17 +88,37 @@ def write_report(
             (reject.path.removeprefix(inside), reject.reason)
             for reject in sorted(rejects, key=lambda reject: not reject.unreadable)[:LISTED_ROWS]
         ],
-        duplicate_count=selection.duplicate_count,
+        duplicate_count=duplicate_count,
+        listed_again=selection.duplicate_count - duplicate_count,
         duplicates=[
             [path.removeprefix(inside) for path in pair]
-            for pair in itertools.islice(selection.duplicates(listing.base), LISTED_ROWS)
+            for pair in itertools.islice(_duplicates(selection, listing), LISTED_ROWS)
         ],
         left_out=left_out,
     )
-    write_left_out(left_out, rejects, selection.duplicates(listing.base))
+    write_left_out(left_out, rejects, _duplicates(selection, listing))
     location = storage.join(dataset.location, REPORT)
     storage.write_bytes(location, page.encode())
     return location, warnings
+
+
+def _duplicates(selection: Selection, listing: Listing) -> Iterator[tuple[str, str]]:
+    """Each file that repeats another, once. One that is only listed twice repeats nothing."""
+    pairs = (pair for pair, _ in itertools.groupby(selection.duplicates(listing.base)))
+    return ((path, kept) for path, kept in pairs if path != kept)
+
+
+def _lost_classes(listing: Listing, selection: Selection, totals: np.ndarray) -> list[str]:
+    """The classes that have no image, although an earlier version or the listing had some."""
+    lost = [selection.classes[label] for label in np.flatnonzero(totals == 0)]
+    unknown = set(listing.class_names) - set(selection.classes)
+    names = listing.header.classes
+    if labels := [at for at, name in enumerate(names) if unknown.intersection(listing.task.labels_in(name))]:
+        rows = selection.engine.rows(f"SELECT label, path FROM listed WHERE label IN {labels}")
+        # A folder that holds only notes was never a class.
+        labels = [label for label, path in rows.tolist() if not is_companion(path)]
+        lost += [name for name in listing.classes_among(np.array(labels, int)) if name in unknown]
+    return lost
 
 
 def write_left_out(location: str, rejects: list[Reject], duplicates: Iterable[tuple[str, str]]) -> None:
@@ -151,8 +176,6 @@ def _warnings_on_classes(classes: list[str], counts: np.ndarray) -> Iterator[str
     for split, name in enumerate(SPLITS):
         if lacking := [classes[label] for label in present[counts[present, split] == 0]]:
             yield f"The {name} split has no image of {_named(lacking)}. Add more images, or more groups."
-    if gone := [classes[label] for label in np.flatnonzero(totals == 0)]:
-        yield f"No images are left of {_named(gone)}. Class ids stay as they were."
     spellings = defaultdict(list)
     for label in present:
         spellings[classes[label].casefold()].append(classes[label])

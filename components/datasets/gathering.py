@@ -184,6 +184,7 @@ class Gathered:
                 # All the files might show one that its cell names in another way.
                 self.is_exact &= not reject.reason.startswith("missing")
         self._last_rejects = set(found.rejects)
+        whole.take_labels(found)
         for warning in found.warnings:
             self._warnings.setdefault(_COUNTS.sub("", warning)[:40], []).append(warning)
 

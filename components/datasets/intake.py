@@ -127,7 +127,7 @@ class Intake:
             error.remedies = [*remedies_for(rejects, self._settings), *error.remedies]
             data_report.write_left_out(full_list, rejects, [])
             raise
-        return rejects
+        return list(dict.fromkeys(rejects))  # a table may list a file twice
 
     def _open_catalogue(self) -> Catalogue:
         return Catalogue(self._engine, self._datasets, self._last, self.survey.conversion)

@@ -144,6 +144,8 @@ def _listing(
     if is_for_training:
         rows.refuse_few_classes(data, task, used, found.rejects, found.warnings)
         masks = _allowed_splits(splits, data)
+        if lost := found.lost_classes():
+            found.warnings.append(rows.no_images_left(lost))
 
     def final(batch: np.ndarray) -> np.ndarray:
         listed = np.empty(len(batch), LISTED)

@@ -9,6 +9,7 @@ from trainer.workspace.model_folder import TrainingSummary
 
 NOTICEABLE = 0.01
 LOSS_RISE = 1.1
+GOOD_ENOUGH = 0.95
 FEW_IMAGES = 30
 CURVE_REACH = 0.25
 
@@ -17,7 +18,7 @@ def what_to_try(
     training: TrainingSummary, class_counts: Mapping[str, int], metric: Metric = ACCURACY
 ) -> list[str]:
     return [
-        *_from_epochs(training, metric),
+        *(list(_from_epochs(training, metric)) or _from_score(training, metric)),
         *_from_counts(class_counts),
         *_from_curve(training, class_counts, metric),
     ]
@@ -39,7 +40,7 @@ def _from_epochs(training: TrainingSummary, metric: Metric) -> Iterator[str]:
             f"It overfits: after epoch {lowest.epoch} the validation loss rose from {lowest.validation_loss:.3f} to "
             f"{last.validation_loss:.3f} while the training loss fell. Add images, or try freeze=0.5 or mixup=0.2."
         )
-    elif lowest is last and gain >= NOTICEABLE * metric.scale:
+    elif gain >= NOTICEABLE * metric.scale:
         # model=auto may have given it only a part of the default number.
         more = 2 * max(last.epoch, Settings().epochs if training.candidates else 0)
         change = (
@@ -48,6 +49,29 @@ def _from_epochs(training: TrainingSummary, metric: Metric) -> Iterator[str]:
         yield (
             f"It was still improving: its validation score {change} from epoch {earlier.epoch} to the last. "
             f"Try epochs={more}."
+        )
+
+
+def _from_score(training: TrainingSummary, metric: Metric) -> Iterator[str]:
+    """For a model with room to improve, whose curves suggest nothing."""
+    scores = [epoch.validation_accuracy for epoch in training.epochs if epoch.validation_accuracy is not None]
+    if (
+        not scores
+        or metric.merit(best := max(scores, key=lambda score: metric.gain(score, 0))) >= GOOD_ENOUGH
+    ):
+        return
+    score = metric.text(best, 1)
+    if training.candidates:
+        yield (
+            f"The chosen candidate has a validation score of {score}. Look for wrong labels among the mistakes "
+            "below, and on the review page. If small details decide, raise image_size."
+        )
+    elif len(scores) == 1 and training.steps:
+        yield f"It trained for only one epoch, to a validation score of {score}. Try epochs={Settings().epochs}."
+    else:
+        yield (
+            f"Its validation score levelled off at {score}. Try model=auto, which compares several networks, and "
+            "look for wrong labels among the mistakes below."
         )
 
 
@@ -70,6 +94,6 @@ def _from_curve(training: TrainingSummary, class_counts: Mapping[str, int], metr
         f"to {metric.text(whole.accuracy, 1)} on {whole.images:,}"
     )
     if gain >= NOTICEABLE * metric.scale:
-        yield f"More labelled images should help: {figures}."
+        yield f"More labelled images should help: {figures}. `shardline select` chooses those worth labelling."
     else:
         yield f"More images of the same kind will help little: {figures}. Look for wrong labels, and add hard cases."

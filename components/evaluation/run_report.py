@@ -1,5 +1,6 @@
 """One run's HTML report: the gate's result, the curves and where the model goes wrong."""
 
+import posixpath
 from typing import NamedTuple
 
 import markupsafe
@@ -62,7 +63,7 @@ def render_report(
             metric.heading,
             epochs,
             {"validation": "validation_accuracy"},
-            "{:.1%}" if metric.is_share else "{:.3g}",
+            "{:.1%}" if metric.in_percent else "{:.3g}",
         ),
     )
     defaults = Settings().model_dump()
@@ -71,6 +72,7 @@ def render_report(
         "run_report.html",
         plan=plan,
         evaluation=evaluation,
+        links=_links(evaluation),
         metrics=metrics,
         metric=metric,
         shortened=shortened,
@@ -87,6 +89,17 @@ def render_report(
             name: value for name, value in plan.settings if value != defaults[name] or name in set_explicitly
         },
     )
+
+
+def _links(evaluation: Evaluation) -> dict[str, str]:
+    """They are relative, so that they work in a workspace that has been moved, or downloaded from a bucket."""
+    files = {
+        "Data report": evaluation.data_report,
+        "Review the labels": evaluation.review,
+        "Predictions": evaluation.predictions,
+    }
+    here = storage.parent(evaluation.report)
+    return {title: posixpath.relpath(file, here) for title, file in files.items() if file}
 
 
 def _task_section(
@@ -109,7 +122,7 @@ def _task_section(
         thumbnails=thumbnails,
         heat_map=maps.of,
         centre_of=lambda image: _centre_of(images.dataset, evaluation.split, images.index[in_dataset[image]]),
-        path_of=lambda image: images.path(in_dataset[image]),
+        path_of=lambda image: images.short_path(in_dataset[image]),
         of_shares=of_shares,
         of_costs=of_costs,
         shortened=shortened,

@@ -45,7 +45,7 @@ from trainer.tasks.costs import CostTable
 from trainer.tasks.judged import Judged
 from trainer.tasks.label_numbers import numbers_of, ranges_of
 from trainer.tasks.metric import Metric
-from trainer.tasks.metrics import Slice, shortened, small_confusion
+from trainer.tasks.metrics import LONGEST_IN_METADATA, Slice, shortened, small_confusion
 from trainer.tasks.scores import Scores
 from trainer.workspace import EVALUATION, LISTING, PREDICTIONS, REPORT
 from trainer.workspace.model_folder import ModelFolder
@@ -168,7 +168,7 @@ def evaluate_run(
             sample=sizes,
             leaks=Leaks(
                 count=dataset.count(split) - len(sample.rows),
-                accuracy_without=scores.standing.value if len(sample.rows) else None,
+                accuracy_without=scores.figure.value,
             ),
             incomplete=bool(extras.warnings or originals.stand_ins),
             lacks_backbone=space is None and wants_backbone(plan.settings),
@@ -293,7 +293,7 @@ def _log(evaluation: Evaluation, metric: Metric, metrics: Any, confusion: Any) -
         figures[f"champion_{measure}"] = comparison.champion_accuracy
         figures["gain_over_champion"] = metric.gain(comparison.accuracy, comparison.champion_accuracy)
     if len(measured.per_class) <= CLASSES_IN_METADATA:
-        names = map(shortened, measured.per_class)
+        names = (shortened(name, LONGEST_IN_METADATA) for name in measured.per_class)
         for name, of_class in zip(names, measured.per_class.values(), strict=True):
             figures |= {f"{kind}/{name}": getattr(of_class, kind) for kind in ("precision", "recall", "f1")}
     if evaluation.is_trial:  # an Experiment compares runs by these names

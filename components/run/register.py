@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from components.evaluation import report_verdict
 from components.platforms.platform import registry_of_run
 from components.records import lease, trials, workspace_lock
 from components.records.champion import rollback_block_reason
@@ -21,7 +22,9 @@ def register_run(plan: RunPlan, objection: str = "") -> RunRecord:
     """Records the run's outcome, and is safe to repeat. An objection from a user's own check rejects the model."""
     with workspace_lock.shared(plan.workspace, f"run {plan.run_id}"):
         if plan.settings.trial:
-            return trials.record_trial(plan, registry_of_run(plan), objection.strip())
+            record = trials.record_trial(plan, registry_of_run(plan), objection.strip())
+            report_verdict.show_outcome(plan.workspace, record)
+            return record
         return _register(plan, objection.strip())
 
 
@@ -32,6 +35,7 @@ def _register(plan: RunPlan, objection: str) -> RunRecord:
         registry = registry_of_run(plan)
         with lease.held(plan.workspace, f"run {plan.run_id}") as confirm_lease:
             record = _settle(plan, evaluation, registry, confirm_lease, objection)
+            report_verdict.show_outcome(plan.workspace, record)  # first, since a record ends all retries
             record = record.save_once(plan.file(RECORD))
     if record.settled:
         mark_finished(plan.workspace, record)
@@ -45,6 +49,7 @@ def promote(registry: Registry, number: int) -> Version | None:
     with manual_promotion_lock(registry):
         previous = registry.champion()
         registry.set_default(number)
+        report_verdict.show_promotion_by_hand(registry.workspace, version, previous)
     return previous
 
 
@@ -78,6 +83,7 @@ def _promote_run(registry: Registry, run_id: str) -> tuple[Version, Version | No
         previous = registry.champion()
         version = registry.add(lineage, evaluation.metrics, plan.deployment)
         registry.set_default(version.version)
+        report_verdict.show_promotion_by_hand(workspace, version, previous)
     return version, previous
 
 

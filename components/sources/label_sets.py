@@ -53,6 +53,12 @@ class SetRows(Rows):
         self.settle()
         return list(dict.fromkeys(label for name in self.classes for label in TASK.labels_in(name)))
 
+    def lost_classes(self) -> list[str]:
+        if not (lost := super().lost_classes()):
+            return []
+        labels = cut([*lost, *self.labels_kept], self.label_title, are_sets=True).labels
+        return sorted(set().union(*labels[: len(lost)]).difference(*labels[len(lost) :]))
+
     def rename(self, names: Mapping[str, str]) -> None:
         self._name_sets([[names[label] for label in TASK.labels_in(name)] for name in self.classes])
 

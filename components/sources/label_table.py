@@ -90,7 +90,9 @@ class LabelTable:
                     if store
                     else f"missing: {where}"
                 )
-                rows.reject(item.path.replace("\\", "/"), reason, unreadable=bool(item.label))
+                rows.reject(
+                    item.path.replace("\\", "/"), reason, unreadable=bool(item.label), label=item.label
+                )
         self.meaning.finish(rows)
 
     def found(self, default_split: int = NO_SPLIT) -> Iterator[tuple[Item, Entry | None, int]]:

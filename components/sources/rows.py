@@ -14,6 +14,7 @@ from trainer import storage
 from trainer.data.images import size_fault
 from trainer.errors import InputError, Remedy, remedy
 from trainer.storage.columns import hash64
+from trainer.tasks.metrics import listed
 from trainer.tasks.task import TASKS, Task
 
 MAX_IMAGES = 50_000_000
@@ -171,6 +172,9 @@ class Rows:
         self.warnings: list[str] = []
         self.accounted_for: set[str] = set()  # the tables and lists that were used, or warned of
         self.unlabelled: Counter[str] = Counter()  # images under names that mean no label
+        # Labels as they are written: of the rows, and of the files that are missing or cannot be images.
+        self.labels_kept: set[str] = set()
+        self.labels_rejected: set[str] = set()
         self.columns: dict[str, Column] = {}  # those that training does not use
         self.doubts: list[InputError] = []  # the first stops the run, if this reading is the one that is used
         self.applied: set[str] = set()  # the settings that this reading had a use for
@@ -204,7 +208,7 @@ class Rows:
                 self.unlabelled[label] += 1
                 return self.reject(path, f"no label: '{label}' is no class", unreadable=False)
         if fault := size_fault(size):
-            return self.reject(path, fault, unreadable=not is_companion(path))
+            return self.reject(path, fault, unreadable=not is_companion(path), label=label)
         self.paths.append(path)
         self.keys.append(file_key(path, size, stamp))
         self.sizes.append(size)
@@ -214,6 +218,7 @@ class Rows:
         if len(self.paths) > MAX_IN_MEMORY:
             raise too_many_for_memory(self.base)
         if is_new:
+            self.labels_kept.add(label)
             self._check_new_class(label)
 
     def _class_of(self, label: str) -> str:
@@ -253,8 +258,17 @@ class Rows:
         self.rejects = [reject for reject in self.rejects if reject.path not in settled] + other.rejects
         self.warnings += other.warnings
         self.unlabelled += other.unlabelled
+        self.take_labels(other)
         self.accounted_for |= other.accounted_for
         self.take_notes(other)
+
+    def take_labels(self, other: "Rows") -> None:
+        self.labels_kept |= other.labels_kept
+        self.labels_rejected |= other.labels_rejected
+
+    def lost_classes(self) -> list[str]:
+        """The classes all of whose files were rejected as they were listed."""
+        return [] if self.task.is_numeric else sorted(self.labels_rejected - self.labels_kept)
 
     def take_notes(self, other: "Rows") -> None:
         """Takes the other columns and the open questions of a reading that this one stands for."""
@@ -275,8 +289,17 @@ class Rows:
         for column in (self.keys, self.sizes, self.groups, self.splits):
             column[:] = array(column.typecode, [column[at] for at in kept])
 
-    def reject(self, path: str, reason: str, unreadable: bool = True) -> None:
+    def reject(self, path: str, reason: str, unreadable: bool = True, label: str = "") -> None:
+        if unreadable and (label := self._class_of(label)) and not self._means_no_label(label):
+            self.labels_rejected.add(label)
         self.rejects.append(Reject(path if "://" in path else located(self.base, path), reason, unreadable))
+
+
+def no_images_left(classes: list[str]) -> str:
+    return (
+        f"No images are left of {listed(classes)}, so a model will not learn {'them' if classes[1:] else 'it'}. "
+        "If that is not meant, bring the files back, or mend those that the data report lists as rejected."
+    )
 
 
 def too_many_images(location: str) -> InputError:

@@ -28,8 +28,8 @@ class Figure(Result):
     """The metric that a run went by."""
 
     name: str
-    value: float
-    interval: list[float]
+    value: float | None  # None without examples, and where it is undefined, as AUROC is on one class
+    interval: list[float] | None
     higher_is_better: bool
     is_share: bool
     title: str
@@ -86,11 +86,12 @@ class Metrics(Result):
     baseline_means: dict[str, float] = {}
 
     @property
-    def headline(self) -> tuple[str, float, list[float]]:
+    def headline(self) -> tuple[str, float | None, list[float] | None]:
         """The measure that the gate tests: its name, value and interval."""
         if self.metric and self.metric.title != "mean average precision":
+            title = self.metric.title  # a scorer's own name stays as it is
             return (
-                self.metric.title[0].upper() + self.metric.title[1:],
+                title if self.means else title[0].upper() + title[1:],
                 self.metric.value,
                 self.metric.interval,
             )

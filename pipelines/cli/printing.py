@@ -40,14 +40,19 @@ def accuracy(run: Run) -> list[str]:
     metrics, split = (run.metrics, "test") if run.metrics else (run.validation, "validation")
     if metrics is None:
         return []
-    name, value, (low, high) = metrics.headline
-    examples = "examples" if metrics.means else "images"
-    figure = f"{value:.3f} on {metrics.count:,} {split} {examples} (95%: {low:.3f} to {high:.3f})"
+    name, value, interval = metrics.headline
+    examples, form = ("examples", "{:.4g}") if metrics.means else ("images", "{:.3f}")
+    figure = f"{'undefined' if value is None else form.format(value)} on {metrics.count:,} {split} {examples}"
+    if interval:
+        figure += f" (95%: {' to '.join(map(form.format, interval))})"
     lines = [f"{name:<9} {figure if metrics.count else 'unknown'}", *costs_and_slices(metrics)]
-    for name, mean in metrics.means.items():
-        baseline = metrics.baseline_means.get(name)
+    for other, mean in metrics.means.items():
+        baseline = metrics.baseline_means.get(other)
         against = "" if baseline is None else f", against {baseline:.4g} for {metrics.baseline_name}"
-        lines.append(f"          {name} {mean:.4g}{against}")
+        if other == name:
+            lines[0] += against
+        else:
+            lines.append(f"          {other} {mean:.4g}{against}")
     if run.sample and (of := getattr(run.sample, split)).random < of.images:
         lines.append(f"          They are a fixed random sample of {of.images:,} {split} images")
     if run.leaks and run.leaks.count:

@@ -56,10 +56,13 @@ def evaluate(
     with stdout_kept_for(as_json):
         metrics = api.evaluate(model, data, out=out, trust_code=trust_code, **settings)
     top5 = "" if metrics.top5_accuracy is None else f", top-5 {metrics.top5_accuracy:.2%}"
-    measure, value, (low, high) = metrics.headline
-    figure = f"{value:.2%} (95%: {low:.1%} to {high:.1%})"
-    if metrics.metric and not metrics.metric.is_share:
-        figure = f"{value:.4g} (95%: {low:.3g} to {high:.3g})"
+    measure, value, interval = metrics.headline
+    if value is None or interval is None:
+        figure = "undefined"
+    elif metrics.metric and not metrics.metric.is_share:
+        figure = f"{value:.4g} (95%: {interval[0]:.3g} to {interval[1]:.3g})"
+    else:
+        figure = f"{value:.2%} (95%: {interval[0]:.1%} to {interval[1]:.1%})"
     others = {
         "macro F1": metrics.macro_f1,
         "RMSE": metrics.rmse,
@@ -261,7 +264,8 @@ def _score(version: ModelVersion) -> str:
     if version.mean_average_precision is not None:
         return f"mAP {version.mean_average_precision:.2%}"
     if version.accuracy is None and version.metric:
-        return f"{version.metric.title} {version.metric.value:.4g}"
+        value = version.metric.value
+        return f"{version.metric.title} {'undefined' if value is None else format(value, '.4g')}"
     return f"{version.accuracy:.2%}"
 
 

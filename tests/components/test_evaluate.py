@@ -169,7 +169,7 @@ def test_the_report_explains_a_rejection_and_stands_alone(runs, tmp_path):
     record = runs.run(["blue"])
     page = Page(record.report)
     for expected in (
-        "Rejected: version 1 stays",
+        "Rejected by the gate",
         *record.reasons,
         name,
         "1,234",
@@ -181,7 +181,9 @@ def test_the_report_explains_a_rejection_and_stands_alone(runs, tmp_path):
     tags = [tag for tag, _ in page.tags]
     assert ("script" in tags, tags.count("polyline"), tags.count("img")) == (False, 6, 32)
     links = [value for _, of in page.tags for key, value in of.items() if key in ("src", "href")]
-    assert all(link.startswith("data:image/jpeg") for link in links)
+    files = [Path(record.report).parent / link for link in links if not link.startswith("data:image/jpeg")]
+    assert [str(file.resolve()) for file in files] == [record.data_report, record.review, record.predictions]
+    assert page.text.index("What to try next") < page.text.index("images a second")
 
 
 @given(st.lists(st.floats(0, 1e6), max_size=700))

@@ -4,11 +4,17 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from click.testing import CliRunner
 from sklearn import metrics as sklearn
 
+import shardline
 from components.evaluation.gate import decide
+from pipelines.api.results import Run
+from pipelines.cli.main import shardline as cli
+from pipelines.cli.printing import run_summary
 from tests.support.colours import Runs, draw
 from tests.support.metric_simulation import CASES, drawn, passes_equal_model, scored
+from tests.support.report_text import text_of
 from tests.support.scoring import judged, marked, one_each
 from trainer.errors import InputError
 from trainer.settings import Settings, parse_settings
@@ -109,6 +115,33 @@ def test_an_undefined_metric_promotes_nothing_and_says_why():
     assert not check.passed and check.reason.startswith(
         "AUROC is undefined on the test images, which are only of '0'"
     )
+    assert model.metrics().metric.model_dump(include={"value", "interval"}) == {
+        "value": None,
+        "interval": None,
+    }
+
+
+def test_an_undefined_metric_is_no_score_anywhere(tmp_path):
+    draw("images/train", ["red", "green"])
+    draw("images/test", ["red"], seed=1)
+    runs = Runs(tmp_path / "out", tmp_path / "images")
+    record = runs.run(metric="auroc")
+    assert record.result()["metrics"]["metric"]["value"] is record.leaks.accuracy_without is None
+    assert "auroc" not in runs.metrics.metadata and "undefinedAUROC on 25" in text_of(record.report)
+    assert shardline.list_runs(runs.root).runs[0].test_value is None
+    shardline.promote_model(run=record.run_id, out=runs.root)
+    evaluate = ["evaluate", record.model, "images/test", "--trust-code", "--set", "metric=auroc"]
+    assert "AUROC undefined on 25 images" in CliRunner().invoke(cli, evaluate).output
+    assert "AUROC     undefined on 25" in run_summary(Run.model_validate(record.result()))
+
+
+def test_min_accuracy_is_held_against_the_mean_over_all_labels():
+    marks = np.random.default_rng(0).random((200, 2)) < 0.5
+    logits = np.column_stack([marks[:, 0], ~marks[:, 1]]).astype("f4")  # one is always right, and one never
+    model = judged(*scored("multi_label", "auto", logits, marked(marks), positive_class="0"))
+    assert (model.figure.title, model.figure.value) == ("average precision of '0'", 1)
+    floor = decide(model, None, np.zeros(0, bool), Settings(min_accuracy=0.9)).checks[0]
+    assert not floor.passed and floor.reason.startswith("Mean average precision is 7")
 
 
 def test_the_epoch_with_the_lowest_cost_is_the_best():

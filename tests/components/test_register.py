@@ -18,6 +18,7 @@ from components.run.register import promote, promote_run, register_run
 from components.template_config import TemplateConfig
 from tests.support import refusal, shardline
 from tests.support.colours import Runs, draw
+from tests.support.report_text import heading_of, text_of
 from trainer import storage
 from trainer.errors import InputError
 from trainer.workspace import Workspace
@@ -82,8 +83,41 @@ def test_after_a_rollback_the_champion_is_the_old_version(runs):
     again = runs.run(BEST)
     assert (*ending(again), again.model, again.champion_model) == ("rejected", 3, best.model, record.model)
     assert "models promote 2" in again.reasons[0]
-    assert "Rejected: version 3 stays" in Path(again.report).read_text()
+    assert heading_of(again) == "Rejected by the gate"
     assert len(runs.registry.versions()) == 3
+
+
+def test_a_reports_heading_follows_promotions_by_hand_and_rollbacks(runs):
+    good, plan = runs.run(GOOD), runs.evaluated(WORSE)
+    worse, again = register_run(plan), runs.run(WORSE, confidence=0.9)
+    assert (heading_of(good), heading_of(worse)) == ("Promoted as version 1", "Rejected by the gate")
+    promote_run(runs.registry, worse.run_id)
+    register_run(plan)  # a late retry of the step
+    assert heading_of(worse) == heading_of(again) == "Promoted by hand as version 2"
+    assert "The gate rejected it" in text_of(worse.report) and worse.reasons[0] in text_of(worse.report)
+    assert heading_of(good) == "Version 1 was replaced by hand with version 2"
+    promote(runs.registry, 1)
+    assert heading_of(good) == "Promoted by hand as version 1"
+    assert heading_of(worse) == "Version 2 was rolled back to version 1"
+
+
+def test_a_report_shows_an_objection_also_once_it_is_overruled(on_folder):
+    objection = r"Too slow on </div> \1 <b>line 2"
+    record = register_run(on_folder.evaluated(GOOD), objection)
+    assert heading_of(record) == "Rejected by an objection" and objection in text_of(record.report)
+    promote_run(on_folder.registry, record.run_id)
+    assert heading_of(record) == "Promoted by hand as version 1"
+    assert text_of(record.report).count(objection) == 1
+    assert "Too slow" in text_of(register_run(on_folder.evaluated(trial=True), "Too slow").report)
+
+
+def test_a_report_that_is_gone_or_cannot_be_read_stops_no_promotion(on_folder, capsys):
+    good, better = on_folder.run(GOOD), on_folder.run(BETTER)
+    os.remove(good.report)
+    Path(better.report).with_name("evaluation.json").write_text("{")
+    promote(on_folder.registry, 1)
+    assert on_folder.registry.champion().version == 1 and not os.path.exists(good.report)
+    assert f"{better.report} could not be brought up to date" in capsys.readouterr().err
 
 
 def test_the_champions_own_model_ends_unchanged_and_is_remembered(runs):
@@ -121,6 +155,7 @@ def test_of_two_racing_runs_one_wins_and_the_other_is_tried_again(runs, first_ru
     winner, loser = sorted(records, key=lambda record: record.outcome)
     assert (winner.outcome, loser.outcome) == ("promoted", "rejected")
     assert "not compared" in loser.reasons[0]
+    assert heading_of(loser) == "Not promoted" and loser.reasons[0] in text_of(loser.report)
     assert last_finished(runs.workspace) == winner
     assert len(runs.registry.versions()) == len(first_runs) + 1
     assert runs.registry.champion().model == winner.model

@@ -79,6 +79,7 @@ def write_model(
     training=TRAINING,
     preprocessing=None,
     task="single_label",
+    scale=None,
 ):
     import safetensors.numpy
 
@@ -86,7 +87,7 @@ def write_model(
 
     config = models.describe("colour_model:build", list(classes), 16, 256, "#ffffff")
     config.preprocessing = config.preprocessing.model_copy(update=preprocessing)
-    config.task = task
+    config.task, config.scale = task, scale
     config.untrained_classes = [config.classes.index(name) for name in untrained]
     colours = np.array([COLOURS.get(name, (0, 0, 0)) for name in classes]) / 255
     centres = (colours - config.preprocessing.mean) / config.preprocessing.std
@@ -114,14 +115,14 @@ def outputs_of(plan, model, dataset):
 class Runs:
     """Takes runs through the steps after training, in this process."""
 
-    def __init__(self, root, data, project="", deployment=None):
+    def __init__(self, root, data, project="", deployment=None, **reading):
         self.root, self.data, self.project = str(root), str(data), project
         self.region = "europe-west4" if project else ""
         self.deployment = deployment or TemplateConfig()
         self.workspace = Workspace.of(self.root, Settings().model_name)
         self.registry = platform_of(self.deployment, self.project, self.region).open_registry(self.workspace)
         self._numbers = itertools.count(1)
-        self.prepare()
+        self.prepare(**reading)
 
     def prepare(self, **settings):
         settings = Settings(test_fraction=0.4, **settings)

@@ -114,6 +114,7 @@ class Session(contextlib.ExitStack):
         part.job, part.settings, part.logs = job, job.settings, logs
         part._checkpoints = Checkpoints(job.checkpoints, job.key, self._ranks)
         part.callback(part._checkpoints.wait)
+        part._usage = self._usage.model_copy(update={"seconds": 0.0, "updated": time.time()})  # its own hours
         part._seed(job.settings.seed)
         return part
 

@@ -62,6 +62,8 @@ class Judged:
 
     @property
     def figure(self) -> Figure:
+        if not (self.standing.images and self.is_defined):
+            return Figure.of(self.metric, None, None)
         return Figure.of(self.metric, self.standing.value, self.standing.interval)
 
     def metrics(self) -> Metrics:

@@ -8,13 +8,14 @@ from trainer.tasks.costs import CostTable
 class Metric(NamedTuple):
     name: str
     higher_is_better: bool = True
-    is_share: bool = True  # it lies between 0 and 1, and is shown in percent
+    is_share: bool = True  # it lies between 0 and 1
     short_name: str = ""
     unit_name: str = ""  # what follows its name, such as " per image"
     of_class: str = (
         "recall"  # the name of the figure by which the task compares single classes, if it has any
     )
     examples: str = "images"  # what it is a mean over, in a sentence
+    is_own: bool = False  # it comes from a user's scorer, and is shown as that names and gives it
     # A run fills these in.
     span: tuple[float, float] | None = None  # the least and the most that it can be, where only the data says
     scale: float = 1.0  # the size of one whole mistake, such as a false alarm's cost
@@ -36,7 +37,11 @@ class Metric(NamedTuple):
 
     @property
     def heading(self) -> str:
-        return self.title[0].upper() + self.title[1:]
+        return self.title if self.is_own else self.title[0].upper() + self.title[1:]
+
+    @property
+    def in_percent(self) -> bool:
+        return self.is_share and not self.is_own
 
     @property
     def prefix(self) -> str:
@@ -44,15 +49,15 @@ class Metric(NamedTuple):
         return "" if self.name == "accuracy" else f"{self.short_name or self.title} "
 
     def text(self, value: float, digits: int = 2) -> str:
-        return f"{value:.{digits}%}" if self.is_share else f"{value:.{digits + 2}g}"
+        return f"{value:.{digits}%}" if self.in_percent else f"{value:.{digits + 2}g}"
 
     def difference(self, gain: float, digits: int = 2) -> str:
         """A gain with its sign, in `unit`."""
-        return f"{100 * gain:+.{digits}f}" if self.is_share else f"{gain:+.{digits + 1}g}"
+        return f"{100 * gain:+.{digits}f}" if self.in_percent else f"{gain:+.{digits + 1}g}"
 
     @property
     def unit(self) -> str:
-        return " points" if self.is_share else ""
+        return " points" if self.in_percent else ""
 
     def gain(self, value: float, over: float) -> float:
         """How much better `value` is than `over`. It is negative when `value` is worse."""

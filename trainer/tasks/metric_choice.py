@@ -6,7 +6,15 @@ from trainer.errors import InputError, did_you_mean, remedy
 from trainer.settings import Settings
 from trainer.tasks.costs import CostTable
 from trainer.tasks.label_sets import Targets
-from trainer.tasks.metric import ACCURACY, COST, RECALL_AT_PRECISION, Metric, ranks
+from trainer.tasks.metric import (
+    ACCURACY,
+    AVERAGE_PRECISION,
+    COST,
+    MEAN_AVERAGE_PRECISION,
+    RECALL_AT_PRECISION,
+    Metric,
+    ranks,
+)
 from trainer.tasks.task import Task
 
 USUAL_PRECISION = 0.9
@@ -72,7 +80,8 @@ def _of_one_class(metric: Metric, name: str, classes: Collection[str]) -> Metric
     elif name not in classes:
         fault = f"positive_class={name} is no class of this data.{did_you_mean(name, list(classes))}"
     else:
-        return metric._replace(positive=name, short_name="")
+        # One label's figure is no mean, and must not pass for the one that min_accuracy is held against.
+        return (AVERAGE_PRECISION if metric == MEAN_AVERAGE_PRECISION else metric)._replace(positive=name)
     raise InputError(fault, remedies=[remedy("Do without positive_class.", positive_class="auto")])
 
 

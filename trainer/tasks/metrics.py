@@ -1,5 +1,6 @@
 """The stored metrics of a model on a split, and the helpers that put them into tables and sentences."""
 
+import zlib
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, computed_field
@@ -8,7 +9,7 @@ from trainer.tasks.metric import ACCURACY, Metric, key_of
 from trainer.tasks.statistics import accuracy_interval
 
 OTHER_CLASSES = "(all others)"
-LONGEST_NAME = 60
+LONGEST_NAME, LONGEST_IN_METADATA = 200, 60
 NAMES_IN_A_SENTENCE = 5
 
 
@@ -23,20 +24,22 @@ class Figure(BaseModel):
     """The value of the metric that a run went by."""
 
     name: str
-    value: float
-    interval: tuple[float, float]  # 95%
+    value: float | None  # None without examples, and where it is undefined, as AUROC is on one class
+    interval: tuple[float, float] | None  # 95%
     higher_is_better: bool
-    is_share: bool
+    is_share: bool  # it is shown in percent
     title: str  # the name with its precision and class, if it has them
 
     @classmethod
-    def of(cls, metric: Metric, value: float, interval: tuple[float, float]) -> "Figure":
-        kind = {name: getattr(metric, name) for name in ("name", "higher_is_better", "is_share", "title")}
-        return cls(**kind, value=value, interval=interval)
+    def of(cls, metric: Metric, value: float | None, interval: tuple[float, float] | None) -> "Figure":
+        kind = {name: getattr(metric, name) for name in ("name", "higher_is_better", "title")}
+        return cls(**kind, is_share=metric.in_percent, value=value, interval=interval)
 
     @property
     def text(self) -> str:
-        return Metric(self.name, is_share=self.is_share).text(self.value)
+        return (
+            "undefined" if self.value is None else Metric(self.name, is_share=self.is_share).text(self.value)
+        )
 
 
 class Cost(BaseModel):
@@ -89,7 +92,9 @@ class Metrics(BaseModel):
         return None if self.accuracy is None else self._accuracy_interval(self.accuracy)
 
     def _accuracy_interval(self, accuracy: float) -> tuple[float, float]:
-        if self.metric and self.metric.name == ACCURACY.name:  # which respects groups
+        if (
+            self.metric and self.metric.interval and self.metric.name == ACCURACY.name
+        ):  # which respects groups
             return self.metric.interval
         return accuracy_interval(accuracy, self.distinct or self.count)
 
@@ -133,7 +138,9 @@ def under_own_name(figures: Any, measure: str) -> Any:
     return named
 
 
-def small_confusion(metrics: Metrics, most_classes: int) -> tuple[list[str], list[list[int]]]:
+def small_confusion(
+    metrics: Metrics, most_classes: int, longest: int = LONGEST_IN_METADATA
+) -> tuple[list[str], list[list[int]]]:
     """Names and rows (one for each true class) of a matrix of bounded size that still counts every image.
 
     With too many classes, those of the most frequent mistakes stay and the rest share a row and column.
@@ -148,7 +155,7 @@ def small_confusion(metrics: Metrics, most_classes: int) -> tuple[list[str], lis
     for true, row in metrics.confusion.items():
         for predicted, count in row.items():
             rows[position.get(true, -1)][position.get(predicted, -1)] += count
-    return [*map(shortened, names), OTHER_CLASSES][:size], rows
+    return [*(shortened(name, longest) for name in names), OTHER_CLASSES][:size], rows
 
 
 def mistakes(metrics: Metrics) -> list[tuple[str, str, int]]:
@@ -162,9 +169,13 @@ def mistakes(metrics: Metrics) -> list[tuple[str, str, int]]:
     return sorted(cells, key=lambda cell: -cell[2])
 
 
-def shortened(name: str) -> str:
-    half = LONGEST_NAME // 2
-    return name if len(name) <= LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
+def shortened(name: str, longest: int = LONGEST_NAME) -> str:
+    """A checksum stands for the middle of a long name, so that different names stay different."""
+    if len(name) <= longest:
+        return name
+    middle = f"…{zlib.crc32(name.encode(errors='replace')):08x}…"
+    end = (longest - len(middle)) // 2
+    return f"{name[:end]}{middle}{name[-end:]}"
 
 
 def listed(names: list[str]) -> str:

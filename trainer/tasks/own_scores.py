@@ -37,7 +37,16 @@ def metric_of(name: str, values: np.ndarray, higher_is_better: bool) -> Metric:
     is_share = higher_is_better and least >= 0 and most <= 1
     scale = 1.0 if is_share else float(np.abs(values).mean()) or 1.0
     span = (0.0, 1.0) if is_share else (least, most)
-    return Metric(name, higher_is_better, is_share, of_class="", examples="examples", span=span, scale=scale)
+    return Metric(
+        name,
+        higher_is_better,
+        is_share,
+        of_class="",
+        examples="examples",
+        is_own=True,
+        span=span,
+        scale=scale,
+    )
 
 
 @dataclass(frozen=True, eq=False)

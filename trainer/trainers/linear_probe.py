@@ -84,7 +84,7 @@ def export_head(
         ],
         best_epoch=1,
         images_per_second=embedded.images_per_second,
-        bottleneck="The backbone stayed frozen, so the time went to embedding the images.",
+        bottleneck="The backbone stayed frozen, so this model took only the images' embeddings and a linear head.",
         embedded=embedded.new,
         cross_validated_accuracy=head.cross_validated_accuracy,
         learning_curve=head.learning_curve,

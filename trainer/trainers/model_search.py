@@ -3,6 +3,7 @@
 Each has checkpoints and a model folder of its own under the job's checkpoints, so a resume skips the finished ones.
 """
 
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,12 +54,14 @@ class _Search:
         own = self._job.job_of(candidate)
         own.to_reach = search_rules.standing(rival.rated) if rival else 0.0
         own.teacher = teacher.folder.location if teacher else ""
+        began = time.monotonic()
         try:
             folder = self._made(own, f"Trying {candidate}", OF_CANDIDATES[candidate.kind].train)
         except loop.LossDiverged:
             if rival is None:
                 raise
             self._results.append(_skipped(candidate, "Dropped: its training diverged."))
+            self._results[-1].hours = (time.monotonic() - began) / 3600
             return
         self._validated = folder.completion.training.epochs[0].validation_count
         self._trained[candidate.key] = finished = self._finished(candidate, folder)
@@ -68,6 +71,7 @@ class _Search:
                 own, "Rounding its weights to 8 bits", lambda part: rounding.train(part, folder)
             )
             finished = self._finished(candidate, rounded)
+            finished.result.hours += folder.completion.training.hours
         result = finished.result
         if candidate.kind == "student" and teacher:
             result.note = f"Taught by {teacher.result.name}. {result.note}".strip()
@@ -91,6 +95,7 @@ class _Search:
         folder, first = winner.folder, next(iter(self._trained.values())).folder
         summary = folder.completion.training.of_the_model() | {
             "candidates": self._results,
+            "bottleneck": f"{time_lost(self._results)} {folder.completion.training.bottleneck}".strip(),
             "lineup": self._job.lineup,
             "embedded": first.completion.training.embedded,
             "learning_curve": first.completion.training.learning_curve,
@@ -153,10 +158,26 @@ class _Search:
             epochs=len(summary.epochs) if candidate.epochs else 0,
             validation_accuracy=summary.validation_accuracy,
             cross_validated_accuracy=summary.cross_validated_accuracy,
+            hours=summary.hours,
             members=[self._job.candidate(key).name for key in members],
             note=f"{note} {summary.sample}".strip(),
         )
         return _Finished(result, search_rules.rated(result, self._metric), folder)
+
+
+def time_lost(results: list[CandidateResult]) -> str:
+    """Says how much of the search went to candidates that are no part of the chosen model, if any did."""
+    used = {name for result in results if result.chosen for name in (result.name, *result.members)}
+    if not (losers := [result for result in results if result.hours and result.name not in used]):
+        return ""
+    share = sum(result.hours for result in losers) / sum(result.hours for result in results)
+    slowest = max(losers, key=lambda result: result.hours)
+    which = (
+        f"candidates that were not chosen, above all {slowest.name}"
+        if losers[1:]
+        else f"{slowest.name}, which was not chosen"
+    )
+    return f"{share:.0%} of the time went to {which}."
 
 
 def _skipped(candidate: Candidate, note: str) -> CandidateResult:

@@ -84,6 +84,7 @@ class CandidateResult(BaseModel):
     validation_accuracy: float | None = None  # None when it was not trained, or there is no validation split
     cross_validated_accuracy: float | None = None
     members: list[str] = []  # of an ensemble, by name
+    hours: float = 0.0  # of the attempt that finished it
     chosen: bool = False
     note: str = ""
 

@@ -13,7 +13,7 @@ from trainer.tasks.label_sets import LabelSets, Targets
 from trainer.tasks.logit_table import LogitTable
 from trainer.tasks.lost_classes import weak_classes
 from trainer.tasks.metric import ACCURACY, COST, Metric, ranks
-from trainer.tasks.metrics import ClassMetrics, Metrics, mistakes, small_confusion
+from trainer.tasks.metrics import LONGEST_NAME, ClassMetrics, Metrics, mistakes, small_confusion
 from trainer.tasks.resampling import Resamples
 from trainer.tasks.scores import (
     Baseline,
@@ -180,10 +180,11 @@ class ClassScores:
         )
         spent = spending.of_images(self, costs)[wrong] if costs else np.ones(len(wrong))
         worst = wrong[np.lexsort((-self.confidence[wrong], -spent))[:PICTURED_MISTAKES]].tolist()
-        names, matrix = small_confusion(metrics, CLASSES_IN_MATRIX)
+        names, matrix = small_confusion(metrics, CLASSES_IN_MATRIX, LONGEST_NAME)
         classes = _class_rows(metrics, comparison)
         values = {
             "matrix_names": names,
+            "longest_name": max(len(name.encode()) for name in names),  # in bytes, since CJK text is wide
             "matrix": matrix,
             "matrix_classes": CLASSES_IN_MATRIX,
             "frequent": mistakes(metrics)[:FREQUENT_MISTAKES],
