@@ -63,12 +63,13 @@ def test_a_models_life(runs):
     assert worse.reasons[0].startswith("Worse than the champion") and "image" not in str(better.reasons)
     assert runs.logged.metadata["champion_Error@1"] == first.metrics.means["Error@1"]
     page = Path(better.report).read_text()
-    assert "replace version 1" in page and "answering &lt;zero&gt;" in page and "100 groups" in page
+    assert "Promoted as version 2" in page and "answering &lt;zero&gt;" in page and "100 groups" in page
     assert runs.run(seed=0).outcome == "unchanged"
 
     shardline.promote_model(1, out=runs.root)
     assert "rolled back" in runs.run(seed=0, confidence=0.9).reasons[0]
     assert shardline.promote_model(run=worse.run_id, out=runs.root).version == 3
+    assert "Promoted by hand as version 3" in Path(worse.report).read_text()
     assert runs.trainings == 3
     listed = shardline.list_runs(runs.root).runs
     assert [run.outcome for run in listed] == ["promoted", "rejected", "promoted", "unchanged", "rejected"]

@@ -1,6 +1,7 @@
 import pytest
 
 from trainer.trainers import search_rules
+from trainer.trainers.model_search import time_lost
 from trainer.workspace.model_folder import CandidateResult
 
 
@@ -17,6 +18,15 @@ def tried(accuracy, cross_validated=None, **fields):
 
 def leader(count, *finished):
     return search_rules.leader_of(finished, count).name
+
+
+def test_the_time_of_losing_candidates_is_named():
+    probe, tuned, skipped = tried(0.9, hours=1, chosen=True), tried(0.8, hours=7), tried(None)
+    assert time_lost([probe, skipped]) == ""
+    assert time_lost([probe, tuned, tried(0.7, hours=2)]) == (
+        "90% of the time went to candidates that were not chosen, above all 0.8."
+    )
+    assert time_lost([tuned, tried(0.95, hours=1, chosen=True, members=["0.8"])]) == ""
 
 
 def test_a_lead_within_one_standard_error_goes_to_the_earlier_candidate():

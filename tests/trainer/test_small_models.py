@@ -31,6 +31,7 @@ from trainer.settings import parse_settings
 from trainer.tasks.single_label.objective import CrossEntropy
 from trainer.trainers import rounding, search_rules
 from trainer.trainers.distil import Distillation
+from trainer.trainers.model_search import time_lost
 from trainer.trainers.trainer import trainer_for
 from trainer.workspace.model_folder import ModelFolder
 
@@ -235,9 +236,14 @@ def test_numbers_go_through_every_kind_and_int8(search, tmp_path):
 
 def test_several_labels_go_through_every_kind(search, tmp_path):
     dataset = prepared(draw_lights(tmp_path / "lights", 96)[0]).dataset
-    results = run(search(dataset, candidates="auto,student", epochs=1)).completion.training.candidates
+    training = run(search(dataset, candidates="auto,student", epochs=1)).completion.training
+    results = training.candidates
     assert [tried.name.split()[0] for tried in results] == ["layer", "student", "ensemble"]
     assert results[0].cross_validated_accuracy > 0.8 and all(tried.validation_accuracy for tried in results)
+    assert all(tried.hours for tried in results) and sum(tried.hours for tried in results) <= training.hours
+    assert (
+        training.bottleneck.startswith(time_lost(results)) and "went to embedding" not in training.bottleneck
+    )
 
 
 def test_kills_at_any_point_leave_the_same_choices_and_weights(search, dataset, capsys):
@@ -270,10 +276,11 @@ def test_kills_at_any_point_leave_the_same_choices_and_weights(search, dataset, 
             rank.train(broken, beat)
         assert any(heard) and not Path(broken.model, "complete.json").exists(), cue
     resumed = run(broken)
-    assert (
-        resumed.completion.training.candidates
-        == ModelFolder.open(unbroken.model).completion.training.candidates
+    ours, theirs = (
+        [tried.model_dump(exclude={"hours"}) for tried in model.completion.training.candidates]
+        for model in (resumed, ModelFolder.open(unbroken.model))
     )
+    assert ours == theirs
     for folder in Path(unbroken.checkpoints, "models").iterdir():
         assert_same_weights(candidate(broken, folder.name), str(folder))
     assert_same_weights(resumed, unbroken.model)
