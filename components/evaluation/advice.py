@@ -55,10 +55,8 @@ def _from_epochs(training: TrainingSummary, metric: Metric) -> Iterator[str]:
 def _from_score(training: TrainingSummary, metric: Metric) -> Iterator[str]:
     """For a model with room to improve, whose curves suggest nothing."""
     scores = [epoch.validation_accuracy for epoch in training.epochs if epoch.validation_accuracy is not None]
-    if (
-        not scores
-        or metric.merit(best := max(scores, key=lambda score: metric.gain(score, 0))) >= GOOD_ENOUGH
-    ):
+    best = (max if metric.higher_is_better else min)(scores, default=None)
+    if best is None or metric.merit(best) >= GOOD_ENOUGH:
         return
     score = metric.text(best, 1)
     if training.candidates:
