@@ -24,13 +24,13 @@ _REASONS = {
 class Joined(NamedTuple):
     """What became of the new labels."""
 
-    count: int = 0  # of the images that joined the train split
+    images: int = 0  # those that joined the train split
     classes: tuple[str, ...] = ()  # those that only these images have
     left_out: tuple[Reject, ...] = ()
 
     @property
     def summary(self) -> str:
-        return f" {self.count:,} training image(s) come from new labels." if self.count else ""
+        return f" {self.images:,} training image(s) come from new labels." if self.images else ""
 
     def warnings(self, file: str) -> list[str]:
         counts = {reason: sum(one.reason == reason for one in self.left_out) for reason in _REASONS.values()}

@@ -31,6 +31,7 @@ MOST_CHOSEN = 5000  # the page holds their pictures
 CHECKED_AT_ONCE = 128
 PREVIEW_SIDE, PREVIEW_QUALITY = 512, 75
 SURE = 0.9
+STAND_INS = 32
 
 
 class Choice(NamedTuple):
@@ -104,6 +105,8 @@ def _ranked(
         doubt = ranking.doubts(space, vectors, train, labelled.train_labels, task.margins)
     else:
         doubt = np.array([guess.worth if (guess := pool.guesses[row]) else 0.0 for row in rows])
+        # The images that the model is surest of stand in for those that it has learnt.
+        train = vectors[np.argsort(doubt, kind="stable")[: min(STAND_INS, len(rows) // 2)]]
     # Answers that no model has learnt yet cover their part of the pool too.
     covered = np.concatenate([train, pool.vectors[answered]])
     return (int(rows[place]) for place in ranking.ranked(space, vectors, doubt, covered, count))

@@ -101,7 +101,7 @@ def prepare_run(plan: RunPlan) -> tuple[dict[str, Any], bytes]:
     preparation = Preparation(
         warnings=warnings,
         unread=unread[:MOST_UNREAD],
-        new_labels=prepared.new_labels.count,
+        new_labels=prepared.new_labels.images,
         untested_classes=list(prepared.new_labels.classes),
     )
     return _settle(plan, job, size, preparation), storage.read_bytes(prepared.report)

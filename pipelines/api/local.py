@@ -126,7 +126,7 @@ def prepare(
         counts={split: dataset.count(split) for split in SPLITS},
         shards={split: dataset.shard_locations(split) for split in SPLITS},
         converted=prepared.converted,
-        new_labels=prepared.new_labels.count,
+        new_labels=prepared.new_labels.images,
         rejected=[results.RejectedFile(path=item.path, reason=item.reason) for item in prepared.rejected],
         warnings=prepared.warnings,
         report=prepared.report,

@@ -134,7 +134,7 @@ def _summary(run: "Overview", settings: dict[str, Any]) -> RunSummary:
             figures[f"{split}_{key_of(metrics.headline.name)}"] = figures[f"{split}_value"] = (
                 metrics.headline.value
             )
-            figures[f"{split}_interval"] = list(metrics.headline.interval)
+            figures[f"{split}_interval"] = metrics.headline.interval and list(metrics.headline.interval)
     return RunSummary(
         **{name: value for name, value in vars(run).items() if name in RunSummary.model_fields},
         seconds=seconds,

@@ -135,7 +135,7 @@ def test_a_large_source_of_any_kind_is_frozen_with_them_and_converted_by_workers
     assert sum(convert_units(plan.file(UNITS), worker, plan.settings) for worker in range(2)) == 70
     listing = Listing.load(plan.file(LISTING))
     result = prepare(listing, plan.settings, plan.workspace, plan.corrections())
-    assert isinstance(listing, LargeListing) and (result.converted, result.new_labels.count) == (0, 6)
+    assert isinstance(listing, LargeListing) and (result.converted, result.new_labels.images) == (0, 6)
     assert stored(result) == stored(bare) | dict.fromkeys(remembered(), ("train", "c"))
     originals = Originals(result.dataset)
     list(originals.map(len, "train", np.arange(result.dataset.count("train"))))

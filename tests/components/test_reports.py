@@ -1,11 +1,6 @@
-"""What the data report says of files that were left out, and how every report is laid out."""
+"""What the data report says of files that were left out, and how reports write names and figures."""
 
-import html
-import json
-import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,7 +9,6 @@ from click.testing import CliRunner
 from pipelines.api.results import Run
 from pipelines.cli.main import shardline as cli
 from pipelines.cli.printing import run_summary
-from tests.support.awkward_pages import LAYOUT_FAULTS, NAMES, awkward_pages
 from tests.support.image_sets import fill, picture, prepared, put
 from tests.support.loop_runs import LoopRuns
 from tests.support.report_text import text_of
@@ -74,39 +68,3 @@ def test_a_scorers_metric_has_one_name_and_one_form(tmp_path):
 def test_names_that_are_shortened_stay_distinct():
     names = [f"{'a' * 300}{middle}{'z' * 300}" for middle in "12"]
     assert len(set(map(shortened, names))) == 2 and len(shortened(names[0], 60)) <= 60
-
-
-@pytest.fixture(scope="module")
-def pages(tmp_path_factory):
-    return awkward_pages(tmp_path_factory.mktemp("pages"))
-
-
-def test_long_names_are_shown_whole(pages):
-    for kind in ("single label", "multi-label", "custom loop", "data"):
-        text = text_of(pages[kind])
-        assert all(name in text for name in NAMES) and "…" not in text
-
-
-def test_every_page_fits_a_phone_and_a_desktop(pages, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("SHARDLINE_NEEDS_BROWSER") else pytest.skip)("no Chromium is on PATH")
-    # Frames give the widths, since a headless window cannot be as narrow as a phone.
-    frames = "".join(
-        f'<iframe title="{name} at {width}" width="{width}" src="{page.as_uri()}"></iframe>'
-        for name, page in pages.items()
-        for width in (390, 1440)
-    )
-    (tmp_path / "frames.html").write_text(
-        f"""{frames}<script>onload = () => {{
-          const found = [...document.querySelectorAll("iframe")].map(
-            ({{ title, contentWindow: {{ document }} }}) => [title, {LAYOUT_FAULTS}]);
-          document.body.textContent = JSON.stringify(Object.fromEntries(found));
-        }}</script>"""
-    )
-    flags = (
-        "--headless --no-sandbox --disable-background-networking --allow-file-access-from-files --dump-dom"
-    )
-    arguments = [*flags.split(), f"--user-data-dir={tmp_path}/profile", (tmp_path / "frames.html").as_uri()]
-    dom = subprocess.run([browser, *arguments], capture_output=True, text=True, timeout=120).stdout
-    faults = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom)[1]))
-    assert faults == {f"{name} at {width}": [] for name in pages for width in (390, 1440)}

@@ -78,6 +78,12 @@ def test_from_a_table_to_every_use_of_the_model(tmp_path, monkeypatch, model_reg
         LIGHTS, 0.5
     )
 
+    new = draw_lights("new", 24, start=160)[1]
+    chosen = shardline.select(result.model, "new", count=6, out="out").images
+    assert len(chosen) == 6
+    for image in chosen:
+        assert image.guess == ("|".join(sorted(new[Path(image.path).name])) or "(no label)")
+
     predictor, plan = Predictor(result.model), RunPlan.of_run(str(Path(result.report).parent))
     version = FolderRegistry(plan.workspace).champion()
 

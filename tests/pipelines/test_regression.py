@@ -65,6 +65,11 @@ def test_from_a_table_to_every_use_of_the_model(model_registry):
         not found.drifted and " to " in found.class_shares[0].label and found.strangest[0].value is not None
     )
 
+    draw_shades("new", ages[::-1][:20])
+    chosen = shardline.select(result.model, [f"new/{at}.png" for at in range(20)], count=4, out="out").images
+    true_ages = [ages[::-1][int(Path(image.path).stem)] for image in chosen]
+    assert len(chosen) == 4 and [float(image.guess) for image in chosen] == pytest.approx(true_ages, abs=10)
+
     batch_table.write_table(
         "batch.csv", [("a.jpg", {"value": -2.5, "low": -3.0, "high": 1.0}), ("b.jpg", {"error": "x"})]
     )

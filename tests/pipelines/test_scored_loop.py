@@ -322,6 +322,8 @@ def test_commands_for_images_say_so(served, runs, tmp_path):
         for call in (shardline.evaluate, shardline.export, shardline.drift):
             with pytest.raises(InputError, match=f"{call.__name__} is for image models"):
                 call(model, "somewhere")
+        with pytest.raises(InputError, match="select is for image models"):
+            shardline.select(model, "somewhere", count=1, out=tmp_path / "new")
         with pytest.raises(InputError, match="load is for image models"):
             shardline.load(model)
     with pytest.raises(InputError, match="without a predictor"):
