@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from components.datasets.new_labels import NewLabels
 from components.labelling.page import ToLabel, render
 from components.reports.decision_page import PREVIEW_SIDE, preview
 from tests.support.browsers import NAMES, Browser
@@ -58,7 +59,9 @@ def main() -> None:
                 for number, jpeg in zip(range(count), itertools.cycle(jpegs))
             ]
             start, page = time.perf_counter(), Path(folder, "label.html")
-            page.write_text(render(images, TASKS["single_label"], CLASSES, "model", ["/photos"]), "utf-8")
+            page.write_text(
+                render(images, TASKS["single_label"], CLASSES, "model", ["/photos"], NewLabels()), "utf-8"
+            )
             print(
                 f"{count:,} images: {page.stat().st_size / 1e6:.0f} MB, made in {time.perf_counter() - start:.1f} s"
             )

@@ -11,7 +11,7 @@ from components.records import workspace_lock
 from components.records.registry import Registry, Version
 from components.records.run_record import Evaluation, RunRecord, last_finished
 from trainer import storage
-from trainer.embeddings import EmbeddingSpec
+from trainer.embeddings import EmbeddingSpec, features_folder
 from trainer.errors import CorruptDataError, InputError
 from trainer.host import progress
 from trainer.trainers.trainer import trainer_for
@@ -167,10 +167,11 @@ def _clean(
 def _idle_embeddings(workspace: Workspace, keys: set[str], cutoff: float) -> list[str]:
     """The embeddings that none of these models uses. Recent ones stay too, since `shardline audit` leaves no model."""
     try:
-        spaces = [EmbeddingSpec.of_model(model_folder.ModelFolder.open(workspace.model(key))) for key in keys]
+        models = [model_folder.ModelFolder.open(workspace.model(key)) for key in keys]
+        used = {space.folder(workspace.embeddings) for space in map(EmbeddingSpec.of_model, models) if space}
+        used |= {features_folder(model, workspace.embeddings) for model in models}
     except InputError:  # an unfinished or damaged model may use any
         return []
-    used = {found.folder(workspace.embeddings) for found in spaces if found}
     stored = (storage.join(workspace.embeddings, name) for name in storage.list_folders(workspace.embeddings))
     return [folder for folder in stored if folder not in used and _written(folder) < cutoff]
 

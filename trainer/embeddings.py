@@ -78,6 +78,12 @@ class ChunkHeader(Document):
     FORMAT = "shardline.embeddings"
 
 
+def features_folder(model: ModelFolder, embeddings: str) -> str:
+    """Where vectors that are this model's own features are stored."""
+    space = EmbeddingSpec.of_features(model)
+    return space.folder(embeddings) if space else storage.join(embeddings, model.weights_sha256[:16])
+
+
 def in_chunks(items: np.ndarray) -> list[np.ndarray]:
     size = int(
         np.clip(len(items) // CHUNKS // SMALLEST_CHUNK * SMALLEST_CHUNK, SMALLEST_CHUNK, LARGEST_CHUNK)

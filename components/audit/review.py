@@ -9,7 +9,7 @@ import numpy as np
 from components.audit.detection import Detected
 from components.audit.findings import Findings, name_of, suggestible
 from components.datasets.browsing import Images
-from components.datasets.corrections import COLUMNS, Corrections, id_number, id_text
+from components.datasets.corrections import COLUMNS, WITHDRAW, Corrections, id_number, id_text
 from components.datasets.for_review import ForReview, SourceImage
 from components.reports import html
 from components.reports.decision_page import page_data, preview, printable, section, within_budget
@@ -65,6 +65,7 @@ def render(
         "settled": section("Applied", settled),
         "examples": [(name, list(map(items.id_of, rows))) for name, rows in examples.items()],
         "applied": [decision.model_dump() | {"path": paths[decision.image_id]} for decision in applied],
+        "unlisted": {image_id: {"action": WITHDRAW} for image_id in corrections.withdrawn},
     }
     return html.render(
         "review.html",

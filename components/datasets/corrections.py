@@ -6,7 +6,7 @@ An image goes by a hash of its bytes, so a decision follows it through a rename.
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from decimal import Decimal
 from typing import Literal, NamedTuple
 
@@ -59,6 +59,7 @@ class Corrections(Document):
     FORMAT = "shardline.corrections"
 
     decisions: list[Decision] = []
+    withdrawn: list[str] = []  # the ids of rows that said so, or a browser would offer the old decision again
 
     def apply(self, listing: Listing, image_ids: np.ndarray) -> Corrected:
         """`image_ids` has one for each row of the listing."""
@@ -131,7 +132,13 @@ class Edits(NamedTuple):
         """An image that the file does not mention keeps its decision."""
         kept = {} if self.withdraws_all else {decision.image_id: decision for decision in earlier.decisions}
         merged = {**kept, **self.rows}
-        return Corrections(decisions=[decision for key in sorted(merged) if (decision := merged[key])])
+        decisions = [decision for key in sorted(merged) if (decision := merged[key])]
+        return Corrections(decisions=decisions, withdrawn=withdrawn_after(earlier.withdrawn, self.rows))
+
+
+def withdrawn_after(earlier: list[str], rows: Mapping[str, object]) -> list[str]:
+    """The ids whose last row withdrew them. Such a row is None."""
+    return sorted(key for key, row in (dict.fromkeys(earlier) | dict(rows)).items() if row is None)
 
 
 def _how_to_withdraw(decision: Decision) -> str:

@@ -7,13 +7,21 @@ They become the last rows of the listing, so they are frozen, converted and corr
 import contextlib
 import difflib
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
 
-from components.datasets.corrections import WITHDRAW, as_text_cell, cell_reader, id_number, id_text
+from components.datasets.corrections import (
+    WITHDRAW,
+    as_text_cell,
+    cell_reader,
+    id_number,
+    id_text,
+    withdrawn_after,
+)
 from components.datasets.listing import LISTED, Listing
 from components.datasets.new_labels_file import (
     ADD,
@@ -27,8 +35,9 @@ from components.datasets.new_labels_file import (
 from components.sources.path_groups import possible_groups
 from components.sources.rows import TRAIN, class_name, file_key
 from trainer import storage
+from trainer.data.images import UnreadableImage, to_pixels
 from trainer.errors import InputError, remedy
-from trainer.host import progress
+from trainer.host import machine, progress
 from trainer.host.parallel import bounded_map
 from trainer.settings import Settings
 from trainer.storage.columns import hash64
@@ -41,12 +50,19 @@ ANSWERS, IMAGES = "answers.json", "images"
 THREADS = 16
 MISSPELT = 0.8  # difflib's ratio, from which a new class is taken for a slip
 
+NO_ANSWER = ("?", "??", "???", "-", "skip", "skipped", "unsure", "not sure", "unclear")
+
 
 class Answer(BaseModel):
     path: str  # where the image was when it was labelled
     label: str = ""  # blank for an image that was skipped
     task: TaskName = "single_label"
     group: str = ""  # from a column of the file
+
+    @property
+    def classes(self) -> list[str]:
+        task = task_named(self.task)
+        return list(task.labels_in(self.label)) if self.label and not task.is_numeric else []
 
 
 class NewLabels(Document):
@@ -55,6 +71,8 @@ class NewLabels(Document):
     answers: dict[str, Answer] = {}  # by image id, as `id_text` writes it
     # For rows without an image_id: by path and then label, the image that the row was first found to mean.
     rows: dict[str, dict[str, str]] = {}
+    withdrawn: list[str] = []  # image ids, so that a browser does not offer the old answer again
+    shared_classes: list[str] = []  # of the answers, which the data has had too
 
     @classmethod
     def of(cls, workspace: Workspace) -> "NewLabels":
@@ -66,10 +84,17 @@ class _Edits(NamedTuple):
     rows: dict[str, dict[str, str]]
     warnings: list[str]
 
-    def applied_to(self, earlier: NewLabels) -> NewLabels:
+    def applied_to(self, earlier: NewLabels, classes: list[str]) -> NewLabels:
+        """`classes` are the data's."""
         merged = earlier.answers | self.answers
         answers = {key: answer for key in sorted(merged) if (answer := merged[key])}
-        return NewLabels(answers=answers, rows=earlier.rows | self.rows)
+        labels = {label for answer in answers.values() for label in answer.classes}
+        return NewLabels(
+            answers=answers,
+            rows=earlier.rows | self.rows,
+            withdrawn=withdrawn_after(earlier.withdrawn, self.answers),
+            shared_classes=sorted(labels & {*earlier.shared_classes, *classes}),
+        )
 
 
 class _File(NamedTuple):
@@ -102,13 +127,15 @@ def with_new_labels(
     keeps = bool(folder) and keeps and not settings.trial
     images, edits = _Images(folder, keeps, check), _Edits({}, {}, [])
     if settings.new_labels != "none":
-        rows = _spelt(read_rows(settings), listing, before, settings)
+        rows = _merged(_spelt(read_rows(settings), listing, before, settings), listing.task, settings)
         if keeps:  # first, since this file marks the copies as ours where a workspace lies inside the data
             before = before.save_once(storage.join(folder, ANSWERS))
         edits = _edits(rows, before, images, listing.task, settings)
-    after = edits.applied_to(before)
+    after = edits.applied_to(before, listing.class_names)
     if keeps and after != before:
-        NewLabels.update(storage.join(folder, ANSWERS), lambda now: edits.applied_to(now or before))
+        NewLabels.update(
+            storage.join(folder, ANSWERS), lambda now: edits.applied_to(now or before, listing.class_names)
+        )
     return _extended(listing, after, images.files, settings, edits.warnings)
 
 
@@ -117,6 +144,7 @@ class _Images:
 
     def __init__(self, folder: str, keeps: bool, check: Callable[..., None] | None) -> None:
         self._folder, self._keeps, self._check = storage.join(folder, IMAGES), keeps, check
+        self._decoders = threading.Semaphore(machine.thread_count())
         listed = storage.list_files(self._folder) if folder else ()
         self.files = {
             file.path[: len(id_text(0))]: _File(storage.join(self._folder, file.path), file.size, file.stamp)
@@ -134,6 +162,8 @@ class _Images:
             return Image(str(error))
         image = read_image(row)
         if image.file and row.action == ADD and (key := id_text(image.image_id)) not in self.files:
+            if fault := self._fault_in(image.data):  # a copy that is kept would stop every later run
+                return Image(fault)
             location, file = image.location, image.file
             if self._keeps:
                 name = re.sub(r"[^\w.-]", "_", storage.name(row.path))[-50:]
@@ -145,6 +175,14 @@ class _Images:
             copy = _File(location, file.size, file.stamp)
             self.files[key] = max(copy, self.files.setdefault(key, copy))
         return image._replace(data=b"")
+
+    def _fault_in(self, data: bytes) -> str:
+        try:
+            with self._decoders:
+                to_pixels(data, 32, "#ffffff")
+        except UnreadableImage as error:
+            return str(error)
+        return ""
 
 
 def _edits(rows: list[Row], before: NewLabels, images: _Images, task: Task, settings: Settings) -> _Edits:
@@ -218,6 +256,21 @@ def _spelt(rows: list[Row], listing: Listing, before: NewLabels, settings: Setti
     return spelt
 
 
+def _merged(rows: list[Row], task: Task, settings: Settings) -> list[Row]:
+    """One row for each image."""
+    merged: dict[int | str, Row] = {}
+    for row in rows:
+        first = merged.setdefault(key := row.image_id or row.path, row)
+        if first is not row:
+            if (label := task.merged([first.label, row.label])) is None:
+                raise InputError(
+                    f"{storage.absolute(settings.new_labels)} gives {row.path} the label {first.label!r} on line "
+                    f"{first.line:,}, and {row.label!r} on line {row.line:,}. Remove the wrong row."
+                )
+            merged[key] = first._replace(label=label)
+    return list(merged.values())
+
+
 def _slip_in(name: str, classes: list[str], task: Task) -> str:
     """Why a new class seems to be a slip, or nothing. Names that differ only in their digits are different classes."""
     letters = {re.sub(r"\d", "", other).casefold(): other for other in classes}
@@ -225,6 +278,8 @@ def _slip_in(name: str, classes: list[str], task: Task) -> str:
         return ""
     if re.search(r"[\x00-\x1f]", name):
         return "It holds a line break or another control character."
+    if own in NO_ANSWER:
+        return "For an image that has no answer, leave the cell blank."
     if near := difflib.get_close_matches(own.strip("*_.!?"), letters, n=1, cutoff=MISSPELT):
         return f"Did you mean {letters[near[0]]!r}?"
     parts = re.split(r"[,;\s]+" if task.lists_labels else r"\s*[,;]\s*", own)
@@ -253,7 +308,7 @@ class _Names:
     def of_answer(self, answer: Answer) -> str:
         """Blank if the image was skipped, or labelled for a task whose label this one cannot use."""
         then, now = task_named(answer.task), self._task
-        labels = [answer.label] if then.is_numeric else then.labels_in(answer.label)
+        labels = [answer.label] if then.is_numeric else answer.classes
         if (
             not answer.label
             or then.is_numeric != now.is_numeric
@@ -267,16 +322,21 @@ def _extended(
     listing: Listing, labels: NewLabels, files: dict[str, _File], settings: Settings, warnings: list[str]
 ) -> Listing:
     names = _Names(listing)
-    spelt = {key: names.of_answer(answer) for key, answer in labels.answers.items() if answer.label}
+    # A class that the data has renamed or dropped must not live on in a few answers.
+    gone = set(labels.shared_classes) - set(listing.class_names)
+    outdated = [key for key, answer in labels.answers.items() if gone.intersection(answer.classes)]
+    current = {key: answer for key, answer in labels.answers.items() if gone.isdisjoint(answer.classes)}
+    spelt = {key: names.of_answer(answer) for key, answer in current.items() if answer.label}
     for keys, what in (
+        (outdated, f"have a class that has left the data ({min(gone, default='')!r})"),
         ([key for key in spelt if not spelt[key]], "are for another task"),
         ([key for key in spelt if key not in files], "are of images that have changed or gone since"),
     ):
         if keys:
             warnings.append(
                 f"{len(keys):,} new label(s) {what}, and are not used, such as that of "
-                f"{labels.answers[keys[0]].path}. To forget that one, give new_labels a file in which {keys[0]} has "
-                "the action withdraw."
+                f"{labels.answers[keys[0]].path}. Give new_labels a file in which {keys[0]} has a label that "
+                "fits, or the action withdraw."
             )
     used = {key: name for key, name in spelt.items() if name and key in files}
     listing = listing.with_fields(warnings=[*listing.warnings, *warnings])

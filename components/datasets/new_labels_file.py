@@ -47,7 +47,10 @@ class Image(NamedTuple):
 
 
 def read_rows(settings: Settings) -> list[Row]:
-    """The last row for each image. Refuses all that can be refused without knowing the classes."""
+    """Refuses all that can be refused without knowing the classes.
+
+    An image's last row counts. Only rows that give no id may add up, since a table can have one for each label.
+    """
     location = storage.absolute(settings.new_labels)
     if not storage.exists(location):
         raise InputError(
@@ -57,16 +60,25 @@ def read_rows(settings: Settings) -> list[Row]:
     rows = [_row(location, line, cells) for line, cells in _records(location, settings)]
     if rows and not any(row.action for row in rows):
         raise InputError(f"new_labels={location} has no label in any row. Fill in its column of labels.")
-    last = {row.image_id or row.path: row for row in sorted(rows, key=lambda row: bool(row.action))}
-    return sorted(last.values())
+    of_image: dict[int | str, list[Row]] = {}
+    for row in sorted(rows, key=lambda row: bool(row.action)):
+        earlier = of_image.setdefault(row.image_id or row.path, [])
+        adds_up = not row.image_id and all(each.action == ADD for each in (*earlier[-1:], row))
+        earlier[:] = [*earlier, row] if adds_up else [row]
+    return sorted(row for kept in of_image.values() for row in kept)
+
+
+def escaped(path: str) -> str:
+    """Spells out what a CSV's cell would lose: bytes that are no Unicode, control characters and a last space."""
+    return re.sub(r"[\x00-\x1f\ud800-\udfff]|\s\Z", lambda found: f"\\u{ord(found[0]):04x}", path)
 
 
 def read_image(row: Row) -> Image:
     given = row.uploaded or row.path
     # A Mac writes accented letters in another Unicode form than other systems do.
-    spellings = dict.fromkeys(
-        [given, unicodedata.normalize("NFC", given), unicodedata.normalize("NFD", given)]
-    )
+    forms = [unicodedata.normalize(form, given) for form in ("NFC", "NFD")]
+    unescaped = re.sub(r"\\u(?!0000)([0-9a-f]{4})", lambda found: chr(int(found[1], 16)), given)
+    spellings = dict.fromkeys([given, *forms, unescaped])
     try:
         for location in filter(None, spellings):
             if file := storage.stat(location):

@@ -94,13 +94,6 @@ class TrainOnly:
             WHERE split != {TRAIN}""",
         )
         engine.put("pairs", unlabelled_copies.held_out_pairs(engine, "aside", "added_"))
-        # As within the data, a mirror image under another label is another picture.
-        engine.make(
-            "copies",
-            """SELECT one FROM pairs JOIN added ON added.image_id = one
-            LEFT JOIN labels ON labels.listed = added.label LEFT JOIN selected ON selected.image_id = other
-            WHERE is_same OR selected.label IS NULL OR selected.label = labels.label""",
-        )
         engine.make(
             "added",
             """SELECT added.* REPLACE (coalesce(root, "group") AS "group")
@@ -108,7 +101,7 @@ class TrainOnly:
         )
         engine.make(
             "held_out_copies",
-            'SELECT "row" FROM added WHERE image_id IN (FROM copies UNION ALL FROM held_out)',
+            'SELECT "row" FROM added WHERE image_id IN (SELECT one FROM pairs UNION ALL FROM held_out)',
         )
         engine.make("added", 'FROM added ANTI JOIN held_out_copies USING ("row")')
         engine.make("held_out_mates", 'SELECT "row" FROM added WHERE "group" IN (FROM held_out)')

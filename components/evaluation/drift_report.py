@@ -24,6 +24,7 @@ from trainer.host.parallel import bounded_map
 from trainer.prediction.calibration import Calibration, decoding_for
 from trainer.prediction.predictor import PARALLEL_READS, Answer, Input, Predictor, answer_paths
 from trainer.storage import overwriting
+from trainer.storage.columns import hash64
 from trainer.workspace.model_folder import ModelFolder, Preprocessing
 
 STRANGEST, TO_LABEL, CANDIDATES = 16, 48, 384
@@ -110,7 +111,10 @@ def survey(model: str, version: int | None, paths: list[str], page: str, labelli
 
 
 def _worthiest(candidates: list[_Candidate]) -> list[_Candidate]:
-    return heapq.nlargest(CANDIDATES, candidates, key=lambda candidate: candidate.guess.worth)
+    """Without repeats, and with as many more at random, in case the worthiest are all one burst of near copies."""
+    by_hash = {hash64(candidate.features.tobytes()): candidate for candidate in candidates}
+    worthiest = heapq.nlargest(CANDIDATES, by_hash, key=lambda key: by_hash[key].guess.worth)
+    return [by_hash[key] for key in dict.fromkeys(worthiest + heapq.nsmallest(CANDIDATES, by_hash))]
 
 
 def _put_on_page(

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from components.datasets.corrections import id_text
+from components.datasets.corrections import WITHDRAW, id_text
+from components.datasets.new_labels import NewLabels
+from components.datasets.new_labels_file import ADD, SKIP, escaped
 from components.reports import html
-from components.reports.decision_page import page_data, printable, section, within_budget
+from components.reports.decision_page import page_data, section, within_budget
 from trainer.tasks.task import Task
 
 COLUMNS = ("image_id", "path", "label", "action")
@@ -21,8 +23,15 @@ class ToLabel(NamedTuple):
     note: str  # why it was chosen
 
 
-def render(images: Sequence[ToLabel], task: Task, classes: list[str], model: str, sources: list[str]) -> str:
-    """Pages with the same `model` and `sources` share their answers in a browser."""
+def render(
+    images: Sequence[ToLabel],
+    task: Task,
+    classes: list[str],
+    model: str,
+    sources: list[str],
+    known: NewLabels,
+) -> str:
+    """Pages with the same `model` and `sources` share their answers in a browser. `known` are the workspace's."""
     named = ", ".join(sources[:MOST_NAMED_SOURCES])
     if len(sources) > MOST_NAMED_SOURCES:
         named += f" and {len(sources) - MOST_NAMED_SOURCES:,} more"
@@ -37,13 +46,16 @@ def render(images: Sequence[ToLabel], task: Task, classes: list[str], model: str
     items = [
         {
             "id": id_text(image.image_id),
-            "path": printable(image.location),
+            "path": escaped(image.location),
             "guesses": [(label, None if share is None else float(share)) for label, share in image.guesses],
             "note": image.note,
         }
         for image in images
     ]
     pictures = within_budget({id_text(image.image_id): image.jpeg for image in images}, MOST_PICTURE_BYTES)
-    return html.render(
-        "label.html", page=page | {"sections": [section("To label", items)]}, pictures=pictures
-    )
+    unlisted = {key: {"action": WITHDRAW} for key in known.withdrawn} | {
+        key: {"action": ADD if answer.label else SKIP, "label": answer.label}
+        for key, answer in known.answers.items()
+    }
+    page |= {"sections": [section("To label", items)], "unlisted": unlisted}
+    return html.render("label.html", page=page, pictures=pictures)

@@ -5,19 +5,19 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import cv2
 import numpy as np
-import simplejpeg
 
+from components.datasets.new_labels import NewLabels
 from components.labelling import page, ranking
 from components.labelling.copies import HASHES, SAMPLE, Copies
 from components.labelling.labelled import Labelled, labelled_for, workspace_of
 from components.labelling.pool import Guess, Pool, PoolStore, listed
+from components.reports.decision_page import PREVIEW_SIDE, preview
 from components.sources.rows import Reject
 from trainer import storage
 from trainer.data import images
 from trainer.data.dataset import Dataset
-from trainer.embeddings import EmbeddingSpec
+from trainer.embeddings import features_folder
 from trainer.errors import InputError
 from trainer.host import progress
 from trainer.host.parallel import bounded_map
@@ -29,7 +29,6 @@ from trainer.workspace.model_folder import ModelFolder
 
 MOST_CHOSEN = 5000  # the page holds their pictures
 CHECKED_AT_ONCE = 128
-PREVIEW_SIDE, PREVIEW_QUALITY = 512, 75
 SURE = 0.9
 STAND_INS = 32
 
@@ -127,7 +126,8 @@ def write_page(
     # Every version of a model shares its answers in the browser, so a new page loses none.
     name = workspace_of(dataset).location if dataset else predictor.location
     classes = [] if predictor.task.is_numeric else predictor.config.classes
-    text = page.render(items, predictor.task, classes, name, list(map(storage.absolute, paths)))
+    known = NewLabels.of(workspace_of(dataset)) if dataset else NewLabels()
+    text = page.render(items, predictor.task, classes, name, list(map(storage.absolute, paths)), known)
     storage.write_bytes(file, overwriting.with_checksum(text.encode(), "<!-- {} -->"))
     return shown
 
@@ -139,34 +139,24 @@ def _store_for(model: ModelFolder, dataset: Dataset | None, out: str) -> str:
         with contextlib.suppress(InputError):
             storage.require_writable(workspace.embeddings, "--out")
             root = workspace.embeddings
-    space = EmbeddingSpec.of_features(model)
-    return storage.join(
-        space.folder(root) if space else storage.join(root, model.weights_sha256[:16]), "pool"
-    )
+    return storage.join(features_folder(model, root), "pool")
 
 
 def _previews(chosen: Pool, predictor: Predictor) -> Iterator[bytes]:
     rules = predictor.config.preprocessing
 
-    def preview(row: int) -> bytes:
+    def of_row(row: int) -> bytes:
         with contextlib.suppress(OSError, InputError, images.UnreadableImage):
             data = storage.read_bytes(chosen.inputs[row].location)
             if hash64(data) == int(chosen.files["image_id"][row]):
                 with predictor.decoders:
-                    return _as_preview(images.to_pixels(data, PREVIEW_SIDE, rules.background, rules))
+                    return preview(images.to_pixels(data, PREVIEW_SIDE, rules.background, rules))
         return b""
 
     with progress.bar("Making the page", len(chosen.inputs)) as advance:
-        for jpeg in bounded_map(preview, range(len(chosen.inputs)), PARALLEL_READS):
+        for jpeg in bounded_map(of_row, range(len(chosen.inputs)), PARALLEL_READS):
             advance()
             yield jpeg
-
-
-def _as_preview(pixels: np.ndarray) -> bytes:
-    if (scale := PREVIEW_SIDE / max(pixels.shape[:2])) < 1:
-        size = [max(1, round(side * scale)) for side in pixels.shape[1::-1]]
-        pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
-    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), PREVIEW_QUALITY, colorsubsampling="420")
 
 
 def _note(guess: Guess | None) -> str:

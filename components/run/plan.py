@@ -136,7 +136,7 @@ def plan_run(
     added = [] if unlabelled is None else [unlabelled]
     decisions = None if listing is None else Decisions(workspace, settings, listing)
     corrections = decisions.corrections if decisions else Corrections()
-    decided = [corrections.model_dump()] if corrections.decisions else []
+    decided = [corrections.model_dump(include={"decisions"})] if corrections.decisions else []
     packed = None if settings.code == "none" else user_code.pack(settings.code)
     costs = store_costs(read_costs(settings, listing.class_names), workspace) if listing else ""
     sliced = slice_columns.stamps(settings, listing) if listing else []
@@ -184,7 +184,7 @@ def plan_run(
         changed = _plan_loop(plan, found, judges_given)
     elif changed := _plan_images(plan, found, judges_given):
         found.save(plan.file(LISTING))
-        if corrections.decisions:
+        if corrections != Corrections():
             corrections.save(plan.file(CORRECTIONS))
         progress.say(found.source)
         if unlabelled is not None:

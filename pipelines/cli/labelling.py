@@ -25,7 +25,9 @@ SHOWN = 5
 @click.argument("model")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @click.option("--count", required=True, type=int, metavar="N", help="How many images to choose.")
-@click.option("--out", required=True, metavar="DIR", help="The folder for the labelling page.")
+@click.option(
+    "--out", required=True, metavar="DIR", help="The folder given to `run`, or another for the page."
+)
 @runs_option
 @trust_code_option
 @config_option

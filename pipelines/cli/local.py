@@ -71,7 +71,7 @@ def run(
 
 @click.command()
 @click.argument("data")
-@out_option("The folder given to `run`, to check the data against its champion.", default=None)
+@out_option("The folder given to `run`, to plan a run on this machine against its champion.", default=None)
 @platform_option
 @settings_options
 def plan(assignments: Sequence[str], config_file: str | None, as_json: bool, **given: Any) -> None:

@@ -30,7 +30,7 @@ registry_out_option = click.option(
 runs_option = click.option(
     "--runs",
     metavar="DIR",
-    help="For a version: the folder given to `run`. Without it: shardline.toml's project.",
+    help="For a version: the folder given to `run`, if --out is another. Else shardline.toml's project is used.",
 )
 platform_option = click.option(
     "--platform",

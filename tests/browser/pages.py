@@ -8,6 +8,7 @@ import numpy as np
 from components.audit import auditing
 from components.datasets.browsing import Images
 from components.datasets.corrections import COLUMNS
+from components.datasets.new_labels import NewLabels
 from components.labelling.page import ToLabel, render
 from tests.support.image_sets import picture, prepared, put, saved, scene
 from trainer.tasks.task import TASKS
@@ -90,7 +91,8 @@ def to_label(task="single_label", count=10, first=1):
     ]
 
 
-def label_page(images, task="single_label", model="flowers", sources=("/new",), classes=CLASSES):
-    page = render(images, TASKS[task], [] if task == "regression" else classes, model, list(sources))
+def label_page(images, task="single_label", model="flowers", sources=("/new",), classes=CLASSES, known=None):
+    classes = [] if task == "regression" else classes
+    page = render(images, TASKS[task], classes, model, list(sources), known or NewLabels())
     Path("label.html").write_text(page, "utf-8")
     return "label.html"

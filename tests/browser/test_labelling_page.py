@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from components.datasets.new_labels import Answer, NewLabels
 from tests.browser.pages import label_page, to_label
 from tests.support.browsers import rows_in
 
@@ -60,6 +61,19 @@ def test_answers_outlast_a_new_selection_and_never_join_other_work(each_browser)
     assert labels_in(browser.download("#stranded button")) == ["roses", "", "roses"]
     assert not browser.text("#stranded") and not rows_in(browser.download())
     assert "--set new_labels=shardline-labels-other-" in browser.text("footer")
+
+
+def test_the_next_round_does_not_bring_back_answers_that_a_file_has_changed(browser):
+    browser.open(label_page(to_label()))
+    browser.press(*["ros", "Enter"] * 4)
+    kept, changed, withdrawn, not_yet_passed = rows_in(browser.download())
+    given = {kept: Answer(path="", label="roses"), changed: Answer(path="", label="tulips")}
+    browser.open(label_page(to_label(first=3), known=NewLabels(answers=given, withdrawn=[withdrawn])))
+    assert browser.in_view() == withdrawn and list(rows_in(browser.download())) == [kept, not_yet_passed]
+    browser.press("ros", "Enter")
+    browser.download()
+    browser.open(label_page(to_label(first=3), known=NewLabels(answers=given, withdrawn=[withdrawn])))
+    assert withdrawn in rows_in(browser.download())
 
 
 def test_a_full_browser_says_so_and_the_file_is_still_whole(browser):

@@ -150,6 +150,21 @@ def test_a_file_that_was_edited_after_its_download_has_the_last_word(browser):
     assert list(actions_in(browser.download()).values()) == ["drop"]
 
 
+def test_a_decision_that_a_file_has_withdrawn_is_asked_again(browser):
+    photos = flowers(wrong=1)
+    browser.open(photos.audit().review)
+    browser.press("d")
+    photos.audit(corrections=browser.download())
+    Path("edited.csv").write_bytes(browser.download().read_bytes().replace(b'"drop"', b'"withdraw"'))
+    photos.audit(corrections="edited.csv")
+    browser.open(photos.audit().review)
+    assert browser.text("#left") == "1 of 1 left" and not rows_in(browser.download())
+    browser.press("d")
+    browser.download()
+    browser.open(photos.audit().review)
+    assert list(actions_in(browser.download()).values()) == ["drop"]
+
+
 def test_an_image_whose_source_label_has_changed_is_asked_again(browser):
     photos = flowers(wrong=1)
     browser.open(photos.audit().review)

@@ -13,6 +13,7 @@ from components.datasets.corrections import COLUMNS, id_text
 from components.datasets.large_listing import LargeListing
 from components.datasets.listing import Listing
 from components.datasets.new_labels import answered_ids
+from components.datasets.new_labels_file import escaped
 from components.datasets.originals import Originals
 from components.datasets.prepare import prepare
 from components.datasets.state import State
@@ -167,6 +168,9 @@ def test_an_archive_and_sets_and_numbers_take_them(images, pool):
             task="multi_label",
             new_labels=answers((pool[0], "a, d"), header=PLAIN),
         )
+    a_row_each = answers((pool[2], "a"), (pool[3], "a"), (pool[2], "B"), header=PLAIN)
+    sets = stored(again("multi_label.csv", "multi_label", task="multi_label", new_labels=a_row_each))
+    assert [sets[id_of(path)][1] for path in pool[2:4]] == ["a|b", "a"]
     other = again(out=task, task="single_label")
     assert other.new_labels == 0 and "2 new label(s) are for another task" in " ".join(other.warnings)
 
@@ -204,7 +208,7 @@ def test_no_copy_of_a_held_out_image_is_learnt_and_no_copy_of_a_learnt_one_is_he
         *(row(path, "only copies") for path in (new[0], new[2], trained[0])),
         *(row(path, "a") for path in fresh),
     ]
-    result = again(new_labels=answers(*rows, row(new[1], before[id_of(tested[1])][1])))
+    result = again(new_labels=answers(*rows, row(new[1], "b" if before[id_of(tested[1])][1] == "a" else "a")))
     assert stored(result) == before | {id_of(path): ("train", "a") for path in fresh}
     assert result.classes == ["a", "b"] and len(result.rejected) == 4
     assert "2 (the data has this image under another label); 2 (a copy of a validation" in " ".join(
@@ -311,6 +315,9 @@ def test_a_changed_file_does_not_get_the_label_and_a_gone_one_stops_nothing(imag
             "path,label\npool/0.jpg,roses\npool/gone.jpg,roses",
             "cannot be read(?s:.*)line 3, .*gone.jpg: missing",
         ),
+        ("path,label\npool/0.jpg,?", "line 2, .*leave the cell blank"),
+        ("path,label\npool/0.jpg,Skip", "line 2, .*leave the cell blank"),
+        ("path,label\npool/0.jpg,roses\npool/0.jpg,tulips", "'roses' on line 2, and 'tulips' on line 3"),
         ("path,label\npool/0.jpg,rosses", "line 2, .*Did you mean 'roses'"),
         ('path,label\npool/0.jpg,"roses\nor not"', "line 2, .*a line break"),
         ("path,label\npool/0.jpg,roses|tulips", "line 2, .*has one class"),
@@ -329,6 +336,37 @@ def test_a_bad_file_is_named_and_nothing_of_it_is_remembered(images, pool, text,
     with pytest.raises(InputError, match=f"bad.csv.*{words}"):
         again(new_labels="bad.csv")
     assert not remembered()
+
+
+@pytest.mark.parametrize("broken", [b"<html>Not found</html>", saved(scene(0))[:900]], ids=["page", "half"])
+def test_an_image_that_does_not_decode_is_named_and_counts_once_it_is_mended(images, pool, broken):
+    whole, file = Path(pool[0]).read_bytes(), answers((pool[0], "roses"), (pool[1], "roses"), header=PLAIN)
+    Path(pool[0]).write_bytes(broken)
+    with pytest.raises(InputError, match=f"line 2, {pool[0]}"):
+        again(new_labels=file)
+    assert again().new_labels == 0
+    Path(pool[0]).write_bytes(whole)
+    assert again(new_labels=file).new_labels == 2
+
+
+def test_a_class_that_the_data_renames_does_not_live_on_in_the_answers(images, pool):
+    file = answers(row(pool[0], "roses"), row(pool[1], "tulips"))
+    again(new_labels=file)
+    (images / "roses").rename(images / "rosa")
+    renamed = again(new_labels=file)
+    assert {label for _, label in stored(renamed).values()} == {"=1+1", "rosa", "tulips"}
+    assert "1 new label(s) have a class that has left the data ('roses')" in " ".join(renamed.warnings)
+    assert stored(again(new_labels=answers(row(pool[0], "rosa"))))[id_of(pool[0])] == ("train", "rosa")
+
+
+@pytest.mark.parametrize("trial", [False, True])
+def test_the_page_can_name_any_file(images, tmp_path, trial):
+    odd = [
+        put(tmp_path, f"pool/{name}", picture(len(name)))
+        for name in ("caf\udce9.jpg", "b.jpg ", "two\nlines.jpg")
+    ]
+    file = answers(*((id_of(path), escaped(path), "roses", "add") for path in odd))
+    assert again(new_labels=file, trial=trial).new_labels == 3
 
 
 def test_each_pages_file_under_the_other_setting_names_the_right_one(images, pool):

@@ -135,7 +135,8 @@ def test_embeddings_go_once_they_are_old_and_no_model_in_use_has_them(runs):
         champion.location, own_files | {SPACE: space.to_bytes()}, champion.completion.training
     )
     used, idle = space.folder(runs.workspace.embeddings), f"{runs.workspace.embeddings}/another"
-    for folder in (used, idle):
+    own = f"{runs.workspace.embeddings}/{champion.weights_sha256[:16]}/pool"
+    for folder in (used, own, idle):
         storage.write_bytes(f"{folder}/chunk.npz", b"vectors")
     assert idle not in clean(runs)
     age(runs, 15)
@@ -143,7 +144,7 @@ def test_embeddings_go_once_they_are_old_and_no_model_in_use_has_them(runs):
     assert idle not in clean(runs)
     age(runs, 15)
     assert idle in clean(runs)
-    assert files(used) and not files(idle)
+    assert files(used) and files(own) and not files(idle)
 
 
 def test_in_the_cloud(model_registry, bucket, tmp_path):

@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 import shardline
 from components.datasets.listing import scan
 from components.datasets.new_labels import with_new_labels
+from components.evaluation import drift_report
 from components.labelling import pool
 from tests import support
 from tests.support.backbones import tiny_backbone
@@ -235,3 +236,12 @@ def test_the_drift_page_lists_everything_and_leads_to_the_labelling_page(model):
     assert 'href="./week%20%231-label.html"' in page and result.labelling_page.endswith("week #1-label.html")
     on_page = re.findall(r'"id": ?"(id-\w+)"', Path(result.labelling_page).read_text())
     assert on_page == [id_of(seen.path) for seen in result.to_label] and len(on_page) == 48
+
+
+def test_a_burst_of_strange_frames_leaves_room_on_the_drift_pages_list(model, monkeypatch):
+    monkeypatch.setattr(drift_report, "CANDIDATES", 16)
+    fill("new", {"red": 40})
+    for quality in range(50, 90):
+        put(Path("new"), f"burst/{quality}.jpg", saved(Image.new("RGB", (160, 120), "magenta"), quality))
+    chosen = [seen.path for seen in shardline.drift(model, "new").to_label]
+    assert sum("burst" in path for path in chosen) == 1 and len(chosen) > 4

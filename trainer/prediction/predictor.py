@@ -202,7 +202,7 @@ def inputs_at(path: str, most: int | None = None) -> list[Input]:
     found: list[Input] = []
 
     def unlisted(below: str, error: OSError) -> None:
-        found.append(Input(storage.join(path, below) if below else path, fault=reason_for(error)))
+        found.append(Input(storage.join(path, below) if below else path, fault=_reason_for(error)))
 
     def listed(shown: str, location: str, entry: storage.Entry) -> Input:
         return Input(shown, location, images.size_fault(entry.size), f"{entry.size}-{entry.stamp}")
@@ -215,7 +215,7 @@ def inputs_at(path: str, most: int | None = None) -> list[Input]:
         for item in itertools.islice(entries, most):
             found.append(listed(storage.join(path, item.path), storage.join(location, item.path), item))
     except (InputError, OSError) as error:
-        return [Input(path, fault=reason_for(error))]
+        return [Input(path, fault=_reason_for(error))]
     return found or [Input(path, fault="no such file, and no folder with files in it")]
 
 
@@ -228,7 +228,7 @@ def answer_inputs(
         try:
             return item, item.fault or render(item, storage.read_bytes(item.location))
         except (images.UnreadableImage, InputError, OSError, MemoryError) as error:
-            return item, reason_for(error)
+            return item, _reason_for(error)
 
     remote = any(storage.is_bucket(item.location) for item in inputs)
     threads = PARALLEL_READS if remote else machine.thread_count()
@@ -239,7 +239,7 @@ def answer_inputs(
             yield item, square if isinstance(square, str) else next(answers) or NOT_A_NUMBER
 
 
-def reason_for(error: Exception) -> str:
+def _reason_for(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such file"
     if isinstance(error, MemoryError):

@@ -65,9 +65,10 @@ class Store {
   #records = new Map();
 
   // `about` names the work and its file. `applied` are the rows in force when the page was `made`.
+  // `unlisted` has more of those by id, which stay out of the file unless this browser has a record of the image.
   // `author` stands for one tab with one page, and can undo only its own steps.
-  constructor(shelf, about, { applied = [], made = 0, author = "" } = {}) {
-    Object.assign(this, { shelf, about, made, author, prefix: `${RECORDS}${about.key}/` });
+  constructor(shelf, about, { applied = [], unlisted = {}, made = 0, author = "" } = {}) {
+    Object.assign(this, { shelf, about, unlisted, made, author, prefix: `${RECORDS}${about.key}/` });
     this.applied = new Map(applied.map(({ image_id, path, ...row }) => [image_id, { path, row }]));
     this.reload();
   }
@@ -136,12 +137,12 @@ class Store {
     const { key, file, columns } = this.about, lines = [columns];
     if (!this.shelf.get(FILE_NAMES + file)) this.shelf.set(FILE_NAMES + file, key);
     for (const id of this.ids().sort()) {
-      const record = this.#records.get(id), row = this.#row(id), replaces = this.applied.get(id)?.row;
+      const record = this.#records.get(id), row = this.#row(id);
       // A withdrawal needs a row only if a run may have seen the decision.
-      if (!this.decision(id) && !replaces && !record.first && !record.downloads.length) continue;
+      if (!this.decision(id) && !this.applied.has(id) && !record.first && !record.downloads.length) continue;
       lines.push(columns.map((name) => ({ ...row, image_id: id, path: this.path(id) })[name] ?? ""));
       if (record && !isDownloaded(record)) {
-        this.#save(id, { ...record, downloads: [...record.downloads, { row, at: Date.now(), replaces }] });
+        this.#save(id, { ...record, downloads: [...record.downloads, { row, at: Date.now(), replaces: this.#inForce(id) }] });
       }
     }
     return `\ufeff${lines.map((cells) => `${cells.map(csvCell).join(",")}\r\n`).join("")}`;
@@ -160,6 +161,10 @@ class Store {
     return record ? lastRow(record) : this.applied.get(id)?.row ?? WITHDRAWN;
   }
 
+  #inForce(id) {
+    return this.applied.get(id)?.row ?? this.unlisted[id];
+  }
+
   #load(id) {
     const record = this.shelf.get(this.prefix + id);
     if (record && !this.#isOverruled(id, record)) this.#records.set(id, record);
@@ -169,7 +174,7 @@ class Store {
 
   // After the download, a run applied a decision that this browser never saw, as from a colleague or an edited file.
   #isOverruled(id, record) {
-    const applied = this.applied.get(id)?.row, last = record.downloads.at(-1);
+    const applied = this.#inForce(id), last = record.downloads.at(-1);
     if (!applied || !isDownloaded(record) || last.at > this.made) return false;
     return !same(applied, last.replaces) && !record.downloads.some(({ row }) => same(applied, row));
   }

@@ -20,7 +20,7 @@ const byId = (id) => document.getElementById(id);
 const page = JSON.parse(byId("page").textContent);
 const task = TASKS[page.task.kind](page.task);
 const shelf = new Shelf("localStorage");
-const store = new Store(shelf, { ...page.about, place: location.pathname }, { applied: page.applied, made: page.made, author: author() });
+const store = new Store(shelf, { ...page.about, place: location.pathname }, { applied: page.applied, unlisted: page.unlisted, made: page.made, author: author() });
 
 // The places are the images to decide, then the end, then the images that were decided before.
 const END = { id: "end" };
