@@ -10,7 +10,7 @@ from components.records import lease
 from trainer import storage
 from trainer.workspace import run_lock
 
-LEASE = "lease.json"
+LEASE = "running.json"  # the evaluate step takes its turn by another, lease.json
 SILENT_SECONDS = 14 * 86_400  # a run on a service may wait days for its machines, and write nothing meanwhile
 
 
