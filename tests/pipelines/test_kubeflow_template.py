@@ -258,9 +258,9 @@ def test_the_steps_leave_their_files_where_the_launcher_looks(kubernetes, capsys
     assert entries.train(folder) == "" and not kubernetes.created  # nor does a finished model need a job
     metrics = artifact(dsl.Metrics, "metrics")
     entries.evaluate(folder, dataset, model, metrics, artifact(dsl.ClassificationMetrics, "matrix"), pages[1])
+    assert Path("run.html").read_bytes() == Path(folder, "report.html").read_bytes()
     assert entries.register(folder, model, "") == "promoted"
     assert tuple(entries.result(folder, champion)) == ("promoted", 1, False)
-    assert Path("run.html").read_bytes() == Path(folder, "report.html").read_bytes()
     assert "<html" in Path("data.html").read_text() and "accuracy" in metrics.metadata
     assert all(each.uri.startswith("s3://") for each in (*pages, dataset, model, champion))
     assert (

@@ -222,6 +222,13 @@ def test_a_newer_version_of_each_format_is_refused(moved, third):
         "shardline.groups": lambda file: ImageGroups.of(Dataset.open(file.parent)),
         "shardline.listing": lambda file: Listing.load(str(file)),
         "shardline.logits": lambda file: scores_in(lights, file.stem.partition("-")[2]),
+        "shardline.pool": lambda file: shardline.select(
+            (folder := file.parents[4]) / "model",
+            folder / "images",
+            count=1,
+            out=folder / "out",
+            trust_code=True,
+        ),
         "shardline.sources": lambda file: Images(Dataset.open(file.parent)),
         "shardline.staged-chunk": lambda file: list(load_chunks([str(file.with_suffix(""))])),
     }

@@ -103,5 +103,6 @@ def test_the_gate_wants_a_model_that_beats_a_constant_and_the_champion(key):
 def test_a_split_of_no_image_or_one_has_figures_that_json_can_hold(count):
     model = Model(np.arange(5.0))
     scores = judged(model.scores(np.ones(count), np.zeros(count)), model.metric)
-    assert np.isfinite(scores.metrics().headline.interval).all()
+    interval = scores.metrics().headline.interval
+    assert np.isfinite(interval).all() if count else interval is None
     assert not gate.decide(scores, scores.scores, np.zeros(count, bool), Settings()).passed
