@@ -89,10 +89,11 @@ class Embedded:
         return missing in self.labels[method(train, random.permutation(np.r_[pool, rare]), LOOKED_AT)]
 
 
-def labels_to_reach(curve: np.ndarray, accuracy: float) -> float:
-    """Between two rounds, the curve is taken to be straight."""
-    labels, scores = curve.T
-    return float(np.interp(accuracy, np.maximum.accumulate(scores), labels, right=np.inf))
+def labels_to_reach(curve: np.ndarray, accuracies: np.ndarray) -> np.ndarray:
+    """When the curve first reaches each accuracy. Between two rounds, it is taken to be straight."""
+    labels = np.arange(curve[0, 0], curve[-1, 0] + 1)
+    best = np.maximum.accumulate(np.interp(labels, *curve.T))
+    return np.r_[labels, np.inf][np.searchsorted(best, accuracies - 1e-9)]
 
 
 def main() -> None:
@@ -103,19 +104,23 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmark-selection"), help="keeps the embeddings")
     parser.add_argument("--seeds", type=int, default=5)
     given = parser.parse_args()
-    print("set\tmethod\tlabels\taccuracy\tlabels to match random\tsaved\tmissing class found")
+    print(
+        "set\tmethod\tlabels\taccuracy\tsaved at the last round\tsaved over all rounds\tmissing class found"
+    )
     for data in given.sets:
-        embedded, target = Embedded(data, given.out / data.stem), None
+        embedded, curves = Embedded(data, given.out / data.stem), {}
         for name, method in {
             "random": embedded.at_random,
             "margin": embedded.by_margin,
             "select": embedded.by_select,
         }.items():
-            curve = np.mean([embedded.curve(method, seed) for seed in range(given.seeds)], axis=0)
-            target = target or tuple(curve[-1])
-            needed = labels_to_reach(curve, target[1])
+            curves[name] = np.mean([embedded.curve(method, seed) for seed in range(given.seeds)], axis=0)
+            needed, usual = (
+                labels_to_reach(curves[key], curves["random"][1:, 1]) for key in (name, "random")
+            )
             found = sum(embedded.finds_missing_class(method, seed) for seed in range(RARE_SEEDS))
-            figures = f"{curve[-1, 0]:.0f}\t{curve[-1, 1]:.3f}\t{needed:.0f}\t{1 - needed / target[0]:.0%}"
+            figures = "{:.0f}\t{:.3f}".format(*curves[name][-1])
+            figures += f"\t{1 - needed[-1] / usual[-1]:.0%}\t{1 - needed.sum() / usual.sum():.0%}"
             print(f"{data.stem}\t{name}\t{figures}\t{found} of {RARE_SEEDS}", flush=True)
 
 
