@@ -92,6 +92,6 @@ def _from_curve(training: TrainingSummary, class_counts: Mapping[str, int], metr
         f"to {metric.text(whole.accuracy, 1)} on {whole.images:,}"
     )
     if gain >= NOTICEABLE * metric.scale:
-        yield f"More labelled images should help: {figures}. `shardline select` chooses those worth labelling."
+        yield f"More labelled images should help: {figures}. The select command chooses those worth labelling."
     else:
         yield f"More images of the same kind will help little: {figures}. Look for wrong labels, and add hard cases."

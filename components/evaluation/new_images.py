@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from components.datasets.new_labels import answered_ids
 from components.datasets.originals import Originals
 from components.evaluation.drift import Comparison, compare
 from components.evaluation.outputs import Outputs
@@ -52,7 +53,8 @@ def new_images(plan: RunPlan, champion: Version, originals: Originals) -> NewIma
     return None
 
 
-def _known_ids(model: ModelFolder, earlier: Dataset | None) -> Iterator[np.ndarray]:
+def _known_ids(plan: RunPlan, model: ModelFolder, earlier: Dataset | None) -> Iterator[np.ndarray]:
+    yield answered_ids(plan.workspace)  # they were chosen for being strange, so they would pass for drift
     yield model.trained_on()
     yield model.validated_on()
     if earlier:
@@ -67,7 +69,7 @@ def _look(
     splits = SPLITS if earlier else SPLITS[:2]
     ids = np.concatenate([index_column(dataset, split, "image_id") for split in splits])
     is_new = np.ones(len(ids), bool)
-    for known in map(np.sort, _known_ids(model, earlier)):
+    for known in map(np.sort, _known_ids(plan, model, earlier)):
         for start in range(0, len(ids) if len(known) else 0, IDS_AT_ONCE):
             some = slice(start, start + IDS_AT_ONCE)
             is_new[some] &= known.take(np.searchsorted(known, ids[some]), mode="clip") != ids[some]

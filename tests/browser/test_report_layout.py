@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.browser.pages import Photos
 from tests.support.awkward_pages import LAYOUT_FAULTS, NAMES, awkward_pages
 from tests.support.browsers import SIZES
 from tests.support.report_text import text_of
@@ -25,3 +26,8 @@ def test_every_page_fits_a_phone_and_a_desktop(pages, each_browser, width):
         each_browser.open(page, width)
         faults[name] = each_browser.run(f"return {LAYOUT_FAULTS}")
     assert faults == {name: [] for name in pages}
+
+
+def test_the_review_pages_buttons_keep_a_class_name_whole_on_a_phone(browser):
+    browser.open(Photos(labels=["sunflowers", "dandelions"], count=60).audit().review, 390)
+    assert not [fault for fault in browser.run(f"return {LAYOUT_FAULTS}") if "broken word" in fault]

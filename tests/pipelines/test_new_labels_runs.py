@@ -58,6 +58,7 @@ def test_from_gs_a_class_of_one_image_is_learnt_and_replaces_the_champion(auto, 
     second = shardline.run("images", "out", **auto, **answered_in(bucket))
     assert_took_both(second)
     assert (first.version, second.version) == (1, 2) and "'cyan' is untested" in " ".join(second.reasons)
+    assert not second.drift
 
 
 def test_from_s3_into_a_workspace_there_and_the_same_files_change_nothing(auto, s3_bucket):
