@@ -21,8 +21,8 @@ PRESSES, MOST_PHOTOS = 40, 100
 # From a key's event to the frame after the next image is drawn, without the driver's own delay.
 TIME_KEYS = """window.times = [];
     addEventListener("keydown", (event) =>
-        requestAnimationFrame(() => setTimeout(() => times.push(performance.now() - event.timeStamp))));"""
-ANSWER = "queue.slice(0, arguments[0]).forEach((item) => store.decide(item.id, item.path, answer(item, 'class 1')));"
+        requestAnimationFrame(() => setTimeout(() => window.times.push(performance.now() - event.timeStamp))));"""
+ANSWER = "queue.slice(0, %d).forEach((item) => store.decide(item.id, item.path, answer(item, 'class 1')));"
 
 
 def enlarged(file: Path) -> bytes:
@@ -40,7 +40,7 @@ def timed(browser: Browser, page: Path) -> str:
     for _ in range(PRESSES):
         browser.press("Enter")
         time.sleep(0.1)
-    times = browser.run("return times")
+    times = browser.run("return window.times")
     return (
         f"opens in {opened:.1f} s, a key takes {statistics.median(times):.0f} ms (at most {max(times):.0f})"
     )
@@ -69,12 +69,12 @@ def main() -> None:
                 browser = Browser(name, tempfile.mkdtemp(dir=folder))
                 try:
                     print(f"  {name}, unanswered: {timed(browser, page)}")
-                    browser.run(ANSWER, count - PRESSES)
+                    browser.run_in_page(ANSWER % (count - PRESSES))
                     print(f"  {name}, nearly all answered: {timed(browser, page)}")
                     rows = len(browser.download().read_text("utf-8").splitlines()) - 1
-                    assert rows == count and browser.run("return byId('forgetful').hidden"), (
-                        "answers were lost"
-                    )
+                    assert rows == count and browser.run(
+                        "return document.getElementById('forgetful').hidden"
+                    ), "answers were lost"
                 finally:
                     browser.driver.quit()
 

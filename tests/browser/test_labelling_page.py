@@ -90,7 +90,7 @@ def test_a_full_browser_makes_room_only_from_answers_that_have_long_been_in_a_fi
     browser.press("?", "?", "?")
     browser.download()
     browser.press("ros", "Enter")
-    browser.run(f"{FILL_STORAGE} const later = Date.now() + 2 * DAY; Date.now = () => later;")
+    browser.run_in_page(f"{FILL_STORAGE} const later = Date.now() + 2 * DAY; Date.now = () => later;")
     browser.press("ros", "Enter")
     assert not browser.find("#forgetful").is_displayed()
     browser.driver.refresh()

@@ -115,6 +115,10 @@ class Browser:
     def run(self, script, *arguments):
         return self.driver.execute_script(script, *arguments)
 
+    def run_in_page(self, script):
+        """Sees the page's own names, which Firefox hides from `run`."""
+        self.driver.script.execute(f"() => {{ {script} }}")
+
     def text(self, selector):
         return self.run("return document.querySelector(arguments[0]).textContent", selector)
 

@@ -330,9 +330,11 @@ function start(pageRules) {
     drawTyping();
   };
   document.onkeydown = onKey;
-  // A clicked button does not take the keyboard, or Enter would press it again.
+  // A clicked button does not take the keyboard, or Enter would press it again. Nor does the box, when the next image
+  // has moved it under a double click.
   document.onmousedown = (event) => {
-    if (event.target.closest("button")) event.preventDefault();
+    const isStray = event.detail > 1 && event.target === byId("typed") && document.activeElement !== event.target;
+    if (isStray || event.target.closest("button")) event.preventDefault();
   };
   // The second click of a double click would land on the next image's button.
   document.addEventListener("click", (event) => {
