@@ -34,6 +34,7 @@ from trainer.host import machine
 from trainer.networks import models
 from trainer.prediction.predictor import Predictor
 from trainer.serve import MAX_BODY_BYTES
+from trainer.tasks.metric import ACCURACY
 from trainer.workspace import Workspace, model_folder
 
 PHOTOS = 40
@@ -68,7 +69,7 @@ def untrained_model(scratch: Path, architecture: str, photos: list[bytes]) -> st
     calibration = calibrating.calibrate(
         Outputs(model, Originals(dataset), Workspace(str(scratch))),
         Sample.of(dataset, "validation", with_copy_in_train(dataset)),
-        costs=None,
+        ACCURACY,
     )
     calibrating.set_threshold(model.location, calibration, 0.95)
     assert not exporting.ensure_export(model, dataset)

@@ -24,6 +24,7 @@ from benchmarks.loader_peers import usual_transform
 from benchmarks.timed_prepare import photos_in, write_copies
 from tests.support.image_sets import prepared
 from tests.support.training import job_for, train
+from trainer.data import loader_worker
 from trainer.data.dataset import Dataset
 from trainer.host import machine, processes
 from trainer.launch import rank
@@ -87,7 +88,9 @@ def against_a_bare_loop(dataset: Dataset, out: Path) -> None:
             bare.device.finish_work()
             ours = time.perf_counter() - resumed
             loaders = [
-                child for child in psutil.Process().children() if "filler" in " ".join(child.cmdline())
+                child
+                for child in psutil.Process().children()
+                if loader_worker.__name__ in " ".join(child.cmdline())
             ]
             assert loaders, "the loader's processes were not found"
             processes.send(loaders, signal.SIGSTOP)

@@ -1,6 +1,7 @@
 """Real Chromium and Firefox, which reach no network, and a person's hands on a decision page."""
 
 import csv
+import itertools
 import os
 import shutil
 import time
@@ -172,7 +173,17 @@ class Browser:
         self.find(selector, text).click()
 
     def double_click(self, selector, text=None):
-        ActionChains(self.driver, duration=0).double_click(self.find(selector, text)).perform()
+        """Chromium's driver counts clicks by the clock, which a busy machine upsets, so there the count is given."""
+        found = self.find(selector, text)
+        if self.name == "firefox":
+            return ActionChains(self.driver, duration=0).double_click(found).perform()
+        box = self.run("return arguments[0].getClientRects()[0].toJSON()", found)
+        middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2, "button": "left"}
+        for count, kind in itertools.product((1, 2), ("mousePressed", "mouseReleased")):
+            self.driver.execute_cdp_cmd(
+                "Input.dispatchMouseEvent", middle | {"type": kind, "clickCount": count}
+            )
+        return None
 
     def download(self, selector="#download"):
         """Clicks the button, and returns the file that the browser saves."""
